@@ -1,0 +1,1 @@
+"""The settings file: finding it, checking it, and its values."""
