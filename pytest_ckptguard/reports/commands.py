@@ -1,0 +1,47 @@
+"""The commands that a report offers. Each can be pasted into the shell where pytest was started."""
+
+import posixpath
+from typing import NamedTuple
+
+from pytest_ckptguard.reports.sections import new_gaps
+from pytest_ckptguard.results import CaseResult, Run
+from pytest_ckptguard.verdicts.causes import group_by_cause, quote, rerun_command
+
+
+class Step(NamedTuple):
+    purpose: str
+    command: str
+
+
+def rerun(case: CaseResult, run: Run) -> str:
+    # A character that cannot be shown cannot be pasted either, but the pattern's "?" matches it.
+    pattern = case.case if case.case.isprintable() else "".join(c if c.isprintable() else "?" for c in case.case)
+    return rerun_command(case._replace(case=pattern), run.command, run.test_prefix)
+
+
+def next_steps(run: Run) -> list[Step]:
+    """What to run next, the most useful first; nothing where there is nothing new to mend."""
+    steps = []
+    findings = [finding for finding in run.guard if not finding.known]
+    gaps = new_gaps(run.cases)
+    if any(finding.rule == "assert" for finding in findings):
+        steps.append(Step("Turn the boundary's asserts into raises", _on_folder("ckptguard fix", run.test_prefix)))
+    elif not run.coverage_ran and not run.guard and any(case.verdict == "assert" for case in gaps):
+        steps.append(Step("Find the asserts that lie outside the boundary", again(run, "--ckptguard-coverage")))
+    if gaps:
+        steps.append(Step("Rerun one case of the largest cause", rerun(group_by_cause(gaps)[0].cases[0], run)))
+    if gaps or findings:
+        steps.append(Step("Record today's gaps, so that only new ones fail", again(run, "--ckptguard-update-baseline")))
+    return steps
+
+
+def again(run: Run, flag: str) -> str:
+    """The checkpoint tests once more, named by folder since the guard stays out of a run of one file."""
+    folders = {posixpath.dirname(item.test.partition("::")[0]) for item in run.items}
+    common = posixpath.commonpath(list(folders)) if folders else ""
+    return f"{_on_folder(run.command, run.test_prefix + common)} {flag}"
+
+
+def _on_folder(command: str, folder: str) -> str:
+    folder = posixpath.normpath(folder)
+    return command if folder == "." else f"{command} {quote(folder)}"

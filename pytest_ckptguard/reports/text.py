@@ -1,0 +1,33 @@
+"""Words and strings that every report shares. Names and messages come from checkpoints, so they may hold anything."""
+
+from collections.abc import Iterable
+
+from pytest_ckptguard.results import NORMAL, OPTIMIZED
+
+MODE_NAMES = {NORMAL: "python", OPTIMIZED: "python -O"}
+ELLIPSIS = "..."
+
+
+def printable(text: str) -> str:
+    """One line, with control characters, invisible marks and lone surrogates spelled as Python escapes."""
+    if text.isprintable():
+        return text
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def shortened(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - len(ELLIPSIS)] + ELLIPSIS
+
+
+def counted(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def some_of(names: Iterable[str], noun: str, plural: str = "") -> str:
+    """The names themselves while they are few, else their count."""
+    distinct = sorted(set(names))
+    return ", ".join(distinct) if len(distinct) <= 3 else counted(len(distinct), noun, plural)
+
+
+def families(names: Iterable[str]) -> str:
+    return some_of(names, "family", "families")

@@ -1,0 +1,36 @@
+"""Write a report in the format that its suffix names."""
+
+from pathlib import Path
+
+from pytest_ckptguard.errors import CkptguardError
+from pytest_ckptguard.files import write_atomically
+from pytest_ckptguard.results import Run
+
+SUFFIXES = (".json", ".md", ".html")
+
+
+def write_report(run: Run, path: Path) -> None:
+    text = _render(run, path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, text.encode("utf-8"))
+    except OSError as error:
+        raise CkptguardError(f"{path}: the report cannot be written: {error.strerror or error}") from None
+
+
+def _render(run: Run, path: Path) -> str:
+    # Imported here so that checking a flag against SUFFIXES loads no renderer.
+    match path.suffix.lower():
+        case ".json":
+            from pytest_ckptguard.reports.json_report import render_json
+
+            return render_json(run)
+        case ".md":
+            from pytest_ckptguard.reports.markdown import render_markdown
+
+            return render_markdown(run)
+        case ".html":
+            from pytest_ckptguard.reports.page import render_page
+
+            return render_page(run)
+    raise CkptguardError(f"{path}: a report's name must end in one of {', '.join(SUFFIXES)}")
