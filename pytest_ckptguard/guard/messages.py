@@ -1,0 +1,39 @@
+"""Findings in words: the place, the problem, the consequence and the next step."""
+
+from collections.abc import Sequence
+
+from pytest_ckptguard.guard.rules import ASSERT, DEBUG_ONLY, STALE_WAIVER, UNREADABLE
+from pytest_ckptguard.guard.waivers import SPELLING
+from pytest_ckptguard.results import Finding
+
+_PROBLEMS = {
+    ASSERT: "python -O removes this assert, so a bad checkpoint would load",
+    DEBUG_ONLY: "this depends on whether Python runs with -O, so the two modes may not check the same things",
+    STALE_WAIVER: "this waiver {detail}, so it has no effect",
+    UNREADABLE: "this file was not checked, because {detail}",
+}
+NEXT_STEPS = {
+    ASSERT: f"Run `ckptguard fix`, or waive an assert with: {SPELLING}",
+    DEBUG_ONLY: f"Make code that depends on -O run in both modes, or waive it with: {SPELLING}",
+    STALE_WAIVER: f"Delete a stale waiver, or put it on or just above its statement, as: {SPELLING}",
+    UNREADABLE: "Mend a file that was not checked, or add it to `exclude`.",
+}
+
+
+def describe_findings(findings: Sequence[Finding]) -> str:
+    """Each finding with its source line, then the next step for each rule, once."""
+    lines = []
+    for finding in findings:
+        lines.append(f"{finding.path}:{finding.line}:{finding.column}: {describe_problem(finding)} [{finding.rule}]")
+        if finding.source:
+            lines.append(f"    {finding.source}")
+    rules = {finding.rule for finding in findings}
+    return "\n".join(lines + [step for rule, step in NEXT_STEPS.items() if rule in rules])
+
+
+def describe_problem(finding: Finding) -> str:
+    return _PROBLEMS[finding.rule].format(detail=finding.detail)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("" if number == 1 else "s")

@@ -1,0 +1,2 @@
+def in_older_syntax(text: str) -> str:
+    return text

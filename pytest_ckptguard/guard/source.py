@@ -1,0 +1,133 @@
+"""Read and parse a source file as Python would, within limits that keep a huge one from taking the process down."""
+
+import ast
+import io
+import os
+import re
+import stat
+import sys
+import warnings
+from collections.abc import Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from pytest_ckptguard.errors import CkptguardError
+
+if TYPE_CHECKING:
+    from tokenize import TokenInfo
+
+MAX_BYTES = 2 * 1024 * 1024
+MAX_TOKENS = 200_000  # the parser takes up to 600 bytes for each
+TOO_DEEP = "it is nested more deeply than Python's parser allows"
+
+_CODING_LINE = re.compile(rb"(?:[ \t\f]*(?:#[^\r\n]*)?(?:\r\n?|\n))?[ \t\f]*#[^\r\n]*?coding[:=][ \t]*([-\w.]+)")
+_TOKEN = r"""(?s)#[^\n]*|\"\"\".*?\"\"\"|'''.*?'''|\w+|\S"""
+
+
+class Unreadable(CkptguardError):
+    """The message says why, as a clause about the file."""
+
+    def __init__(self, reason: str, line: int = 1) -> None:
+        super().__init__(reason)
+        self.line = line
+
+
+class Source:
+    """A parsed file. ``text`` has the file's own line ends; ``lines`` and ``tree`` do not depend on them."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self._plain = text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+        self._parsed = self._plain
+        if len(text) > MAX_TOKENS and sum(1 for _ in re.finditer(_TOKEN, self._plain)) > MAX_TOKENS:
+            raise Unreadable(f"it has more than {MAX_TOKENS:,} tokens, which is the limit")
+        try:
+            self.tree = parse(self._plain)
+        except SyntaxError as error:
+            self.tree = self._parse_newer_syntax(error)
+
+    @cached_property
+    def lines(self) -> list[str]:
+        return self._plain.split("\n")
+
+    @cached_property
+    def tokens(self) -> "list[TokenInfo]":
+        """Their lines are right; their columns may not be, on a line with syntax newer than this Python."""
+        return list(tokens_of(self._parsed))
+
+    def column(self, line: int, byte_offset: int) -> int:
+        """Turn a column of ``ast``, which counts bytes, into one that counts characters."""
+        return len(self.lines[line - 1].encode()[:byte_offset].decode())
+
+    def _parse_newer_syntax(self, error: SyntaxError) -> ast.Module:
+        from pytest_ckptguard.guard.newer_syntax import in_older_syntax
+
+        self._parsed = in_older_syntax(self._plain)
+        try:
+            return parse(self._parsed)
+        except SyntaxError:
+            version = f"{sys.version_info.major}.{sys.version_info.minor}"
+            raise Unreadable(f"Python {version} cannot parse it: {error.msg}", error.lineno or 1) from None
+
+
+def read_bytes(path: str) -> bytes:
+    try:
+        status = os.stat(path)
+        if stat.S_ISDIR(status.st_mode):
+            raise Unreadable("it is a folder that cannot be listed")
+        if not stat.S_ISREG(status.st_mode):  # opening a pipe would wait for ever
+            raise Unreadable("it is not a regular file")
+        if status.st_size > MAX_BYTES:
+            raise Unreadable(f"it is larger than {MAX_BYTES >> 20} MiB, which is the limit")
+        with open(path, "rb", buffering=0) as file:
+            return file.readall()
+    except OSError as error:
+        is_dangling = isinstance(error, FileNotFoundError) and os.path.islink(path)
+        raise Unreadable("it is a link to nothing" if is_dangling else f"reading failed: {error.strerror}") from None
+
+
+def encoding_of(data: bytes) -> str:
+    if data.startswith(b"\xef\xbb\xbf"):
+        return "utf-8-sig"
+    declared = _CODING_LINE.match(data)
+    if not declared:
+        return "utf-8"
+    # Python ignores the suffix in Emacs's names, such as utf-8-unix.
+    return re.sub(r"(?i)^(utf-8|latin-1|iso-8859-1)-.*", r"\1", declared[1].decode())
+
+
+def decode(data: bytes) -> str:
+    if b"\0" in data:
+        raise Unreadable("it has NUL bytes, as UTF-16 does, and Python cannot run it; save it as UTF-8")
+    encoding = encoding_of(data)
+    try:
+        return data.decode(encoding)
+    except LookupError:
+        raise Unreadable(f"its coding line names {encoding!r}, which is no text encoding") from None
+    except UnicodeError as error:
+        line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
+        raise Unreadable(f"it is not {encoding} text; save it as UTF-8, or give it a coding line", line) from None
+
+
+def read_source(path: str) -> Source:
+    return Source(decode(read_bytes(path)))
+
+
+def parse(text: str) -> ast.Module:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # under -W error, a doubtful escape would be a syntax error
+            return ast.parse(text)
+    except (RecursionError, MemoryError):
+        raise Unreadable(TOO_DEEP) from None
+    except ValueError as error:
+        raise Unreadable(f"Python cannot parse it: {error}") from None
+
+
+def tokens_of(text: str) -> "Iterator[TokenInfo]":
+    import tokenize
+
+    try:
+        yield from tokenize.generate_tokens(io.StringIO(text).readline)
+    except (tokenize.TokenError, SyntaxError) as error:
+        raise Unreadable(f"Python cannot split it into tokens: {error.args[0]}") from None

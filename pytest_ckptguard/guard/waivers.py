@@ -1,0 +1,64 @@
+"""Waiver comments, and the statements that each covers."""
+
+import ast
+import re
+from collections.abc import Sequence
+from token import COMMENT
+from typing import NamedTuple
+
+from pytest_ckptguard.guard.source import Source
+from pytest_ckptguard.guard.statements import blocks, definitions, last_line
+
+SPELLING = "# ckptguard: allow <reason>"
+_WAIVER = re.compile(r"#\s*ckptguard\s*:\s*allow(?!\w)(?P<reason>.*?)(?:\s+#\s.*)?$")
+
+
+class Waiver(NamedTuple):
+    line: int
+    column: int
+    reason: str
+    is_alone: bool
+
+    def covered(self, statements: Sequence[ast.stmt]) -> list[ast.stmt]:
+        """Those of ``statements`` that this waives. One meant for an inner statement leaves the outer one alone."""
+        if self.is_alone and (below := [statement for statement in statements if statement.lineno == self.line + 1]):
+            return below
+        around = [statement for statement in statements if _first_line(statement) <= self.line <= last_line(statement)]
+        return [statement for statement in around if self.line <= _header_end(statement)] or around[-1:]
+
+    def function(self, source: Source) -> str | None:
+        """The qualified name of the function or class in which the comment stands."""
+        holder = None
+        for definition, name in definitions(source.tree):
+            if definition.lineno <= self.line and (
+                self.line <= last_line(definition) or self._trails(definition, source)
+            ):
+                holder = name
+        return holder
+
+    def _trails(self, definition: ast.stmt, source: Source) -> bool:
+        between = source.lines[last_line(definition) : self.line]
+        return self.column > definition.col_offset + 1 and all(line.lstrip()[:1] in ("", "#") for line in between)
+
+
+def find_waivers(source: Source) -> list[Waiver]:
+    if "ckptguard" not in source.text:
+        return []
+    waivers = []
+    for token in source.tokens:
+        if token.type == COMMENT and (match := _WAIVER.search(token.string)):
+            line = token.start[0]
+            before = source.lines[line - 1].removesuffix(token.string)
+            reason = match["reason"].strip(" \t:-")
+            has_reason = any(character.isalnum() for character in reason) and reason != "<reason>"
+            waivers.append(Waiver(line, len(before) + 1, reason if has_reason else "", not before.strip()))
+    return waivers
+
+
+def _first_line(statement: ast.stmt) -> int:
+    return min(node.lineno for node in (statement, *getattr(statement, "decorator_list", ())))
+
+
+def _header_end(statement: ast.stmt) -> int:
+    inner = blocks(statement)
+    return max(statement.lineno, inner[0][0].lineno - 1) if inner else last_line(statement)
