@@ -1,0 +1,96 @@
+"""What a format gives the fault catalogue. ``safetensors.py`` and ``safetensors_rules.py`` are a worked example."""
+
+import importlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any, ClassVar, NamedTuple
+
+from pytest_ckptguard.errors import CheckpointError
+from pytest_ckptguard.formats.content import Changes
+from pytest_ckptguard.formats.tensor import Tensor
+
+Config = dict[str, Any]
+HEAD_SIZE = 4096
+
+
+class Edit(NamedTuple):
+    """One way to apply a rule to one checkpoint. Making it is cheap: the work is in ``build``."""
+
+    build: Callable[[Path], Changes]  # gets the folder in which the case's files will be; may raise CannotBuild
+    target: str = ""  # the end of the case's id; it must differ between the edits of one rule
+    detail: str = ""  # the wrong and the right value, in words
+    names: tuple[str, ...] = ()  # a refusal that has one of these, or the name of a file of the format, is not vague
+    values: tuple[str, ...] = ()  # nor is one that shows one of these wrong values
+    os_errors: tuple[type[OSError], ...] = ()  # these count as a refusal too
+
+
+class Rule(NamedTuple):
+    """A fault or a valid variant: a row of the catalogue. A rule that does not apply gives no edit."""
+
+    name: str
+    summary: str
+    edits: Callable[[Any], Iterable[Edit]]  # gets the instance of the format that lists the rule
+
+
+class Extent(NamedTuple):
+    """Where a file can be cut."""
+
+    header_end: int  # 0 for a file of bare data, which gets no fault that only a checksum could find
+    data_end: int  # what follows is padding, and a file that lacks it may be valid
+
+
+class Format(ABC):
+    """An instance is one valid checkpoint in this format, read from disk and never changed.
+
+    The constructor gets a file that ``recognises`` took. It fills the attributes below without reading tensor
+    data where it can, and raises CheckpointError with the cause if the checkpoint is malformed.
+    """
+
+    name: ClassVar[str]
+    suffixes: ClassVar[tuple[str, ...]] = ()  # only to tell the user that a file so named is malformed
+    is_index: ClassVar[bool] = False  # its file lists other files, so in a folder it is looked for first
+    shardable: ClassVar[bool] = False  # a Hugging Face index may list files of this format
+    # By group: "header", "index" and "valid". A valid variant adds no tensor, and whatever key or file it adds
+    # has "ckptguard" in its name.
+    rules: ClassVar[Mapping[str, Sequence[Rule]]] = {}
+
+    def __init__(self, file: Path) -> None:
+        self.file = file
+        self.folder = file.parent
+        self.tensors: dict[str, Tensor] = {}
+        self.config: Config | None = None  # only where the format holds it; config.json is not its concern
+        self.files: dict[str, Extent] = {}  # every file of the format, by name within ``folder``, ``file`` first
+
+    @classmethod
+    @abstractmethod
+    def recognises(cls, file: Path, head: bytes) -> bool:
+        """Judge by content; ``head`` is the first HEAD_SIZE bytes. It is asked about every file: import no extra."""
+
+    @abstractmethod
+    def encode(self, tensors: Mapping[str, Tensor], config: Config | None) -> Changes:
+        """The files of a well-formed container with these contents, however wrong they are for the model.
+
+        A file may be left out if all that it holds is unchanged (``tensors[name] is self.tensors[name]``).
+        ``config`` is None where ``self.config`` is. Raises CheckpointError for what the format cannot hold.
+        """
+
+    def can_store(self, name: str, tensor: Tensor) -> bool:
+        """False leaves out a tensor case that would break the container too, such as a rank past a limit."""
+        return True
+
+    def edits(self, group: str) -> Iterator[tuple[Rule, Edit]]:
+        for rule in self.rules.get(group, ()):
+            for edit in rule.edits(self):
+                yield rule, edit
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say what to install."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise CheckpointError(
+            f"{purpose} needs {module} ({error}); install it with: pip install 'pytest-ckptguard[{extra}]'"
+        ) from None

@@ -1,0 +1,152 @@
+"""``Checkpoint``: a config and tensors in memory, to build a valid checkpoint or to edit one into a fault."""
+
+import copy
+import json
+import os
+import tempfile
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pytest_ckptguard.errors import CheckpointError
+from pytest_ckptguard.formats.content import Entry, Span, read_all, write_entry
+from pytest_ckptguard.formats.json_text import is_count
+from pytest_ckptguard.formats.layout import CONFIG_FILE, Layout
+from pytest_ckptguard.formats.safetensors import encode_safetensors
+from pytest_ckptguard.formats.tensor import Array, Tensor, dtype_named, is_float
+
+WEIGHTS_FILE = "model.safetensors"
+HELD_FILE_LIMIT = 16 << 20  # a smaller side file is kept in memory, so that a draft outlives what it was read from
+
+
+class Checkpoint:
+    """``config`` is a dict and ``tensors`` maps names to numpy arrays. Edit either, then ``write``."""
+
+    def __init__(self, config: Mapping[str, Any] | None = None, tensors: Mapping[str, Array] | None = None) -> None:
+        self.config: dict[str, Any] = dict(config or {})
+        self.tensors: dict[str, Array] = dict(tensors or {})
+        self._has_config = config is not None
+        self._origin: Layout | None = None
+        self._files: dict[str, Entry] = {}
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint with {len(self.tensors)} tensors>"
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str]) -> "Checkpoint":
+        """A private copy of the checkpoint in a file or a folder."""
+        try:
+            layout = Layout.read(Path(os.path.abspath(path)))
+        except CheckpointError as error:
+            raise CheckpointError(f"{path}: {error}") from None
+        tensors = {name: tensor.array() for name, tensor in layout.format.tensors.items()}
+        draft = cls(_copy(layout.config), tensors)
+        draft._origin = layout
+        for name in layout.names:
+            span = Span.of(layout.root / name)
+            draft._files[name] = read_all(span) if len(span) < HELD_FILE_LIMIT else span
+        return draft
+
+    @classmethod
+    def synthetic(
+        cls,
+        config: Mapping[str, Any] | None = None,
+        tensors: Mapping[str, Sequence[int] | Array] | None = None,
+        *,
+        dtype: str = "float32",
+        seed: int = 0,
+    ) -> "Checkpoint":
+        """Random values for each shape in ``tensors``, fixed by the name and ``seed``. An array is taken as it is."""
+        arrays = {
+            name: shape.copy() if isinstance(shape, np.ndarray) else _random(name, shape, dtype, seed)
+            for name, shape in (tensors or {}).items()
+        }
+        return cls(_copy(config), arrays)
+
+    @classmethod
+    def from_transformers(cls, model_type: str, **overrides: Any) -> "Checkpoint":
+        """A tiny model of this type whose sizes all differ. Nothing is downloaded."""
+        from pytest_ckptguard.formats.from_transformers import build
+
+        return build(model_type, **overrides)
+
+    def write(self, folder: str | os.PathLike[str]) -> Path:
+        """Write into ``folder``, in the format that was read, else as safetensors. Returns what a loader takes."""
+        folder = Path(folder)
+        files = self._encode()
+        folder.mkdir(parents=True, exist_ok=True)
+        # Staged, so that a failure leaves the folder as it was, and no link in it is written through.
+        with tempfile.TemporaryDirectory(dir=folder) as staging:
+            for number, entry in enumerate(files.values()):
+                write_entry(Path(staging, str(number)), entry)
+            for number, (name, entry) in enumerate(files.items()):
+                if entry is None:
+                    (folder / name).unlink(missing_ok=True)
+                else:
+                    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                    os.replace(Path(staging, str(number)), folder / name)
+        return folder / self._origin.path.name if self._origin and not self._origin.is_folder else folder
+
+    def _encode(self) -> dict[str, Entry]:
+        origin, files = self._origin, dict(self._files)
+        tensors = {name: self._tensor(name, array) for name, array in self.tensors.items()}
+        if origin is None:
+            widest_first = dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))  # keeps all aligned
+            files[WEIGHTS_FILE] = encode_safetensors(widest_first, {"format": "pt"})
+        elif origin.format.config is not None:
+            return files | origin.placed(origin.format.encode(tensors, self.config))
+        else:
+            files |= origin.with_tensors(tensors)
+        if self._has_config or self.config != {}:
+            if origin and not origin.is_folder:
+                raise CheckpointError(f"{origin.path.name} has no place for a config; read the folder that it is in")
+            text = _config_text(self.config)
+            if origin is None or text != _config_text(origin.config):
+                files[(origin and origin.config_file) or CONFIG_FILE] = text
+        return files
+
+    def _tensor(self, name: str, value: Any) -> Tensor:
+        array = np.asarray(value)
+        if not isinstance(name, str) or array.dtype.hasobject:
+            raise CheckpointError(f"tensors must map names to arrays of numbers, and has {name!r}: {value!r:.80}")
+        read = self._origin.format.tensors.get(name) if self._origin else None
+        if not (read and read.packing and array.dtype == np.uint8 and array.ndim):
+            return Tensor.of(array)
+        if array.shape == (read.nbytes,):
+            return Tensor(read.dtype, read.shape, array.tobytes, read.packing)
+        if array.shape[-1] % read.packing.nbytes:
+            raise CheckpointError(
+                f"a row of {name} must be whole {read.packing.name} blocks of {read.packing.nbytes} bytes"
+            )
+        return Tensor.of(array, read.packing)
+
+
+def _copy(config: Mapping[str, Any] | None) -> dict[str, Any] | None:
+    return None if config is None else copy.deepcopy(dict(config))
+
+
+def _config_text(config: Any) -> bytes:
+    def plain(value: Any) -> Any:
+        if isinstance(value, np.generic | np.ndarray):
+            return value.tolist()
+        raise TypeError(f"it holds {value!r}")
+
+    try:
+        return json.dumps(config, indent=2, default=plain).encode() + b"\n"
+    except (TypeError, ValueError) as error:
+        raise CheckpointError(f"the config cannot be written as JSON: {error}") from None
+
+
+def _random(name: str, shape: Sequence[int], dtype_name: str, seed: int) -> Array:
+    if not isinstance(shape, Sequence) or not all(isinstance(size, np.integer) or is_count(size) for size in shape):
+        raise CheckpointError(f"the shape of {name} must be a tuple of sizes, such as (37, 16), not {shape!r}")
+    try:
+        dtype = dtype_named(dtype_name)
+    except TypeError:
+        raise CheckpointError(f"dtype must be a name such as 'float32' or 'bfloat16', not {dtype_name!r}") from None
+    generator = np.random.default_rng([seed, zlib.crc32(name.encode())])
+    values = generator.standard_normal(shape, np.float32) if is_float(dtype) else generator.integers(0, 100, shape)
+    return np.asarray(values).astype(dtype, copy=False)

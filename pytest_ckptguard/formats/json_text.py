@@ -1,0 +1,66 @@
+"""JSON as checkpoints hold it: read with a clear error, and written with faults that a dict cannot express."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from pytest_ckptguard.errors import CheckpointError
+from pytest_ckptguard.files import decode_text
+
+
+class _SecondKey(str):
+    """A key that a dict keeps apart from its equal."""
+
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+
+def parse_object(data: bytes, name: str) -> dict[str, Any]:
+    """The JSON object in ``data``; ``name`` says in an error what was being read."""
+    try:
+        document = json.loads(decode_text(data), object_pairs_hook=_without_duplicates)
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{name} is not valid JSON: {error}") from None
+    if not isinstance(document, dict):
+        raise CheckpointError(f"{name} must hold a JSON object, not {type(document).__name__}")
+    return document
+
+
+def dump(document: Any) -> bytes:
+    """On one line: only then does json use its fast encoder."""
+    return json.dumps(document).encode() + b"\n"
+
+
+def with_duplicate(mapping: Mapping[str, Any], key: str, first_value: Any) -> dict[str, Any]:
+    """``mapping`` with ``key`` twice. The right value is last, so only a check for duplicates can object."""
+    return {_SecondKey(key): first_value, **mapping}
+
+
+def without(mapping: Mapping[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: value for key, value in mapping.items() if key not in keys}
+
+
+def reversed_keys(document: Any) -> Any:
+    if isinstance(document, dict):
+        return {key: reversed_keys(value) for key, value in reversed(document.items())}
+    return document
+
+
+def respaced(document: Any) -> bytes:
+    """With tabs, CRLF and spaces wherever JSON allows them."""
+    return json.dumps(document, indent="\t", separators=(" ,", " : ")).replace("\n", "\r\n").encode() + b"\r\n\r\n"
+
+
+def is_count(value: Any) -> bool:
+    return type(value) is int and value >= 0
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    document: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in document:
+            raise ValueError(f"the key {key!r} is there twice")
+        document[key] = value
+    return document

@@ -1,0 +1,120 @@
+"""A checkpoint on disk: which of its files hold the weights, which is the config, and which only come along."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from pytest_ckptguard.errors import CheckpointError
+from pytest_ckptguard.formats.base import Config, Format
+from pytest_ckptguard.formats.content import Changes, Entry
+from pytest_ckptguard.formats.json_text import dump, parse_object
+from pytest_ckptguard.formats.registry import format_of, known_formats, read_head
+from pytest_ckptguard.formats.tensor import Tensor
+from pytest_ckptguard.formats.unknown import Unknown
+
+CONFIG_FILE = "config.json"
+LFS_SIGNATURE = b"version https://git-lfs"
+_TOOL_FOLDERS = {".git", ".cache", "__pycache__"}
+_NOT_WEIGHTS = re.compile(
+    r"^\.|^(readme|licen[cs]e|notice|tokenizer|vocab|merges|spiece|sentencepiece|training_args|optimizer|scheduler"
+    r"|scaler|rng_state)|\.(json|md|txt|ya?ml|toml|py|jinja|png|jpe?g|tiktoken)$",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Layout:
+    path: Path  # what a loader takes
+    names: tuple[str, ...]  # every file, relative to ``root``, with forward slashes
+    format: Format
+    config: Config | None
+    config_file: str | None  # None where the format holds the config, or there is none
+    is_folder: bool
+
+    @classmethod
+    def read(cls, path: Path) -> "Layout":
+        """Raises CheckpointError with the cause alone: the caller knows how the user calls this checkpoint."""
+        try:
+            if not path.is_dir():
+                stored = _open(path.parent, [path.name])
+                return cls(path, tuple(stored.files), stored, stored.config, None, is_folder=False)
+            names = list_files(path)
+            stored = _open(path, names)
+            beside = (stored.folder / CONFIG_FILE).relative_to(path).as_posix()
+            config_file = next((name for name in (beside, CONFIG_FILE) if name in names), None)
+            if stored.config is not None or config_file is None:
+                return cls(path, tuple(names), stored, stored.config, None, is_folder=True)
+            config = parse_object((path / config_file).read_bytes(), config_file)
+            return cls(path, tuple(names), stored, config, config_file, is_folder=True)
+        except OSError as error:
+            raise CheckpointError(f"{error.filename or path.name} cannot be read: {error.strerror or error}") from None
+
+    @property
+    def root(self) -> Path:
+        return self.path if self.is_folder else self.path.parent
+
+    def placed(self, changes: Changes) -> dict[str, Entry]:
+        """The format's ``changes``, by name within ``root``."""
+        return {self.name_of(name): entry for name, entry in changes.items()}
+
+    def name_of(self, format_file: str) -> str:
+        if self.format.folder == self.root:
+            return format_file
+        return f"{self.format.folder.relative_to(self.root).as_posix()}/{format_file}"
+
+    def with_tensors(self, tensors: Mapping[str, Tensor]) -> dict[str, Entry]:
+        return self.placed(self.format.encode(tensors, self.format.config))
+
+    def with_config(self, config: Config) -> dict[str, Entry]:
+        if self.config_file:
+            return {self.config_file: dump(config)}
+        return self.placed(self.format.encode(self.format.tensors, config))
+
+
+def list_files(folder: Path, above: tuple[str, ...] = ()) -> list[str]:
+    """Every file below ``folder``, through links. ``above`` has the real paths on the way here, to end a loop."""
+    above = (*above, os.path.realpath(folder))
+    names = []
+    for path in sorted(folder.iterdir(), key=lambda path: path.name):
+        if path.is_file():
+            names.append(path.name)
+        elif not path.exists():
+            raise CheckpointError(f"{path.name} is a link to {os.readlink(path)}, which does not exist")
+        elif path.is_dir() and path.name not in _TOOL_FOLDERS and os.path.realpath(path) not in above:
+            names += [f"{path.name}/{name}" for name in list_files(path, above)]
+    return names
+
+
+def _open(root: Path, names: list[str]) -> Format:
+    """The format of the files that hold the weights."""
+    formats = {name: format_of(root / name) for name in names}
+    order = known_formats()
+
+    def rank(name: str) -> tuple[bool, int, bool, int, int]:
+        found = formats[name]
+        is_index = bool(found and found.is_index)
+        is_side_file = not is_index and bool(_NOT_WEIGHTS.search(name.rpartition("/")[2]))
+        position = order.index(found) if found else len(order)
+        return is_side_file, name.count("/"), not is_index, position, -(root / name).stat().st_size
+
+    for name, found in formats.items():
+        claimed = next((known for known in order if name.endswith(known.suffixes)), None)
+        if claimed and not found and "/" not in name and not name.startswith("."):
+            raise CheckpointError(f"{name} {_accident(root / name) or f'is not a valid {claimed.name} file'}")
+    if set(names) <= {CONFIG_FILE}:
+        raise CheckpointError("it holds no file of weights")
+    main = min(names, key=lambda name: (name == CONFIG_FILE, rank(name)))
+    if not formats[main] and (accident := _accident(root / main)):
+        raise CheckpointError(f"{main} {accident}")
+    return (formats[main] or Unknown)(root / main)
+
+
+def _accident(file: Path) -> str | None:
+    head = read_head(file)
+    if not head:
+        return "is empty"
+    if head.startswith(LFS_SIGNATURE):
+        return "is a Git LFS pointer (run `git lfs pull`)"
+    return "is an HTML page" if head.lstrip().lower().startswith((b"<!doctype html", b"<html")) else None

@@ -1,0 +1,209 @@
+"""Each rule of the safetensors container broken alone, and the forms that it allows."""
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from pytest_ckptguard.formats.base import Edit, Rule
+from pytest_ckptguard.formats.content import Content, Span, patched
+from pytest_ckptguard.formats.json_text import respaced, reversed_keys, with_duplicate, without
+from pytest_ckptguard.formats.safetensors_layout import HEADER_LIMIT, METADATA, framed, header_text, length_field
+
+if TYPE_CHECKING:
+    from pytest_ckptguard.formats.safetensors import Safetensors
+
+Json = dict[str, Any]
+OFFSETS = "data_offsets"
+FIELDS = ("dtype", "shape", OFFSETS)
+GAP = 8  # keeps every dtype aligned, so that the gap is the only fault
+
+
+def _edit(stored: "Safetensors", content: Callable[[], Content], *names: str, target: str = "") -> Edit:
+    file = stored.file.name
+    return Edit(lambda _: {file: content()}, target or file, names=(*names, "header"))
+
+
+def _file_rule(name: str, summary: str, content: Callable[["Safetensors"], Content], *names: str) -> Rule:
+    return Rule(name, summary, lambda stored: [_edit(stored, lambda: content(stored), *names)])
+
+
+def _text_rule(name: str, summary: str, text: Callable[[Json], bytes], *names: str) -> Rule:
+    return _file_rule(name, summary, lambda stored: [framed(text(stored.header)), stored.data], *names)
+
+
+def _header_rule(name: str, summary: str, change: Callable[[Json], Any], *names: str) -> Rule:
+    return _text_rule(name, summary, lambda header: header_text(change(header)), *names)
+
+
+def _padding_rule(name: str, summary: str, padding: Callable[[int], bytes]) -> Rule:
+    def content(stored: "Safetensors") -> Content:
+        text = header_text(stored.header)
+        return [framed(text, padding(len(text))), stored.data]
+
+    return _file_rule(name, summary, content)
+
+
+def _filled(stored: "Safetensors") -> list[str]:
+    """The tensors that have data, in its order."""
+    return [name for name, tensor in stored.tensors.items() if tensor.nbytes]
+
+
+def _entry_rule(name: str, summary: str, field: str, change: Callable[[Json], Any]) -> Rule:
+    """A change to the entry of the last tensor that has data and an axis."""
+
+    def edits(stored: "Safetensors") -> Iterator[Edit]:
+        for tensor in [tensor for tensor in _filled(stored) if stored.tensors[tensor].shape][-1:]:
+            entry = change(stored.header[tensor])
+            edit = _with_entries(stored, tensor, {tensor: entry}, stored.data, field)
+            shown = entry.get(field) if isinstance(entry, dict) else None
+            yield edit._replace(detail=f"{tensor} is {header_text(entry).decode()}", values=(str(shown),) * bool(shown))
+
+    return Rule(name, summary, edits)
+
+
+def _field_rule(name: str, summary: str, field: str, value: Callable[[Any], Any]) -> Rule:
+    return _entry_rule(name, summary, field, lambda entry: {**entry, field: value(entry[field])})
+
+
+def _absent_rule(field: str) -> Rule:
+    name = field.removeprefix("data_")
+    return _entry_rule(f"{name}-absent", f"a tensor has no `{field}`", field, lambda entry: without(entry, field))
+
+
+def _with_entries(stored: "Safetensors", target: str, entries: Json, data: Span | list[Any], *names: str) -> Edit:
+    def content() -> Content:
+        return [framed(header_text({**stored.header, **entries})), *(data if isinstance(data, list) else [data])]
+
+    return _edit(stored, content, target, *names, target=target)
+
+
+def _moved(stored: "Safetensors", start: int, distance: int) -> Json:
+    """The entries whose data begins at ``start`` or later, moved by ``distance``."""
+    entries = {name: stored.header[name] for name in stored.tensors}
+    return {
+        name: {**entry, OFFSETS: [offset + distance for offset in entry[OFFSETS]]}
+        for name, entry in entries.items()
+        if entry[OFFSETS][0] >= start
+    }
+
+
+def _split(stored: "Safetensors", end: int, resume: int) -> tuple[Span, Span]:
+    data = stored.data
+    return Span(data.path, data.start, end), Span(data.path, data.start + resume, data.length - resume)
+
+
+def _gap_before(stored: "Safetensors", names: list[str]) -> Iterator[Edit]:
+    for name in names:
+        begin = stored.header[name][OFFSETS][0]
+        before, after = _split(stored, begin, begin)
+        yield _with_entries(stored, name, _moved(stored, begin, GAP), [before, bytes(GAP), after], "offset", "gap")
+
+
+def _overlap(stored: "Safetensors") -> Iterator[Edit]:
+    for name in _filled(stored)[1:][-1:]:
+        begin = stored.header[name][OFFSETS][0]
+        shared = min(stored.tensors[name].dtype.itemsize, begin)
+        data = list(_split(stored, begin - shared, begin))
+        yield _with_entries(stored, name, _moved(stored, begin, -shared), data, "offset", "overlap")
+
+
+def _shared_range(stored: "Safetensors") -> Iterator[Edit]:
+    first_of_size: dict[int, str] = {}
+    for name in _filled(stored):
+        other = first_of_size.setdefault(stored.tensors[name].nbytes, name)
+        if other != name:
+            begin, end = stored.header[name][OFFSETS]
+            entries = _moved(stored, end, begin - end)
+            entries[name] = {**stored.header[name], OFFSETS: stored.header[other][OFFSETS]}
+            yield _with_entries(stored, name, entries, list(_split(stored, begin, end)), other, "offset", "overlap")
+            return
+
+
+def _range_length(distance: int) -> Callable[["Safetensors"], Iterator[Edit]]:
+    """The last range and the file change together, so only the shape disagrees."""
+
+    def edits(stored: "Safetensors") -> Iterator[Edit]:
+        for name in _filled(stored)[-1:]:
+            begin, end = stored.header[name][OFFSETS]
+            change = distance * stored.tensors[name].dtype.itemsize
+            entries = {**_moved(stored, end, change), name: {**stored.header[name], OFFSETS: [begin, end + change]}}
+            data = [_split(stored, end + min(change, 0), end)[0], bytes(max(change, 0))]
+            yield _with_entries(stored, name, entries, data, "offset", "shape")
+
+    return edits
+
+
+def _duplicate_key(stored: "Safetensors") -> Iterator[Edit]:
+    for name in list(stored.tensors)[-1:]:
+        header = with_duplicate(stored.header, name, stored.header[name])
+        yield _edit(stored, lambda header=header: [framed(header_text(header)), stored.data], name, target=name)  # type: ignore[misc]
+
+
+def _with_metadata(header: Json, value: Any) -> Json:
+    return {METADATA: {**(header.get(METADATA) or {}), "ckptguard": value}, **without(header, METADATA)}
+
+
+def _without_metadata(stored: "Safetensors") -> Iterator[Edit]:
+    # Anything but the framework's tag may be something that the model needs.
+    if stored.metadata is not None and set(stored.metadata) <= {"format"}:
+        yield _edit(stored, lambda: [framed(header_text(without(stored.header, METADATA))), stored.data])
+
+
+def _reordered_data(stored: "Safetensors") -> Iterator[Edit]:
+    # Widest first, as the usual writer has it, so that every tensor stays aligned.
+    order = sorted(reversed(stored.tensors), key=lambda name: -stored.tensors[name].dtype.itemsize)
+    if order != list(stored.tensors):
+        yield Edit(lambda _: stored.encode({name: stored.tensors[name] for name in order}, None), stored.file.name)
+
+
+def _length_rule(name: str, summary: str, length: Callable[["Safetensors"], int]) -> Rule:
+    return _file_rule(name, summary, lambda stored: patched(stored.file, 0, length_field(length(stored))))
+
+
+HEADER_RULES = (
+    _length_rule("length-zero", "the header's length is 0", lambda _: 0),
+    _length_rule("length-past-end", "the header's length runs past the file", lambda s: s.data.start + len(s.data)),
+    _length_rule("length-over-limit", "the header's length is over 100,000,000", lambda _: HEADER_LIMIT + 1),
+    _length_rule("length-huge", "the header's length is 2^64-1", lambda _: 2**64 - 1),
+    _text_rule(
+        "not-utf8",
+        "the header is not UTF-8",
+        lambda header: header_text(_with_metadata(header, "\0")).replace(b"\\u0000", b"\xff"),
+        "utf",
+    ),
+    _text_rule("not-json", "the header lacks its closing brace", lambda header: header_text(header)[:-1], "json"),
+    _header_rule("not-object", "the header is a list", lambda header: [header], "object"),
+    _text_rule("bom", "the header begins with a byte order mark", lambda h: b"\xef\xbb\xbf" + header_text(h), "bom"),
+    _padding_rule("nul-padding", "the header is padded with NUL bytes", lambda length: bytes(8 - length % 8)),
+    _header_rule("metadata-number", "a metadata value is a number", lambda h: _with_metadata(h, 1), "metadata"),
+    _header_rule("metadata-list", "the metadata is a list", lambda h: {**h, METADATA: ["ckptguard"]}, "metadata"),
+    _entry_rule("entry-not-object", "a tensor's entry is a string", "entry", lambda _: "ckptguard"),
+    *map(_absent_rule, FIELDS),
+    _field_rule("dtype-unknown", "a dtype is unknown", "dtype", lambda _: "F33"),
+    _field_rule("dtype-number", "a dtype is a number", "dtype", lambda _: 32),
+    _field_rule("shape-string", "a shape is a string", "shape", str),
+    _field_rule("shape-negative", "a dimension is -1", "shape", lambda shape: [-1, *shape[1:]]),
+    _field_rule("shape-fraction", "a dimension is a fraction", "shape", lambda shape: [shape[0] + 0.5, *shape[1:]]),
+    _field_rule("shape-bool", "a dimension is `true`", "shape", lambda shape: [*shape, True]),
+    _field_rule("shape-overflow", "the element count overflows 64 bits", "shape", lambda shape: [2**63, 2, *shape]),
+    _field_rule("offsets-string", "the offsets are strings", OFFSETS, lambda offsets: [str(at) for at in offsets]),
+    _field_rule("offsets-three", "a range has three offsets", OFFSETS, lambda offsets: [*offsets, offsets[1]]),
+    _field_rule("range-reversed", "a range ends before it begins", OFFSETS, lambda offsets: offsets[::-1]),
+    Rule("range-short", "a range is one element shorter than its shape needs", _range_length(-1)),
+    Rule("range-long", "a range is one element longer than its shape needs", _range_length(1)),
+    Rule("gap-at-start", "the first range does not begin at 0", lambda s: _gap_before(s, _filled(s)[:1])),
+    Rule("gap", "there is a hole between two ranges", lambda s: _gap_before(s, _filled(s)[1:][-1:])),
+    Rule("overlap", "two ranges overlap", _overlap),
+    Rule("shared-range", "two tensors have the same range", _shared_range),
+    _file_rule("trailing-byte", "a byte follows the last range", lambda s: [Span.of(s.file), b"\0"], "trailing"),
+    Rule("duplicate-key", "a tensor is listed twice", _duplicate_key),
+)
+VALID_RULES = (
+    _header_rule("header-key-order", "the header's keys are in reverse order", reversed_keys),
+    _text_rule("header-whitespace", "the header has tabs and line ends inside", lambda h: respaced(h).rstrip()),
+    _padding_rule("header-padded", "the header has 64 more spaces", lambda length: b" " * (64 + -length % 8)),
+    _padding_rule("header-unaligned", "the data begins at an odd offset", lambda length: b" " * (1 - length % 2)),
+    _header_rule("extra-metadata", "the metadata has one more entry", lambda h: _with_metadata(h, "caf\u00e9")),
+    Rule("no-metadata", "metadata that holds only `format` is left out", _without_metadata),
+    Rule("data-order", "the tensors' data is in another order", _reordered_data),
+)
+RULES = {"header": HEADER_RULES, "valid": VALID_RULES}

@@ -1,0 +1,89 @@
+"""A stored tensor: its type and shape, and a way to get its bytes."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from pytest_ckptguard.formats.content import Content, Piece, chunks, first_bytes, zeros
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]
+
+
+class Packing(NamedTuple):
+    """A type that numpy lacks, stored as blocks along the last axis: ``Packing("Q8_0", 32, 34)``."""
+
+    name: str
+    elements: int
+    nbytes: int
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    dtype: np.dtype[Any]  # uint8 for a packed tensor
+    shape: Shape  # in elements and in numpy's order, for a packed tensor too
+    content: Callable[[], Content]  # the bytes: row-major and little-endian
+    packing: Packing | None = None
+
+    @classmethod
+    def of(cls, array: Array, packing: Packing | None = None) -> "Tensor":
+        """The inverse of ``array``."""
+        dtype = array.dtype.newbyteorder("<") if array.dtype.byteorder == ">" else array.dtype
+        shape = array.shape
+        if packing:
+            shape = (*shape[:-1], shape[-1] // packing.nbytes * packing.elements)
+        return cls(dtype, shape, lambda: array.astype(dtype, copy=False).tobytes(), packing)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        if self.packing:
+            return self.size * self.packing.nbytes // self.packing.elements
+        return self.size * self.dtype.itemsize
+
+    @property
+    def is_float(self) -> bool:
+        return is_float(self.dtype)
+
+    def array(self) -> Array:
+        """A private, writable copy. A packed tensor comes as its bytes: a row of them for each row, else flat."""
+        data = np.empty(self.nbytes, np.uint8)
+        filled = 0
+        for chunk in chunks(self.content()):
+            data[filled : filled + len(chunk)] = np.frombuffer(chunk, np.uint8)
+            filled += len(chunk)
+        if not self.packing:
+            return data.view(self.dtype).reshape(self.shape)
+        if not self.shape or self.shape[-1] % self.packing.elements:
+            return data
+        return data.reshape(*self.shape[:-1], self.shape[-1] // self.packing.elements * self.packing.nbytes)
+
+    def resized(self, shape: Shape) -> "Tensor":
+        """The same bytes under another shape, cut or repeated to fit."""
+        needed, held = replace(self, shape=shape).nbytes, self.nbytes
+
+        def content() -> Iterator[Piece]:
+            if not held:
+                yield from zeros(needed)
+                return
+            for start in range(0, needed, held):
+                yield from first_bytes(self.content(), needed - start)
+
+        return Tensor(self.dtype, shape, content, self.packing)
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    return "float" in dtype.name
+
+
+def dtype_named(name: str) -> np.dtype[Any]:
+    """The dtype that numpy and torch both call ``name``, bfloat16 and the float8 kinds included."""
+    return np.dtype(getattr(ml_dtypes, name, name))

@@ -1,0 +1,37 @@
+"""A file in a format that nothing here reads. It can still be cut, replaced and moved."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from pytest_ckptguard.errors import CheckpointError
+from pytest_ckptguard.formats.base import Config, Extent, Format
+from pytest_ckptguard.formats.content import CHUNK, Changes, Span, read_all
+from pytest_ckptguard.formats.tensor import Tensor
+
+
+class Unknown(Format):
+    name = "an unknown format"
+
+    def __init__(self, file: Path) -> None:
+        super().__init__(file)
+        self.files = {file.name: Extent(0, _end_before_padding(file))}
+
+    @classmethod
+    def recognises(cls, file: Path, head: bytes) -> bool:
+        return True
+
+    def encode(self, tensors: Mapping[str, Tensor], config: Config | None) -> Changes:
+        if tensors:
+            raise CheckpointError(f"{self.file.name} is in an unknown format, so tensors cannot be written to it")
+        return {}
+
+
+def _end_before_padding(file: Path) -> int:
+    """Zeros or white space at the end may be padding, and cutting that leaves a valid file."""
+    size = end = file.stat().st_size
+    while end:
+        start = max(end - CHUNK, 0)
+        if kept := read_all(Span.of(file, start, end)).rstrip(b"\0 \t\r\n"):
+            return start + len(kept)
+        end = start
+    return size
