@@ -1,0 +1,104 @@
+"""The sizes of a tiny transformers model. They all differ, so that a loader that mixes two up is caught."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pytest_ckptguard.errors import CheckpointError
+
+_LAYERS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_layers", "decoder_layers")
+_HIDDEN = ("hidden_size", "n_embd", "d_model", "dim")
+_HEADS = (
+    *("num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads"),
+    *("encoder_attention_heads", "decoder_attention_heads"),
+)
+_KV_HEADS = ("num_key_value_heads",)
+_VOCABULARY = ("vocab_size", "decoder_vocab_size")
+_EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
+_MLP = (
+    *("intermediate_size", "n_inner", "hidden_dim", "ffn_dim", "ffn_hidden_size", "d_ff"),
+    *("encoder_ffn_dim", "decoder_ffn_dim", "d_inner"),
+)
+_POSITIONS = ("max_position_embeddings", "original_max_position_embeddings", "n_positions", "n_ctx", "max_seq_len")
+
+# Sizes that no other size constrains.
+_FREE_SIZES = {
+    **dict.fromkeys(_MLP, 28),
+    **dict.fromkeys(_POSITIONS, 22),
+    **dict.fromkeys(("head_dim", "d_kv"), 12),
+    **dict.fromkeys(("embedding_size", "projection_dim"), 18),
+    **dict.fromkeys(("n_group", "n_groups", "topk_group", "first_k_dense_replace"), 1),
+    "moe_intermediate_size": 20,  # grouped matrix products want rows of a multiple of 16 bytes
+    "shared_expert_intermediate_size": 26,
+    "type_vocab_size": 5,
+    "state_size": 11,
+    "conv_kernel": 5,
+    "time_step_rank": 7,
+    "kv_lora_rank": 14,
+    "q_lora_rank": 19,
+    "qk_nope_head_dim": 10,
+    "qk_rope_head_dim": 6,
+    "v_head_dim": 9,
+    "image_size": 30,
+    "patch_size": 6,
+}
+_SPECIAL_TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "cls_token_id": 1, "eos_token_id": 2, "sep_token_id": 2}
+
+
+def tiny_fields(defaults: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """The config fields to set: the overrides, and small values that fit them for the other sizes in ``defaults``."""
+    hidden, heads, kv_heads = _attention_sizes(overrides)
+    layers = _given(overrides, _LAYERS) or 3
+    vocabulary = _given(overrides, _VOCABULARY) or 37
+    experts = _given(overrides, _EXPERTS) or 7
+    sizes = {
+        **_FREE_SIZES,
+        **dict.fromkeys((*_HIDDEN, "word_embed_proj_dim", "pooler_hidden_size"), hidden),
+        **dict.fromkeys(_HEADS, heads),
+        **dict.fromkeys(_KV_HEADS, kv_heads),
+        **dict.fromkeys((*_LAYERS, "num_decoder_layers"), layers),
+        **dict.fromkeys(_VOCABULARY, vocabulary),
+        **dict.fromkeys(_EXPERTS, experts),
+        "num_experts_per_tok": max(1, experts - 2),
+        "rotary_dim": hidden // heads // 2 * 2,
+    }
+    # A default of 0 turns a feature off, and it stays off.
+    fields: dict[str, Any] = {name: size for name, size in sizes.items() if defaults.get(name, 0) != 0}
+    for name, token in defaults.items():
+        if name.endswith(("_token_id", "_token_index")) and _largest(token) >= vocabulary:
+            fields[name] = min(_SPECIAL_TOKENS.get(name, 1), vocabulary - 1)
+    if "qk_rope_head_dim" in defaults:  # latent attention derives both
+        fields.pop("head_dim", None)
+        fields["num_key_value_heads"] = heads
+    if "expand" in defaults and "num_heads" in defaults:  # Mamba-2 splits its expanded state into heads
+        fields["head_dim"] = overrides.get("expand", defaults["expand"]) * hidden // heads
+    if defaults.get("multi_query"):
+        fields.pop("num_key_value_heads", None)
+    if "attention_types" in defaults:
+        fields["attention_types"] = [[[("global", "local")[layer % 2] for layer in range(layers)], 1]]
+    return fields | dict(overrides)
+
+
+def _attention_sizes(overrides: Mapping[str, Any]) -> tuple[int, int, int]:
+    hidden, heads, kv_heads = (_given(overrides, names) for names in (_HIDDEN, _HEADS, _KV_HEADS))
+    if heads is None:
+        candidates = (2 * kv_heads, kv_heads) if kv_heads else (4, 2, 1)
+        # Rotary embeddings need an even head size.
+        heads = next((count for count in candidates if not hidden or hidden % (2 * count) == 0), candidates[-1])
+    if kv_heads and heads % kv_heads:
+        raise CheckpointError(f"num_key_value_heads={kv_heads} does not divide the {heads} attention heads")
+    return hidden or 8 * heads, heads, kv_heads or (heads if heads % 2 else heads // 2)
+
+
+def _given(overrides: Mapping[str, Any], names: tuple[str, ...]) -> int | None:
+    for name in names:
+        size = overrides.get(name)
+        if size is not None:
+            if type(size) is not int or size < 1:
+                raise CheckpointError(f"{name} must be a positive integer, not {size!r}")
+            return size
+    return None
+
+
+def _largest(token: object) -> int:
+    tokens = token if isinstance(token, list) else [token]
+    return max((each for each in tokens if isinstance(each, int)), default=-1)
