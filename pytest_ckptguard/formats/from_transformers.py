@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import logging
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -63,6 +64,7 @@ def _auto_class(transformers: Any, config: Any) -> Any:
     """The head that checkpoints of this type are usually published with."""
     for task, mapping in (
         ("AutoModelForSeq2SeqLM", transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING),
+        ("AutoModelForSpeechSeq2Seq", transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING),
         ("AutoModelForMaskedLM", transformers.MODEL_FOR_MASKED_LM_MAPPING),
         ("AutoModelForImageTextToText", transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING),
         ("AutoModelForCausalLM", transformers.MODEL_FOR_CAUSAL_LM_MAPPING),
@@ -92,18 +94,17 @@ def _random_model(torch: Any, auto_class: Any, config: Any) -> Any:
 
 @contextmanager
 def _offline_and_quiet(transformers: Any) -> Iterator[None]:
-    """A few configs fetch a backbone from the hub unless they are told not to."""
-    logging = transformers.logging
-    verbosity, had_progress_bar = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
+    """A few model types fetch a backbone or a kernel from the hub unless they are told not to."""
+    muted, had_progress_bar = logging.root.manager.disable, transformers.logging.is_progress_bar_enabled()
+    logging.disable(max(muted, logging.WARNING))
+    transformers.logging.disable_progress_bar()
     try:
         with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
             yield
     finally:
-        logging.set_verbosity(verbosity)
+        logging.disable(muted)
         if had_progress_bar:
-            logging.enable_progress_bar()
+            transformers.logging.enable_progress_bar()
 
 
 def _closest(name: str, known: Iterable[str]) -> str:

@@ -18,7 +18,10 @@ _MLP = (
     *("intermediate_size", "n_inner", "hidden_dim", "ffn_dim", "ffn_hidden_size", "d_ff"),
     *("encoder_ffn_dim", "decoder_ffn_dim", "d_inner"),
 )
-_POSITIONS = ("max_position_embeddings", "original_max_position_embeddings", "n_positions", "n_ctx", "max_seq_len")
+_POSITIONS = (
+    *("max_position_embeddings", "original_max_position_embeddings", "n_positions", "n_ctx", "max_seq_len"),
+    "max_target_positions",
+)
 
 # Sizes that no other size constrains.
 _FREE_SIZES = {
@@ -26,12 +29,16 @@ _FREE_SIZES = {
     **dict.fromkeys(_POSITIONS, 22),
     **dict.fromkeys(("head_dim", "d_kv"), 12),
     **dict.fromkeys(("embedding_size", "projection_dim"), 18),
-    **dict.fromkeys(("n_group", "n_groups", "topk_group", "first_k_dense_replace"), 1),
     "moe_intermediate_size": 20,  # grouped matrix products want rows of a multiple of 16 bytes
-    "shared_expert_intermediate_size": 26,
+    **dict.fromkeys(("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size"), 26),
+    "relative_attention_num_buckets": 34,  # MPNet uses 32 of them, whatever its config says
+    "max_source_positions": 17,
+    "num_mel_bins": 13,
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 10,
     "type_vocab_size": 5,
-    "state_size": 11,
-    "conv_kernel": 5,
+    **dict.fromkeys(("state_size", "ssm_state_size"), 11),
+    "conv_kernel": 9,
     "time_step_rank": 7,
     "kv_lora_rank": 14,
     "q_lora_rank": 19,
@@ -48,16 +55,18 @@ def tiny_fields(defaults: Mapping[str, Any], overrides: Mapping[str, Any]) -> di
     """The config fields to set: the overrides, and small values that fit them for the other sizes in ``defaults``."""
     hidden, heads, kv_heads = _attention_sizes(overrides)
     layers = _given(overrides, _LAYERS) or 3
-    vocabulary = _given(overrides, _VOCABULARY) or 37
+    taken = [hidden, *overrides.values()]
+    vocabulary = _given(overrides, _VOCABULARY) or _apart(37, taken)
     experts = _given(overrides, _EXPERTS) or 7
     sizes = {
-        **_FREE_SIZES,
+        **{name: _apart(size, taken) for name, size in _FREE_SIZES.items()},
         **dict.fromkeys((*_HIDDEN, "word_embed_proj_dim", "pooler_hidden_size"), hidden),
         **dict.fromkeys(_HEADS, heads),
         **dict.fromkeys(_KV_HEADS, kv_heads),
         **dict.fromkeys((*_LAYERS, "num_decoder_layers"), layers),
         **dict.fromkeys(_VOCABULARY, vocabulary),
         **dict.fromkeys(_EXPERTS, experts),
+        **dict.fromkeys(("n_group", "n_groups", "topk_group", "first_k_dense_replace"), 1),
         "num_experts_per_tok": max(1, experts - 2),
         "rotary_dim": hidden // heads // 2 * 2,
     }
@@ -75,6 +84,9 @@ def tiny_fields(defaults: Mapping[str, Any], overrides: Mapping[str, Any]) -> di
         fields.pop("num_key_value_heads", None)
     if "attention_types" in defaults:
         fields["attention_types"] = [[[("global", "local")[layer % 2] for layer in range(layers)], 1]]
+    if "layers_block_type" in defaults and "num_hidden_layers" not in defaults:  # the list sets the depth
+        kinds = defaults["layers_block_type"]
+        fields["layers_block_type"] = [kinds[layer % len(kinds)] for layer in range(_given(overrides, _LAYERS) or 5)]
     return fields | dict(overrides)
 
 
@@ -87,6 +99,13 @@ def _attention_sizes(overrides: Mapping[str, Any]) -> tuple[int, int, int]:
     if kv_heads and heads % kv_heads:
         raise CheckpointError(f"num_key_value_heads={kv_heads} does not divide the {heads} attention heads")
     return hidden or 8 * heads, heads, kv_heads or (heads if heads % 2 else heads // 2)
+
+
+def _apart(size: int, taken: list[Any]) -> int:
+    """Step aside for an override of the same size. The step keeps alignment and clears the other defaults."""
+    while size in taken:
+        size += 40
+    return size
 
 
 def _given(overrides: Mapping[str, Any], names: tuple[str, ...]) -> int | None:
