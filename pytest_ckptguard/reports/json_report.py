@@ -15,7 +15,13 @@ def render_json(run: Run) -> str:
             {"test": item.test, "mode": item.mode, "outcome": item.outcome, "reason": item.reason} for item in run.items
         ],
         "guard": [
-            {"path": found.path, "line": found.line, "rule": found.rule, "function": found.function, "known": found.known}
+            {
+                "path": found.path,
+                "line": found.line,
+                "rule": found.rule,
+                "function": found.function,
+                "known": found.known,
+            }
             for found in run.guard
         ],
         "cases": [

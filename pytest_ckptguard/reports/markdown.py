@@ -51,7 +51,7 @@ def _section(section: Section, run: Run) -> Iterator[str]:
 def _cells(row: Row, run: Run) -> dict[str, str]:
     command = rerun(row.example, run) if row.example else ""
     return {
-        "cases": f"{row.count:,}" if row.count else "",
+        "cases": f"{row.cases:,}" if row.cases else "",
         "where": _code(shortened(row.place, MAX_TEXT)),
         "what": _code(shortened(row.text, MAX_TEXT)),
         "baseline": "known" if row.known else "",

@@ -33,7 +33,7 @@ ACTIONS = {
 class Row(NamedTuple):
     place: str  # a source line, a tensor role or a list of families; may be empty
     text: str
-    count: int | None = None  # of cases
+    cases: int = 0  # how many it stands for
     example: CaseResult | None = None
     known: bool = False  # the baseline has it, so the terminal leaves it out
 
@@ -126,7 +126,7 @@ def _differences(cases: Sequence[CaseResult]) -> Section:
     rows = [_difference(place, pairs, known) for (known, place), pairs in grouped.items()]
     differ = f"{counted(len(differences), 'case')} {'differs' if len(differences) == 1 else 'differ'} under python -O"
     places = counted(len({row.place for row in rows}), "place")
-    share = _share(sum(row.count or 0 for row in rows if row.known), len(differences))
+    share = _share(sum(row.cases for row in rows if row.known), len(differences))
     return Section(f"{differ}, at {places}{share}", _largest_first(rows))
 
 
@@ -174,7 +174,7 @@ def _coverage(run: Run) -> Iterator[Section]:
         yield Section("The boundary has no raise or assert for a case to set off")
     outside = [Row(f"{location.path}:{location.line}", "") for location in sorted(run.undeclared)]
     if outside:
-        yield Section(f"{counted(len(outside), 'assert')} ran during a load outside `boundary`; widen it", outside)
+        yield Section(f"{counted(len(outside), 'assert')} ran during a load outside the boundary", outside)
     else:
         yield Section("No assert ran during a load outside the boundary")
 
@@ -196,4 +196,4 @@ def _share(known: int, total: int) -> str:
 
 
 def _largest_first(rows: Iterable[Row]) -> list[Row]:
-    return sorted(rows, key=lambda row: (row.known, -(row.count or 0), row.place, row.text))
+    return sorted(rows, key=lambda row: (row.known, -row.cases, row.place, row.text))

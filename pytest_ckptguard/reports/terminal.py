@@ -38,7 +38,7 @@ class _List:
         self.rows = [row for row in section.rows if not row.known]
         self.width = width
         self.shown = 0
-        self.limit = len(self.rows) if any(row.count for row in self.rows) else min(len(self.rows), MAX_PLAIN_ROWS)
+        self.limit = len(self.rows) if any(row.cases for row in self.rows) else min(len(self.rows), MAX_PLAIN_ROWS)
 
     @property
     def hidden(self) -> int:
@@ -48,7 +48,7 @@ class _List:
         rows = self.rows[: self.shown]
         more = f" ({self.shown} of {len(self.rows):,} shown)" if self.hidden else ""
         lines = [_fit(self.title, self.width - len(more) - 1) + more + (":" if rows else "")]
-        digits = max((len(f"{row.count:,}") for row in rows if row.count), default=0)
+        digits = max((len(f"{row.cases:,}") for row in rows if row.cases), default=0)
         for row in rows:
             lines += _row(row, digits, self.width, with_example=row is rows[0])
         return lines
@@ -77,7 +77,7 @@ def _totals(run: Run, width: int) -> list[str]:
 
 
 def _row(row: Row, digits: int, width: int, with_example: bool) -> list[str]:
-    margin = "  " + (f"{f'{row.count:,}' if row.count else '':>{digits}}  " if digits else "")
+    margin = "  " + (f"{f'{row.cases:,}' if row.cases else '':>{digits}}  " if digits else "")
     indent = " " * (len(margin) + 2)
     whole = printable(margin + ": ".join(part for part in (row.place, row.text) if part))
     if _columns(whole) <= width:

@@ -1,0 +1,150 @@
+import pytest
+from chromium import start_chromium, use_theme
+from sample_runs import AWKWARD, both, case, crowded_run, day_one_run, item, run_of
+
+from pytest_ckptguard.reports.commands import rerun
+from pytest_ckptguard.reports.text import printable
+from pytest_ckptguard.reports.write import write_report
+from pytest_ckptguard.results import Run
+
+Keys = pytest.importorskip("selenium.webdriver").Keys
+
+# The lowest WCAG contrast ratio of any visible text against what lies behind it.
+LOWEST_CONTRAST = """
+const luminance = (colour) => colour.match(/[\\d.]+/g).slice(0, 3).map((value) => value / 255)
+  .map((value) => value <= 0.04045 ? value / 12.92 : ((value + 0.055) / 1.055) ** 2.4)
+  .reduce((sum, value, channel) => sum + value * [0.2126, 0.7152, 0.0722][channel], 0.05);
+const behind = (node) => {
+  const colour = getComputedStyle(node).backgroundColor;
+  return colour === "rgba(0, 0, 0, 0)" ? behind(node.parentElement) : colour;
+};
+return Math.min(...[...document.body.querySelectorAll("*")]
+  .filter((node) => node.offsetParent && !node.childElementCount && node.textContent)
+  .map((node) => luminance(getComputedStyle(node).color) / luminance(behind(node)))
+  .map((ratio) => Math.max(ratio, 1 / ratio)));
+"""
+
+
+class Page:
+    def __init__(self, browser, path):
+        self.browser = browser
+        self.path = path
+
+    def open(self, run):
+        write_report(run, self.path)
+        self.browser.get(self.path.as_uri())
+
+    def find(self, selector):
+        return self.browser.find_element("css selector", selector)
+
+    def texts(self, selector):
+        script = "return [...document.querySelectorAll(arguments[0])].map((node) => node.textContent)"
+        return self.browser.execute_script(script, selector)
+
+    def cell(self, family, group):
+        return self.find(f"[data-family='{family}'] [data-group='{group}']")
+
+    def press(self, *keys):
+        for key in keys:
+            self.browser.switch_to.active_element.send_keys(key)
+
+    @property
+    def listed(self):
+        return self.texts("#cases summary code")
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    with start_chromium(tmp_path_factory.mktemp("profile")) as started:
+        yield started
+
+
+@pytest.fixture
+def page(browser, tmp_path):
+    yield Page(browser, tmp_path / "report.html")
+    assert browser.get_log("browser") == []
+    assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
+
+
+def test_a_click_opens_the_cases_and_their_commands(page):
+    run = day_one_run()
+    page.open(run)
+    assert "differs" in page.cell("llama", "tensor-shape").get_attribute("class")
+    assert "differs" not in page.cell("bert", "tensor-shape").get_attribute("class")
+    page.cell("llama", "tensor-shape").click()
+    assert page.listed == ["tensor-shape/grow-first:embed.weight"]
+    assert "python: assert at zoo/llama.py:41\nAssertionError: bad embedding" in page.find("#panel").text
+    assert page.texts("#cases .command") == [rerun(result, run) for result in run.cases[:2]]
+    page.find(".copy").click()
+    assert page.browser.execute_script("return getSelection().toString()").strip() == rerun(run.cases[0], run)
+
+
+def test_the_filter_narrows_the_list_and_the_map(page):
+    page.open(day_one_run())
+    page.find("#filter").send_keys("BERT norm")
+    assert page.listed == ["bert tensor-missing/grow-first:norm.weight"]
+    assert page.texts("#map tbody tr:not([hidden]) th") == ["bert"]
+    page.find("#reset").click()
+    assert len(page.listed) == 4
+    page.find("option[value=differs]").click()
+    assert page.listed == ["llama tensor-shape/grow-first:embed.weight"]
+
+
+def test_a_source_line_opens_its_cases(page):
+    page.open(day_one_run())
+    page.find(".place").click()
+    assert page.find("#panel-title").text == "zoo/llama.py:41: 1 case"
+
+
+def test_the_keyboard_reaches_a_cell_and_then_its_cases(page):
+    page.open(day_one_run())
+    page.find("#reset").send_keys(Keys.TAB)
+    page.press(Keys.ARROW_LEFT, Keys.ARROW_DOWN, Keys.ARROW_RIGHT, Keys.ARROW_DOWN, Keys.ENTER)
+    assert page.find("#panel-title").text == "llama, tensor-missing: 1 case"
+    page.press(Keys.TAB)
+    assert page.browser.switch_to.active_element == page.find("#panel")
+
+
+def test_a_cell_that_was_not_judged_gives_the_reason(page):
+    page.open(run_of([], [item(outcome="failed", reason="the control did not load", checked=False)]))
+    page.cell("llama", "tensor-shape").click()
+    assert page.find("#notes").text == "python, failed: the control did not load"
+
+
+def test_a_long_list_is_drawn_in_batches(page):
+    page.open(crowded_run(families=2))
+    assert len(page.listed) == 100
+    page.find("#more").click()
+    assert len(set(page.listed)) == 168
+    assert not page.find("#more").is_displayed()
+
+
+def test_names_and_messages_stay_text(page):
+    name = f"\"'><img src=x>{AWKWARD}{{{{ 1 }}}}"
+    cases = both("accepted", family=name, group=name, target=name, message=name, site=name, kept=name)
+    page.open(run_of(cases, [item(name, name, outcome="skipped", reason=name)], problems=[name]))
+    page.find("#map button").click()
+    assert page.texts("#map tbody th") == [printable(name)]
+    assert page.texts("#cases .outcome p code") == [printable(name)] * 6
+    assert page.texts("img") == []
+    assert len(page.texts("script")) == 2
+
+
+def test_a_run_with_no_cases_still_has_a_page(page):
+    page.open(Run(guard=day_one_run().guard, guard_ran=True))
+    assert "zoo/llama.py:41" in page.find("body").text
+
+
+def test_both_themes_are_readable(page):
+    heat = [
+        case("accepted" if n < gaps else "rejected", family=f"f{gaps}", target=str(n))
+        for gaps in range(5)
+        for n in range(4)
+    ]
+    page.open(run_of([*heat, *day_one_run(known=True).cases]))
+    backgrounds = set()
+    for theme in ("dark", "light"):
+        use_theme(page.browser, theme)
+        assert page.browser.execute_script(LOWEST_CONTRAST) >= 4.5
+        backgrounds.add(page.find("body").value_of_css_property("background-color"))
+    assert len(backgrounds) == 2

@@ -1,0 +1,99 @@
+import json
+import os
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pytest
+from sample_runs import AWKWARD, both, case, crowded_run, day_one_run, item, run_of
+
+from pytest_ckptguard.errors import CkptguardError
+from pytest_ckptguard.reports.heatmap import heat_map
+from pytest_ckptguard.reports.markdown import render_markdown
+from pytest_ckptguard.reports.page import render_page
+from pytest_ckptguard.reports.text import printable
+from pytest_ckptguard.reports.write import SUFFIXES, write_report
+from pytest_ckptguard.results import Run
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize("run", [Run(), crowded_run(2, name=AWKWARD)], ids=["empty", "awkward"])
+def test_a_report_is_written_into_a_new_folder(tmp_path, suffix, run):
+    path = tmp_path / "new" / "folder" / f"report{suffix.upper()}"
+    write_report(run, path)
+    text = path.read_text("utf-8")
+    assert text.startswith({".json": "{", ".md": "## ckptguard", ".html": "<!doctype html>"}[suffix])
+    assert text.replace("\n", "").isprintable()
+    assert os.listdir(path.parent) == [path.name]
+
+
+def test_json_keeps_names_exactly(tmp_path):
+    write_report(run_of([case("rejected", message=AWKWARD)]), tmp_path / "r.json")
+    assert json.loads((tmp_path / "r.json").read_bytes())["cases"][0]["message"] == AWKWARD
+
+
+@pytest.mark.parametrize("name", ["file/report.md", "folder.md", "report.txt"])
+def test_a_path_that_will_not_do_is_named(tmp_path, name):
+    (tmp_path / "file").touch()
+    (tmp_path / "folder.md").mkdir()
+    with pytest.raises(CkptguardError) as raised:
+        write_report(Run(), tmp_path / name)
+    assert str(tmp_path / name) in str(raised.value)
+    assert sorted(os.listdir(tmp_path)) == ["file", "folder.md"]
+
+
+def test_only_the_page_needs_jinja2():
+    code = "import sys, pytest_ckptguard.reports.write, pytest_ckptguard.reports.terminal; print(*sys.modules)"
+    assert "jinja2" not in subprocess.check_output([sys.executable, "-c", code], text=True).split()
+
+
+def test_markdown_has_totals_places_and_commands():
+    text = render_markdown(day_one_run())
+    assert "| `accepted` | 2 | 3 |" in text
+    assert "| 1 | `zoo/llama.py:41` | `an assert stops this; python -O accepts it` | `pytest " in text
+    assert "\n    ckptguard fix\n" in text
+    assert "| known |" in render_markdown(day_one_run(known=True))
+
+
+@pytest.mark.parametrize("name", [AWKWARD, "`a``b`", "a\\|b\\", "![x](y) <img src=x> @name"], ids=ascii)
+def test_names_stay_text_in_markdown(name):
+    parser = pytest.importorskip("markdown_it").MarkdownIt("commonmark").enable("table")
+    run = run_of(both("accepted", target=name), problems=[name])
+    page = ElementTree.fromstring(f"<div>{parser.render(render_markdown(run))}</div>")
+    assert [cell.text for cell in page.iterfind(".//td/code")].count(printable(name)) == 2
+    layout = {"div", "h2", "h3", "p", "pre", "code", "table", "thead", "tbody", "tr", "th", "td"}
+    assert {element.tag for element in page.iter()} <= layout
+
+
+def test_markdown_stays_under_githubs_limit():
+    run = crowded_run(families=60, name="模" * 400)
+    text = render_markdown(run._replace(problems=run.problems * 50, guard=run.guard * 50, checks=run.checks * 50))
+    assert len(text.encode()) < 2**20
+    assert "are left out" in text
+    assert "### Next" in text
+
+
+def test_the_page_stays_small_with_30000_cases():
+    run = crowded_run(families=84, targets=30)
+    assert len(run.cases) > 30_000
+    assert len(render_page(run).encode()) < 2_000_000
+
+
+@pytest.mark.parametrize(
+    ("cases", "items", "labels"),
+    [
+        (both("rejected"), [], ["ok", "ok"]),
+        ([case("rejected")], [], ["ok", "\N{EN DASH}"]),
+        ([*both("accepted"), *both("rejected", target="b")], [], ["1/2", "1/2"]),
+        (both("accepted", known=True), [], ["(1/1)", "(1/1)"]),
+        ([*both("loaded-unchecked"), *both("loaded", target="b")], [], ["~", "~"]),
+        (both("accepted", gap=False), [], ["~", "~"]),
+        (both("rejected"), [item(outcome="failed", checked=False)], ["?", "ok"]),
+        (both("accepted"), [item(outcome="failed", checked=False)], ["1/1?", "1/1"]),
+        (both("rejected"), [item(outcome="failed")], ["!", "ok"]),
+        ([], [item(outcome="skipped")], ["\N{EN DASH}", "\N{EN DASH}"]),
+    ],
+)
+def test_a_tile_says_ok_only_when_every_case_was_checked(cases, items, labels):
+    [cell] = heat_map(run_of(cases, items)).rows["llama"]
+    assert [tile.label for tile in cell.tiles] == labels

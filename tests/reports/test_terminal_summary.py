@@ -1,0 +1,166 @@
+import shlex
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from sample_runs import AWKWARD, both, case, crowded_run, day_one_run, green_run, item, run_of
+
+from pytest_ckptguard.reports.terminal import summary_lines
+from pytest_ckptguard.results import OPTIMIZED, Check, Finding, Location, Run
+from pytest_ckptguard.verdicts.causes import MEANINGS
+
+
+def summary(run, width=200):
+    return "\n".join(" ".join(line.split()) for line in summary_lines(run, width))
+
+
+def commands(run):
+    return [shlex.split(line) for line in summary_lines(run, 80) if line.startswith(("  pytest", "  ckptguard"))]
+
+
+def test_a_green_run_takes_a_few_lines():
+    assert summary_lines(green_run(), 80) == [
+        "2 cases in 1 family  python  python -O",
+        "  rejected                1          1",
+        "  loaded                  1          1",
+        "Source guard: no findings",
+    ]
+
+
+def test_a_wide_terminal_explains_the_verdicts():
+    assert f"assert 1 0 {MEANINGS['assert']}" in summary(day_one_run())
+
+
+def test_a_difference_is_told_by_source_line():
+    assert "1 case differs under python -O" in summary(day_one_run())
+    assert "1 zoo/llama.py:41: an assert stops this; python -O accepts it" in summary(day_one_run())
+
+
+def test_a_line_with_mixed_differences_does_not_overstate():
+    stopped = [case("assert", target=name, site="a.py:1") for name in "xyz"]
+    twins = [
+        case(verdict, OPTIMIZED, target=name)
+        for name, verdict in zip("xyz", ["accepted", "accepted", "hung"], strict=True)
+    ]
+    assert "3 a.py:1: an assert stops 2 of these; python -O accepts them" in summary(run_of(stopped + twins))
+
+
+@pytest.mark.parametrize("verdict", sorted(MEANINGS.keys() - {"rejected", "skipped"}))
+def test_every_change_of_verdict_has_words(verdict):
+    assert "python refuses this; python -O " in summary(run_of([case("rejected"), case(verdict, OPTIMIZED)]))
+    assert "; python -O refuses it" in summary(run_of([case(verdict), case("rejected", OPTIMIZED)]))
+
+
+def test_causes_span_families_and_count_a_case_once():
+    text = summary(day_one_run())
+    assert "3 cases with a new gap, from 3 causes:\n2 norm.weight: accepted in bert, llama" in text
+
+
+def test_known_gaps_are_counted_and_not_listed():
+    text = summary(day_one_run(known=True))
+    assert "none new, 3 cases known" in text
+    assert "(1 assert); all known" in text
+    assert "zoo/llama.py" not in text
+    assert commands(day_one_run(known=True)) == []
+
+
+def test_a_new_gap_stands_out_from_known_ones():
+    known = day_one_run(known=True)
+    run = run_of(
+        [*known.cases, *both("accepted", target="fresh")], guard=[*known.guard, Finding("b.py", 3, "assert", "f")]
+    )
+    text = summary(run)
+    assert "1 case with a new gap, from 1 cause; 3 known:\n1 fresh: accepted in llama" in text
+    assert "1 new, 1 known:\nb.py:3" in text
+    assert "norm.weight" not in text
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ({"complete": False}, "the run stopped early"),
+        ({"guard_ran": False}, "Source guard: not part of this run"),
+        ({"problems": ["boundary entry 'x' matches nothing"]}, "boundary entry 'x' matches nothing"),
+        (
+            {"items": [item("t5", outcome="skipped", reason="needs a GPU")]},
+            "t5: tensor-shape skipped under python: needs a GPU",
+        ),
+        (
+            {"items": [item("t5", outcome="failed", reason="the control\nfailed", checked=False)]},
+            "not judged under python: the control failed",
+        ),
+        (
+            {"items": [item("t5", outcome="failed", reason="a known gap is fixed")]},
+            "failed under python: a known gap is fixed",
+        ),
+    ],
+)
+def test_what_went_unchecked_shows_beside_passing_cases(change, expected):
+    assert expected in summary(run_of(green_run().cases, **change))
+
+
+def test_unchecked_cases_are_named():
+    text = summary(run_of([*both("loaded-unchecked", group="valid"), *both("skipped", detail="no links here")]))
+    assert "1 llama: valid variants loaded with no result to compare" in text
+    assert "1 llama: cases skipped: no links here" in text
+
+
+def test_a_mode_that_did_not_run_has_no_zeros():
+    text = summary(run_of([case("rejected")]))
+    assert "rejected 1 -" in text
+    assert "python -O: no checkpoint test ran in this mode" in text
+
+
+def test_an_empty_run_claims_nothing():
+    assert summary(Run()) == "No checkpoint test ran\nSource guard: not part of this run"
+
+
+def test_coverage_lists_idle_checks_and_outside_asserts():
+    checks = [Check("a.py", 1, fired=True), Check("a.py", 2, fired=False)]
+    text = summary(green_run()._replace(coverage_ran=True, checks=checks, undeclared=[Location("util.py", 9)]))
+    assert "No case set off 1 of the boundary's 2 checks:\na.py:2\n" in text
+    assert text.endswith("1 assert ran during a load outside the boundary:\nutil.py:9")
+
+
+def test_the_next_commands_work_from_where_pytest_started():
+    run = day_one_run()._replace(command="pytest -q", test_prefix="my zoo/")
+    assert commands(run) == [
+        ["ckptguard", "fix", "my zoo"],
+        [
+            "pytest",
+            "-q",
+            "my zoo/tests/test_zoo.py::test_loader[llama-tensor-missing]",
+            "--ckptguard-case=tensor-missing/grow-first:norm.weight",
+        ],
+        ["pytest", "-q", "my zoo/tests", "--ckptguard-update-baseline"],
+    ]
+
+
+def test_an_assert_that_the_guard_missed_suggests_coverage():
+    assert commands(day_one_run()._replace(guard=[]))[0][-1] == "--ckptguard-coverage"
+
+
+def test_a_case_with_an_unprintable_name_is_rerun_by_wildcard():
+    assert commands(run_of([case("accepted", target="a\nb\ud800")]))[0][-1].endswith(":a?b?")
+
+
+def test_a_cut_list_says_so_and_offers_the_page():
+    assert "of 60 shown" in summary(crowded_run())
+    assert commands(crowded_run())[-1][-1] == "--ckptguard-report=ckptguard.html"
+
+
+def test_a_narrow_terminal_keeps_the_file_and_line():
+    run = Run(guard=[Finding("deep/" * 30 + "loader.py", 114, "assert", None)], guard_ran=True)
+    assert "deep/loader.py:114\n" in summary(run, 60)
+
+
+@settings(derandomize=True, max_examples=25, deadline=None)
+@given(name=st.just(AWKWARD) | st.just("模" * 300) | st.text(st.characters()), width=st.integers(40, 200))
+def test_any_run_fits_one_screen(name, width):
+    lines = summary_lines(crowded_run(families=2, name=name), width)
+    assert len(lines) <= 48
+    assert all(line.isprintable() for line in lines)
+    prose = [line for line in lines if not line.startswith(("  pytest", "  ckptguard"))]
+    assert max(len(line) + line.count("模") for line in prose) <= width
+    for title in ("Problems", "Not checked", "Source guard"):
+        assert any(line.startswith(title) for line in lines)
