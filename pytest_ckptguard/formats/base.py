@@ -1,4 +1,4 @@
-"""What a format gives the fault catalogue. ``safetensors.py`` and ``safetensors_rules.py`` are a worked example."""
+"""What a format gives the fault catalogue. Each subpackage here is a worked example."""
 
 import importlib
 from abc import ABC, abstractmethod
@@ -51,7 +51,7 @@ class Format(ABC):
     name: ClassVar[str]
     suffixes: ClassVar[tuple[str, ...]] = ()  # only to tell the user that a file so named is malformed
     is_index: ClassVar[bool] = False  # its file lists other files, so in a folder it is looked for first
-    shardable: ClassVar[bool] = False  # a Hugging Face index may list files of this format
+    shardable: bool = False  # a Hugging Face index may list this file
     # By group: "header", "index" and "valid". A valid variant adds no tensor, and whatever key or file it adds
     # has "ckptguard" in its name.
     rules: ClassVar[Mapping[str, Sequence[Rule]]] = {}

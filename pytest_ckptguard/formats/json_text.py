@@ -1,11 +1,15 @@
 """JSON as checkpoints hold it: read with a clear error, and written with faults that a dict cannot express."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from pytest_ckptguard.errors import CheckpointError
 from pytest_ckptguard.files import decode_text
+
+NOT_UTF8 = "ckptguard-not-utf8"
+INDEX_SIZE_LIMIT = 256 << 20  # a larger file is not read to see whether it is an index
 
 
 class _SecondKey(str):
@@ -26,6 +30,29 @@ def parse_object(data: bytes, name: str) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise CheckpointError(f"{name} must hold a JSON object, not {type(document).__name__}")
     return document
+
+
+def is_index_with(file: Path, head: bytes, marker: str, confirm: Callable[[dict[str, Any]], bool]) -> bool:
+    """Whether the file is a JSON object that has the string ``marker``, and that ``confirm`` takes."""
+    if not head.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"{") or file.stat().st_size > INDEX_SIZE_LIMIT:
+        return False
+    data = file.read_bytes()
+    if f'"{marker}"'.encode() not in data.replace(b"\0", b""):  # without its NULs, UTF-16 is ASCII
+        return False
+    try:
+        return confirm(parse_object(data, file.name))
+    except CheckpointError:
+        return True  # a damaged index, which its format will describe
+
+
+def text_length(data: bytes) -> int:
+    """Without the white space at the end, whose loss would leave valid JSON."""
+    return len(data.rstrip(b"\0 \t\r\n"))
+
+
+def not_utf8(document: Any) -> bytes:
+    """The text of a document that holds the string NOT_UTF8, with a byte in its place that UTF-8 never has."""
+    return dump(document).replace(NOT_UTF8.encode(), b"\xff")
 
 
 def dump(document: Any) -> bytes:

@@ -10,12 +10,11 @@ from pytest_ckptguard.errors import CheckpointError
 from pytest_ckptguard.formats.base import Config, Format
 from pytest_ckptguard.formats.content import Changes, Entry
 from pytest_ckptguard.formats.json_text import dump, parse_object
-from pytest_ckptguard.formats.registry import format_of, known_formats, read_head
+from pytest_ckptguard.formats.registry import describe_unknown, format_of, known_formats
 from pytest_ckptguard.formats.tensor import Tensor
 from pytest_ckptguard.formats.unknown import Unknown
 
 CONFIG_FILE = "config.json"
-LFS_SIGNATURE = b"version https://git-lfs"
 _TOOL_FOLDERS = {".git", ".cache", "__pycache__"}
 _NOT_WEIGHTS = re.compile(
     r"^\.|^(readme|licen[cs]e|notice|tokenizer|vocab|merges|spiece|sentencepiece|training_args|optimizer|scheduler"
@@ -102,19 +101,10 @@ def _open(root: Path, names: list[str]) -> Format:
     for name, found in formats.items():
         claimed = next((known for known in order if name.endswith(known.suffixes)), None)
         if claimed and not found and "/" not in name and not name.startswith("."):
-            raise CheckpointError(f"{name} {_accident(root / name) or f'is not a valid {claimed.name} file'}")
+            raise CheckpointError(f"{name} {describe_unknown(root / name) or f'is not a valid {claimed.name} file'}")
     if set(names) <= {CONFIG_FILE}:
         raise CheckpointError("it holds no file of weights")
     main = min(names, key=lambda name: (name == CONFIG_FILE, rank(name)))
-    if not formats[main] and (accident := _accident(root / main)):
+    if not formats[main] and (accident := describe_unknown(root / main)):
         raise CheckpointError(f"{main} {accident}")
     return (formats[main] or Unknown)(root / main)
-
-
-def _accident(file: Path) -> str | None:
-    head = read_head(file)
-    if not head:
-        return "is empty"
-    if head.startswith(LFS_SIGNATURE):
-        return "is a Git LFS pointer (run `git lfs pull`)"
-    return "is an HTML page" if head.lstrip().lower().startswith((b"<!doctype html", b"<html")) else None

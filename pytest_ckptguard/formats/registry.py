@@ -10,6 +10,7 @@ from pytest_ckptguard.formats.safetensors import Safetensors
 from pytest_ckptguard.formats.sharded import Sharded
 
 ENTRY_POINT_GROUP = "ckptguard.formats"
+LFS_SIGNATURE = b"version https://git-lfs"
 # In a folder that holds several, the earlier one is the checkpoint.
 BUILT_IN: tuple[type[Format], ...] = (Sharded, Safetensors)
 
@@ -38,3 +39,13 @@ def read_head(file: Path) -> bytes:
 def format_of(file: Path) -> type[Format] | None:
     head = read_head(file)
     return next((known for known in known_formats() if known.recognises(file, head)), None)
+
+
+def describe_unknown(file: Path) -> str | None:
+    """What a failed download has left, in words that follow the file's name."""
+    head = read_head(file)
+    if not head:
+        return "is empty"
+    if head.startswith(LFS_SIGNATURE):
+        return "is a Git LFS pointer (run `git lfs pull`)"
+    return "is an HTML page" if head.lstrip().lower().startswith((b"<!doctype html", b"<html")) else None

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from pytest_ckptguard.formats.base import Edit, Rule
 from pytest_ckptguard.formats.content import Content, Span, patched
-from pytest_ckptguard.formats.json_text import respaced, reversed_keys, with_duplicate, without
-from pytest_ckptguard.formats.safetensors_layout import HEADER_LIMIT, METADATA, framed, header_text, length_field
+from pytest_ckptguard.formats.json_text import NOT_UTF8, not_utf8, respaced, reversed_keys, with_duplicate, without
+from pytest_ckptguard.formats.safetensors.header import HEADER_LIMIT, METADATA, framed, header_text, length_field
 
 if TYPE_CHECKING:
     from pytest_ckptguard.formats.safetensors import Safetensors
@@ -164,12 +164,7 @@ HEADER_RULES = (
     _length_rule("length-past-end", "the header's length runs past the file", lambda s: s.data.start + len(s.data)),
     _length_rule("length-over-limit", "the header's length is over 100,000,000", lambda _: HEADER_LIMIT + 1),
     _length_rule("length-huge", "the header's length is 2^64-1", lambda _: 2**64 - 1),
-    _text_rule(
-        "not-utf8",
-        "the header is not UTF-8",
-        lambda header: header_text(_with_metadata(header, "\0")).replace(b"\\u0000", b"\xff"),
-        "utf",
-    ),
+    _text_rule("not-utf8", "the header is not UTF-8", lambda h: not_utf8(_with_metadata(h, NOT_UTF8)).rstrip(), "utf"),
     _text_rule("not-json", "the header lacks its closing brace", lambda header: header_text(header)[:-1], "json"),
     _header_rule("not-object", "the header is a list", lambda header: [header], "object"),
     _text_rule("bom", "the header begins with a byte order mark", lambda h: b"\xef\xbb\xbf" + header_text(h), "bom"),

@@ -11,8 +11,8 @@ from pytest_ckptguard.errors import CheckpointError
 from pytest_ckptguard.formats.base import Config, Extent, Format
 from pytest_ckptguard.formats.content import Changes, Piece, Span, pieces, read_all
 from pytest_ckptguard.formats.json_text import is_count, parse_object, without
-from pytest_ckptguard.formats.safetensors_layout import HEADER_LIMIT, METADATA, framed, header_text
-from pytest_ckptguard.formats.safetensors_rules import RULES
+from pytest_ckptguard.formats.safetensors.header import HEADER_LIMIT, METADATA, framed, header_text
+from pytest_ckptguard.formats.safetensors.rules import RULES
 from pytest_ckptguard.formats.tensor import Packing, Tensor, dtype_named
 
 DTYPES = {

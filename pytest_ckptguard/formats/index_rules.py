@@ -1,0 +1,65 @@
+"""Rules that hold for every format with a JSON index that lists shard files."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from pytest_ckptguard.formats.base import Edit, Extent, Format, Rule
+from pytest_ckptguard.formats.content import Entry, Folder, Link, Span
+from pytest_ckptguard.formats.json_text import (
+    NOT_UTF8,
+    dump,
+    not_utf8,
+    parse_object,
+    respaced,
+    reversed_keys,
+    text_length,
+)
+
+Json = dict[str, Any]
+
+
+class Indexed(Format):
+    is_index = True
+
+    def __init__(self, file: Path) -> None:
+        super().__init__(file)
+        text = file.read_bytes()
+        self.index = parse_object(text, file.name)
+        self.files = {file.name: Extent(text_length(text), text_length(text))}
+
+    @abstractmethod
+    def sample_shard(self) -> str | None:
+        """The shard that stands for all in a fault. It holds data."""
+
+
+def text_rule(name: str, summary: str, text: Callable[[Json], bytes], *names: str) -> Rule:
+    def edits(stored: Indexed) -> Iterator[Edit]:
+        yield Edit(lambda _: {stored.file.name: text(stored.index)}, stored.file.name, names=names)
+
+    return Rule(name, summary, edits)
+
+
+def shard_rule(name: str, summary: str, entry: Callable[[Path], Entry], *os_errors: type[OSError]) -> Rule:
+    def edits(stored: Indexed) -> Iterator[Edit]:
+        if shard := stored.sample_shard():
+            yield Edit(lambda _: {shard: entry(stored.folder / shard)}, shard, names=(shard,), os_errors=os_errors)
+
+    return Rule(name, summary, edits)
+
+
+INDEX_RULES = (
+    text_rule("json-cut", "the index lacks its closing brace", lambda index: dump(index).rstrip()[:-1], "json"),
+    text_rule("not-utf8", "the index is not UTF-8", lambda index: not_utf8({**index, "ckptguard": NOT_UTF8}), "utf"),
+    text_rule("not-object", "the index is a list", lambda index: dump([index]), "object", "root"),
+    shard_rule("shard-absent", "a listed shard is absent", lambda _: None, FileNotFoundError),
+    shard_rule("shard-dangling", "a shard is a link to nothing", lambda _: Link("ckptguard-gone"), FileNotFoundError),
+    # Opening a folder is a PermissionError on Windows.
+    shard_rule("shard-folder", "a shard is a folder", lambda _: Folder(), IsADirectoryError, PermissionError),
+    shard_rule("shard-short", "a shard lacks its last byte", lambda path: Span(path, 0, path.stat().st_size - 1)),
+)
+VALID_RULES = (
+    text_rule("index-key-order", "the index's keys are in reverse order", lambda index: dump(reversed_keys(index))),
+    text_rule("index-whitespace", "the index has tabs, spaces and CRLF", respaced),
+)

@@ -1,0 +1,129 @@
+"""Each rule of a Hugging Face index broken alone, and the forms that it allows."""
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from pytest_ckptguard.formats import index_rules
+from pytest_ckptguard.formats.base import Edit, Rule
+from pytest_ckptguard.formats.content import Changes, Span, read_all
+from pytest_ckptguard.formats.index_rules import Json, text_rule
+from pytest_ckptguard.formats.json_text import dump, with_duplicate, without
+from pytest_ckptguard.formats.sharded.names import METADATA, WEIGHT_MAP, shard_names
+from pytest_ckptguard.formats.sharded.split import deal, encode_shard, encode_shards
+
+if TYPE_CHECKING:
+    from pytest_ckptguard.formats.sharded import Sharded
+
+GHOST = "ckptguard.ghost.weight"
+
+
+def _with_map(stored: "Sharded", weight_map: Any) -> Changes:
+    return {stored.file.name: dump({**stored.index, WEIGHT_MAP: weight_map})}
+
+
+def _map_rule(name: str, summary: str, change: Callable[[Json], Any]) -> Rule:
+    return text_rule(name, summary, lambda index: dump({**index, WEIGHT_MAP: change(index[WEIGHT_MAP])}), WEIGHT_MAP)
+
+
+def _entry_rule(name: str, summary: str, change: Callable[[Json, str], Json], *names: str) -> Rule:
+    def edits(stored: "Sharded") -> Iterator[Edit]:
+        tensor = max(stored.weight_map)
+        yield Edit(lambda _: _with_map(stored, change(stored.weight_map, tensor)), tensor, names=(tensor, *names))
+
+    return Rule(name, summary, edits)
+
+
+def _listed_in(stored: "Sharded", shard: str) -> list[str]:
+    """The tensors that the index lists and that only this shard holds."""
+    others = [other.tensors for name, other in stored.shards.items() if name != shard]
+    return [
+        name
+        for name in stored.shards[shard].tensors
+        if name in stored.weight_map and not any(name in held for held in others)
+    ]
+
+
+def _is_tied(stored: "Sharded", name: str) -> bool:
+    tensor = stored.tensors[name]
+    alike = (other for other in stored.tensors.values() if other is not tensor and other.shape == tensor.shape)
+    return any(read_all(other.content()) == read_all(tensor.content()) for other in alike)
+
+
+def _ghost_entry(stored: "Sharded") -> Iterator[Edit]:
+    yield Edit(lambda _: _with_map(stored, {**stored.weight_map, GHOST: stored.sample_shard()}), GHOST, names=(GHOST,))
+
+
+def _tensor_gone(stored: "Sharded") -> Iterator[Edit]:
+    file = stored.sample_shard()
+    shard, listed = stored.shards[file], _listed_in(stored, file)
+    if listed and len(shard.tensors) > 1:
+        name = listed[-1]
+        yield Edit(lambda _: {file: encode_shard(shard, without(shard.tensors, name))}, name, names=(name,))
+
+
+def _shard_copy(stored: "Sharded") -> Iterator[Edit]:
+    file = stored.sample_shard()
+    other = next((name for name in stored.shards if name != file), None)
+    if other and (lost := _listed_in(stored, file)):
+        detail = f"{file} is a copy of {other}"
+        names = (*lost, *stored.shards[other].tensors)
+        yield Edit(lambda _: {file: Span.of(stored.folder / other)}, file, detail, names)
+
+
+def _shard_unlisted(stored: "Sharded") -> Iterator[Edit]:
+    file = stored.sample_shard()
+    lost = _listed_in(stored, file)
+    rest = {name: shard for name, shard in stored.weight_map.items() if shard != file}
+    # A shard with nothing but one half of a tied pair is not needed.
+    if rest and lost and (len(lost) > 1 or not _is_tied(stored, lost[0])):
+        yield Edit(lambda _: _with_map(stored, rest), file, f"no entry names {file}", (*lost, "total_size"))
+
+
+def _other_sharding(stored: "Sharded") -> dict[str, str]:
+    """A weight map with another count of shards, none of which exists. Empty where there is no such map."""
+    count = len(stored.shards) + (1 if len(stored.tensors) > len(stored.shards) else -1)
+    shards = shard_names(stored.sample_shard(), count)
+    is_new = shards and not any((stored.folder / shard).exists() for shard in shards)
+    return deal(stored.tensors, shards) if is_new else {}
+
+
+def _stale(stored: "Sharded") -> Iterator[Edit]:
+    if weight_map := _other_sharding(stored):
+        shards = tuple(dict.fromkeys(weight_map.values()))
+        detail = f"it lists {len(shards)} shards, and there are {len(stored.shards)}"
+        yield Edit(lambda _: _with_map(stored, weight_map), stored.file.name, detail, shards, (), (FileNotFoundError,))
+
+
+def _resharded(stored: "Sharded") -> Iterator[Edit]:
+    def build(_: object) -> Changes:
+        shards = encode_shards(stored.shards[stored.sample_shard()], stored.tensors, weight_map)
+        return {**dict.fromkeys(stored.shards), **shards, **_with_map(stored, weight_map)}
+
+    weight_map = _other_sharding(stored)
+    if weight_map.keys() == stored.weight_map.keys():
+        yield Edit(build, stored.file.name)
+
+
+def _with_more_metadata(index: Json) -> bytes:
+    return dump({**index, METADATA: {**(index.get(METADATA) or {}), "ckptguard": "caf\u00e9"}})
+
+
+INDEX_RULES = (
+    *index_rules.INDEX_RULES,
+    text_rule("map-absent", "the index has no `weight_map`", lambda i: dump(without(i, WEIGHT_MAP)), WEIGHT_MAP),
+    _map_rule("map-empty", "`weight_map` is empty", lambda _: {}),
+    _map_rule("map-list", "`weight_map` is a list of pairs", lambda weight_map: list(weight_map.items())),
+    _entry_rule("entry-number", "a shard's name is a number", lambda listed, name: {**listed, name: 1}, WEIGHT_MAP),
+    _entry_rule("duplicate-key", "a tensor is listed twice", lambda m, name: with_duplicate(m, name, m[name])),
+    Rule("ghost-entry", "the index lists one more tensor, which is in no shard", _ghost_entry),
+    Rule("tensor-gone", "a listed tensor is gone from its shard", _tensor_gone),
+    Rule("shard-copy", "a shard is a copy of another", _shard_copy),
+    Rule("shard-unlisted", "a needed shard is never listed", _shard_unlisted),
+    Rule("stale", "the index is that of another sharding", _stale),
+)
+VALID_RULES = (
+    *index_rules.VALID_RULES,
+    text_rule("index-metadata", "the index's metadata has one more entry", _with_more_metadata),
+    Rule("resharded", "the tensors are in another count of shards", _resharded),
+)
+RULES = {"index": INDEX_RULES, "valid": VALID_RULES}
