@@ -11,8 +11,8 @@ from typing import Any
 from unittest import mock
 
 from pytest_ckptguard.errors import CheckpointError
-from pytest_ckptguard.formats.checkpoint import Checkpoint
 from pytest_ckptguard.formats.base import import_extra
+from pytest_ckptguard.formats.checkpoint import Checkpoint
 from pytest_ckptguard.formats.tiny_sizes import tiny_fields
 
 MAX_PARAMETERS = 20_000_000
