@@ -3,9 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Generic, TypeVar
 
 # Fills an empty folder and returns the path that a loader takes. It may raise CannotBuild.
 Writer = Callable[[Path], Path]
+How = TypeVar("How")
 
 
 @dataclass(frozen=True)
@@ -36,3 +38,12 @@ class Plan:
     # Set when the control is in a form that a loader need not support, such as a resharded single file:
     # if it does not load, the group is skipped with this reason.
     why_optional: str = ""
+
+
+@dataclass(frozen=True)
+class Fault(Generic[How]):
+    """A row of the catalogue. What ``how`` is, the row's group decides."""
+
+    name: str
+    summary: str
+    how: How

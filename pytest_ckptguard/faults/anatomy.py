@@ -1,0 +1,56 @@
+"""What a valid checkpoint shows of its model: roles, layers, ties, and the tensors that a loader may pass over."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+
+from pytest_ckptguard.faults.config_ties import Setting, find_settings
+from pytest_ckptguard.faults.tensor_names import is_buffer, place_of
+from pytest_ckptguard.faults.ties import find_ties
+from pytest_ckptguard.formats.base import Config
+from pytest_ckptguard.formats.layout import Layout
+
+
+class Anatomy:
+    def __init__(self, layout: Layout) -> None:
+        self.config = layout.config or {}
+        self.tensors = layout.format.tensors
+        self.places = {name: place_of(name) for name in self.tensors}
+        depths = set(_depths_before_prediction_layers(self.config))
+        # Sorted, so that the cases do not depend on the order in which the tensors are stored.
+        self.weights = sorted(
+            name
+            for name, tensor in self.tensors.items()
+            if not is_buffer(name, len(tensor.shape)) and not self._is_prediction_layer(name, depths)
+        )
+
+    @cached_property
+    def ties(self) -> dict[str, str]:
+        """Each tensor that repeats another, with the name of that other."""
+        return find_ties(
+            {name: self.tensors[name] for name in self.weights if not self.places[name].numbers}, self.config
+        )
+
+    @cached_property
+    def settings(self) -> list[Setting]:
+        return find_settings(self.config, {name: self.tensors[name].shape for name in self.weights}, self.places)
+
+    def targets(self, exhaustive: bool, is_fit: Callable[[str], bool] = lambda _: True) -> list[str]:
+        """The tensors to damage: all that a loader must read, or the last of each role."""
+        names = [name for name in self.weights if name not in self.ties and is_fit(name)]
+        names.sort(key=lambda name: self.places[name][:2])
+        return names if exhaustive else list({self.places[name].role: name for name in names}.values())
+
+    def _is_prediction_layer(self, name: str, depths: set[int]) -> bool:
+        """Layers that predict further tokens follow the model's own, and only speculative decoding needs them."""
+        place = self.places[name]
+        if place.stack is not None and depths and "vis" not in place.stack and place.numbers[0] >= max(depths):
+            return True
+        return ".mtp." in f".{name}"
+
+
+def _depths_before_prediction_layers(config: Config) -> Iterator[int]:
+    if config.get("num_nextn_predict_layers") and type(depth := config.get("num_hidden_layers")) is int:
+        yield depth
+    for part in config.values():
+        if isinstance(part, dict):
+            yield from _depths_before_prediction_layers(part)

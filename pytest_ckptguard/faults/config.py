@@ -1,0 +1,106 @@
+"""The group ``config``: a field contradicts the tensors or is no size, or the config's file is damaged."""
+
+import json
+from collections.abc import Callable, Iterator
+from itertools import count
+from typing import Any
+
+from pytest_ckptguard.faults import file
+from pytest_ckptguard.faults.case import Case, Fault
+from pytest_ckptguard.faults.config_case import setting_case
+from pytest_ckptguard.faults.config_ties import Setting
+from pytest_ckptguard.faults.private_copy import PrivateCopy
+from pytest_ckptguard.formats.base import Extent
+from pytest_ckptguard.formats.content import Changes
+from pytest_ckptguard.formats.json_text import dump, with_duplicate
+
+GROUP = "config"
+UNKNOWN = "ckptguard_unknown"
+UNKNOWN_LETTER = "?"
+
+
+def _with_unknown_entry(entries: Any) -> Any:
+    if isinstance(entries, str):
+        return entries[:-1] + UNKNOWN_LETTER
+    return [*entries[:-1], UNKNOWN] if isinstance(entries[-1], str) else entries
+
+
+SIZE_FAULTS: tuple[Fault[Callable[[int], Any]], ...] = (
+    Fault("plus-one", "a size is one more than the tensors show", lambda size: size + 1),
+    Fault("minus-one", "a size is one less than the tensors show", lambda size: size - 1 or size),
+    Fault("zero", "a size is 0", lambda _: 0),
+    Fault("negative", "a size is negative, and not -1, which can mean automatic", lambda size: -max(size, 2)),
+    Fault("string", "a size is a string", str),
+    Fault("bool", "a size is `true`", lambda _: True),
+)
+INDIVISIBLE = Fault("indivisible", "the heads do not divide the hidden size, and no head size is given", None)
+LIST_FAULTS: tuple[Fault[Callable[[Any], Any]], ...] = (
+    Fault("too-long", "a per-layer list or pattern has one entry too many", lambda entries: entries + entries[-1:]),
+    Fault("too-short", "a per-layer list or pattern lacks its last entry", lambda entries: entries[:-1]),
+    Fault("unknown-entry", "a per-layer list or pattern has an unknown entry", _with_unknown_entry),
+)
+MODEL_TYPE = Fault("unknown-model-type", "`model_type` names no model", None)
+DUPLICATE = Fault("duplicate-key", "a key is there twice, with the right value last", None)
+TEXT_FAULTS: tuple[Fault[Callable[[bytes], bytes]], ...] = (
+    Fault("cut", "the JSON ends halfway", lambda text: text[: len(text) // 2]),
+    Fault("not-object", "the JSON is a list", lambda text: b"[" + text + b"]"),
+)
+FAULTS = (*SIZE_FAULTS, INDIVISIBLE, *LIST_FAULTS, MODEL_TYPE, DUPLICATE, *TEXT_FAULTS, *file.ACCIDENTS)
+
+
+def cases(copy: PrivateCopy, exhaustive: bool) -> Iterator[Case]:
+    for setting in copy.anatomy.settings:
+        yield from (_size_cases if isinstance(setting.value, int) else _list_cases)(copy, setting)
+    if name := copy.layout.config_file:
+        yield from _text_cases(copy, name)
+        size = (copy.layout.root / name).stat().st_size
+        yield from file.file_cases(copy, GROUP, name, Extent(size, size), file.ACCIDENTS)
+
+
+def _size_cases(copy: PrivateCopy, setting: Setting) -> Iterator[Case]:
+    size = setting.value
+    wrong = {f.name: f.how(size) for f in SIZE_FAULTS if setting.is_confirmed or f.name in setting.field.always}
+    if whole := setting.must_divide:
+        wrong[INDIVISIBLE.name] = next(heads for heads in count(size + 1) if whole % heads)
+    for fault, value in wrong.items():
+        if repr(value) != repr(size):
+            yield _size_case(copy, fault, setting, value)
+
+
+def _size_case(copy: PrivateCopy, fault: str, setting: Setting, value: Any) -> Case:
+    shown = json.dumps(value)
+    detail = f"is {shown}, not {setting.value}"
+    return setting_case(copy, GROUP, fault, setting, lambda _: value, detail, *dict.fromkeys((shown, repr(value))))
+
+
+def _list_cases(copy: PrivateCopy, setting: Setting) -> Iterator[Case]:
+    for fault in LIST_FAULTS:
+        wrong = fault.how(setting.value)
+        if len(wrong) != len(setting.value):
+            detail = f"has {len(wrong)} entries for {len(setting.value)} layers"
+            yield setting_case(copy, GROUP, fault.name, setting, fault.how, detail, str(len(wrong)))
+        elif wrong != setting.value:
+            detail = f"ends with {wrong[-1]!r}, not {setting.value[-1]!r}"
+            yield setting_case(copy, GROUP, fault.name, setting, fault.how, detail, UNKNOWN, UNKNOWN_LETTER)
+
+
+def _text_cases(copy: PrivateCopy, name: str) -> Iterator[Case]:
+    config = copy.anatomy.config
+    names = (name, "config")
+    if isinstance(known := config.get("model_type"), str):
+        write = copy.writer(lambda: {name: dump({**config, "model_type": UNKNOWN})})
+        description = f"model_type is {UNKNOWN!r}, not {known!r}"
+        words = ("model_type", "model type")
+        yield Case(GROUP, MODEL_TYPE.name, "model_type", description, write, words, (UNKNOWN,), role="model_type")
+    sizes = [setting.name for setting in copy.anatomy.settings if type(config.get(setting.name)) is int]
+    for key in (sizes or sorted(config))[:1]:
+        first = config[key] + 1 if sizes else UNKNOWN
+        write = copy.writer(lambda: {name: dump(with_duplicate(config, key, first))})  # noqa: B023 (one round)
+        yield Case(GROUP, DUPLICATE.name, key, f"{name} has {key} twice, first as {first}", write, (*names, key))
+    for fault in TEXT_FAULTS:
+        write = copy.writer(_rewriting(name, fault.how, config))
+        yield Case(GROUP, fault.name, name, f"in {name}, {fault.summary}", write, names)
+
+
+def _rewriting(name: str, change: Callable[[bytes], bytes], config: Any) -> Callable[[], Changes]:
+    return lambda: {name: change(dump(config))}

@@ -1,0 +1,40 @@
+"""What the groups that change a config field have in common."""
+
+from collections.abc import Callable
+from typing import Any
+
+from pytest_ckptguard.faults.case import Case
+from pytest_ckptguard.faults.config_ties import KeyPath, Setting
+from pytest_ckptguard.faults.private_copy import PrivateCopy
+from pytest_ckptguard.formats.base import Config
+from pytest_ckptguard.formats.content import Changes
+from pytest_ckptguard.formats.json_text import without
+
+ABSENT = object()
+
+
+def setting_case(
+    copy: PrivateCopy, group: str, fault: str, setting: Setting, change: Callable[[Any], Any], detail: str, *values: str
+) -> Case:
+    """``change`` gets each statement of the setting, and returns its new value or ABSENT."""
+
+    def changes() -> Changes:
+        config = copy.anatomy.config
+        for path, value in setting.values.items():
+            config = _with_value(config, path, change(value))
+        return copy.layout.with_config(config)
+
+    name, *repeats = (".".join(path) for path in setting.values)
+    description = f"{name} {detail}" + (f" (changed with it: {', '.join(repeats)})" if repeats else "")
+    keys = (path[-1].rpartition(".")[2] for path in setting.values)
+    # A short alias such as "dim" is in many messages by chance.
+    aliases = (alias for alias in setting.field.names if "_" in alias)
+    names = tuple(dict.fromkeys((*keys, *aliases, *setting.field.words)))
+    return Case(group, fault, name, description, copy.writer(changes), names, values, role=name)
+
+
+def _with_value(config: Config, path: KeyPath, value: Any) -> Config:
+    key, rest = path[0], path[1:]
+    if rest:
+        return {**config, key: _with_value(config[key], rest, value)}
+    return without(config, key) if value is ABSENT else {**config, key: value}

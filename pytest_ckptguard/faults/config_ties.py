@@ -1,0 +1,202 @@
+"""Finding the table's fields in a config, nested parts included, and asking the tensors whether each is in use."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pytest_ckptguard.faults import config_fields as fields
+from pytest_ckptguard.faults.config_fields import Field
+from pytest_ckptguard.faults.tensor_names import Place
+from pytest_ckptguard.formats.base import Config
+from pytest_ckptguard.formats.tensor import Shape
+
+KeyPath = tuple[str, ...]
+_TEXT_PARTS = ("text", "llm", "language", "lm", "text_model", "model")
+_TENSORS_OF_PART = {"vision": "vis|image|img|vit", "audio": "audio|speech"}
+_LAYER_COUNTS = (fields.LAYERS, fields.ENCODER_LAYERS, fields.DECODER_LAYERS)
+_SEPARATE_HEAD_SIZES = (*fields.HEAD_SIZE.names, "v_head_dim", "kv_channels", "attention_head_dim", "head_size")
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One fact of the config. A config may state it several times, and a case changes them all: a loader reads any."""
+
+    field: Field
+    values: Mapping[KeyPath, Any]
+    is_confirmed: bool = False  # the tensors leave it no other value
+    is_derivable: bool = False  # a loader can work it out from other fields
+    must_divide: int | None = None
+    stacks: tuple[str, ...] = ()  # the lists of layers that it counts
+
+    @property
+    def name(self) -> str:
+        return ".".join(next(iter(self.values)))
+
+    @property
+    def value(self) -> Any:
+        return next(iter(self.values.values()))
+
+
+def find_settings(config: Config, shapes: Mapping[str, Shape], places: Mapping[str, Place]) -> list[Setting]:
+    return list(_Part(config, (), shapes, places).settings())
+
+
+def layers_by_stack(places: Mapping[str, Place]) -> dict[str, set[int]]:
+    stacks = defaultdict(set)
+    for place in places.values():
+        if place.stack is not None:
+            stacks[place.stack].add(place.numbers[0])
+    return stacks
+
+
+class _Part:
+    """The config's root or an object in it, with the tensors that it describes."""
+
+    def __init__(self, values: Config, path: KeyPath, shapes: Mapping[str, Shape], places: Mapping[str, Place]) -> None:
+        self.values, self.path = values, path
+        prefix = f"{values.get('general.architecture')}."
+        self.keys = {key.removeprefix(prefix): key for key in values}
+        stems = {key: key.removesuffix("_config") for key, value in values.items() if isinstance(value, dict)}
+        texts = [key for key, stem in stems.items() if stem in _TEXT_PARTS]
+        self.others, self.shapes = [], dict(shapes)
+        for key in sorted(stems.keys() - texts):
+            pattern = _TENSORS_OF_PART.get(stems[key], re.escape(stems[key]))
+            part = _Part(values[key], (*path, key), _matching(shapes, rf"(^|[./_])({pattern})"), places)
+            self.others.append(part)
+            if part.others or part.texts or part.size(fields.HIDDEN) or part.size(fields.LAYERS):
+                self.shapes = {name: shape for name, shape in self.shapes.items() if name not in part.all_names}
+        self.all_names = shapes.keys()
+        self.texts = [_Part(values[key], (*path, key), self.shapes, places) for key in sorted(texts)]
+        self.places = {name: places[name] for name in self.shapes}
+
+    def settings(self) -> Iterator[Setting]:
+        inner = [setting for part in self.texts for setting in part.settings()]
+        own = list(self._own_settings()) if self.shapes else []
+        for setting in inner:
+            copies = [other for other in own if (other.field, other.value) == (setting.field, setting.value)]
+            yield replace(setting, values={**setting.values, **(copies[0].values if copies else {})})
+        # Beside a text part, the root's fields are leftovers.
+        yield from () if inner else own
+        for part in self.others:
+            yield from part.settings()
+
+    def size(self, field: Field) -> int | None:
+        return next((value for value in self._stated(field).values() if _is_size(value)), None)
+
+    def _stated(self, field: Field) -> dict[KeyPath, Any]:
+        return {
+            (*self.path, self.keys[name]): self.values[self.keys[name]] for name in field.names if name in self.keys
+        }
+
+    def _is_overruled(self, field: Field) -> bool:
+        return any(self.values[self.keys[name]] for name in field.unless if name in self.keys)
+
+    def _own_settings(self) -> Iterator[Setting]:
+        for field in fields.SIZES:
+            stated = self._stated(field)
+            found = [
+                self._size_setting(field, {path: value for path, value in stated.items() if value == size}, size)
+                for size in dict.fromkeys(filter(_is_size, stated.values()))
+            ]
+            yield from [setting for setting in found if setting.is_confirmed] or found[:1]
+            if lists := self._per_layer(field, list):
+                yield Setting(field, lists)
+        for field in fields.PER_LAYER:
+            if lists := self._per_layer(field, (list, str)):
+                yield Setting(field, lists)
+
+    def _per_layer(self, field: Field, kinds: type | tuple[type, ...]) -> dict[KeyPath, Any]:
+        count = self.size(fields.LAYERS)
+        return {
+            path: value
+            for path, value in self._stated(field).items()
+            if isinstance(value, kinds)
+            and not self._is_overruled(field)
+            and (len(value) == count if count else self._stacks_of(len(value), ""))  # type: ignore[arg-type]
+        }
+
+    def _size_setting(self, field: Field, values: dict[KeyPath, Any], size: int) -> Setting:
+        hidden, heads = self.size(fields.HIDDEN), self.size(fields.HEADS)
+        if self._is_overruled(field):
+            return Setting(field, values)
+        if field in _LAYER_COUNTS:
+            stacks = self._stacks_of(size, field.tensors)
+            is_derivable = any(self._per_layer(listed, (list, str)) for listed in fields.PER_LAYER)
+            return Setting(field, values, bool(stacks), is_derivable, stacks=stacks)
+        if field is fields.HEADS and not self._head_sizes():
+            return Setting(field, values, must_divide=hidden if hidden and hidden % size == 0 else None)
+        usual = {
+            fields.KV_HEADS: heads,
+            fields.HEAD_SIZE: hidden and heads and hidden // heads,
+            fields.FEED_FORWARD: hidden and 4 * hidden,
+        }
+        is_derivable = size == usual.get(field) or (field is not fields.HIDDEN and size == hidden)
+        return Setting(field, values, self._confirms(field, size), is_derivable)
+
+    def _stacks_of(self, count: int, pattern: str) -> tuple[str, ...]:
+        return tuple(
+            stack
+            for stack, layers in layers_by_stack(self.places).items()
+            if len(layers) == count and max(layers) == count - 1 and re.search(pattern, stack)
+        )
+
+    def _head_sizes(self) -> list[int]:
+        stated = (self.values[self.keys[name]] for name in _SEPARATE_HEAD_SIZES if name in self.keys)
+        return list(filter(_is_size, stated))
+
+    def _confirms(self, field: Field, size: int) -> bool:
+        hidden, heads = self.size(fields.HIDDEN), self.size(fields.HEADS)
+        named = _matching(self.shapes, field.tensors)
+        if field is fields.HEADS:
+            return any(
+                self._is_projection(named, size * head_size, size, head_size) for head_size in self._head_sizes()
+            )
+        if field is fields.HEAD_SIZE:
+            return heads is not None and self._is_projection(named, heads * size, heads, size)
+        if field is fields.KV_HEADS:
+            return heads is not None and self._confirms_kv_heads(named, size, heads)
+        if field is fields.EXPERTS:
+            numbered = {self.places[name].numbers[1:2] for name in named} - {()}
+            return len(numbered) == size or any(len(shape) == 3 and shape[0] == size for shape in named.values())
+        if field is fields.POSITIONS:
+            # The learned positions of BART and OPT begin at row 2.
+            return any(
+                len(shape) > 1
+                and shape[-2] == size + 2 * (name.endswith("embed_positions.weight") and shape[-2] != size)
+                for name, shape in named.items()
+            )
+        if field is fields.FEED_FORWARD and self.size(fields.EXPERT_SIZE):
+            named = {name: shape for name, shape in named.items() if not re.search("expert|exps|shexp", name)}
+        elif field in (fields.VOCABULARY, fields.FEED_FORWARD) and not named and self._is_unique(field, size):
+            named = self.shapes
+        if field is fields.HIDDEN or size != hidden:
+            return any(size in shape for shape in named.values())
+        return any(shape.count(size) > 1 for shape in named.values())  # one of them is the hidden size
+
+    def _is_projection(self, shapes: Mapping[str, Shape], width: int, heads: int, head_size: int) -> bool:
+        """Whether a tensor maps the hidden size to all heads, or back."""
+        hidden = self.size(fields.HIDDEN)
+        wanted = ((hidden, width), (width, hidden), (hidden, heads, head_size), (heads, head_size, hidden))
+        return any(shape in wanted for shape in shapes.values())
+
+    def _confirms_kv_heads(self, keys: Mapping[str, Shape], size: int, heads: int) -> bool:
+        head_size = next(iter(self._head_sizes()), (self.size(fields.HIDDEN) or 0) // heads)
+        if keys:
+            return self._is_projection(keys, size * head_size, size, head_size)
+        # With as many heads of each kind, a fused tensor would be this wide whether or not the field is used.
+        fused = _matching(self.shapes, fields.HEADS.tensors)
+        return size != heads and self._is_projection(fused, (heads + 2 * size) * head_size, heads + 2 * size, head_size)
+
+    def _is_unique(self, field: Field, size: int) -> bool:
+        return all(self.size(other) != size for other in fields.SIZES if other is not field)
+
+
+def _matching(shapes: Mapping[str, Shape], pattern: str) -> dict[str, Shape]:
+    search = re.compile(pattern, re.IGNORECASE).search
+    return {name: shape for name, shape in shapes.items() if search(name)}
+
+
+def _is_size(value: Any) -> bool:
+    return type(value) is int and value > 0

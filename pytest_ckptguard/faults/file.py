@@ -1,0 +1,117 @@
+"""The group ``file``: what a failed download or a wrong copy does to a file, in any format."""
+
+import re
+import struct
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from pytest_ckptguard.faults.case import Case, Fault
+from pytest_ckptguard.faults.private_copy import PrivateCopy
+from pytest_ckptguard.formats.base import Extent
+from pytest_ckptguard.formats.content import Entry, Folder, Link, Span, read_all, zeros
+from pytest_ckptguard.formats.layout import Layout
+from pytest_ckptguard.formats.registry import LFS_SIGNATURE, read_head
+from pytest_ckptguard.formats.safetensors import Safetensors, encode_safetensors
+from pytest_ckptguard.formats.tensor import Tensor
+
+GROUP = "file"
+NOT_FOUND = (FileNotFoundError,)
+# Windows refuses to open a folder with PermissionError, and a loader that asks `is_file()` finds no file.
+NOT_A_FILE = (IsADirectoryError, PermissionError, FileNotFoundError)
+_LFS_POINTER = LFS_SIGNATURE + b".github.com/spec/v1\noid sha256:" + b"0123456789abcdef" * 4 + b"\nsize %d\n"
+_HTML_PAGE = b"<!DOCTYPE html>\n<html><head><title>404 Not Found</title></head><body>Not Found</body></html>\n"
+_EMPTY_GGUF = b"GGUF" + struct.pack("<IQQ", 3, 0, 0) + bytes(8)
+_WEIGHTS = re.compile(
+    r"(^|/)((pytorch_|tf_|flax_)?model|consolidated)[^/]*\.(safetensors|bin|pth?|h5|msgpack|gguf|npz)\b"
+)
+
+# Gets the valid file and its extent. Returns what makes the entry in its place, or None where it would be no fault.
+Damage = Callable[[Span, Extent], Callable[[], Entry] | None]
+
+
+def _cut(length: Callable[[Extent], int]) -> Damage:
+    def damage(valid: Span, extent: Extent) -> Callable[[], Entry] | None:
+        kept = Span(valid.path, 0, length(extent))
+        return (lambda: kept) if 0 < kept.length < extent.data_end else None
+
+    return damage
+
+
+def _replaced(content: Callable[[Span], bytes]) -> Damage:
+    def damage(valid: Span, extent: Extent) -> Callable[[], Entry] | None:
+        data = content(valid)
+        # A file of bare data is known by its size alone.
+        return (lambda: data) if extent.header_end or len(data) != valid.length else None
+
+    return damage
+
+
+def _other_format(valid: Span) -> bytes:
+    if Safetensors.recognises(valid.path, read_head(valid.path)):
+        return _EMPTY_GGUF
+    return read_all(encode_safetensors({"ckptguard": Tensor.of(np.zeros(3, np.float32))}, None))
+
+
+ABSENT: Fault[Damage] = Fault("absent", "the file is absent", lambda *_: lambda: None)
+DANGLING: Fault[Damage] = Fault(
+    "dangling-link", "the file is a link to nothing", lambda *_: lambda: Link("ckptguard-gone")
+)
+FOLDER: Fault[Damage] = Fault("folder", "the file is a folder", lambda *_: Folder)
+ACCIDENTS: tuple[Fault[Damage], ...] = (
+    Fault("empty", "the file is empty", _replaced(lambda _: b"")),
+    Fault("lfs-pointer", "the file is a Git LFS pointer", _replaced(lambda valid: _LFS_POINTER % valid.length)),
+    Fault("html", "the file is an HTML page", _replaced(lambda _: _HTML_PAGE)),
+    ABSENT,
+    DANGLING,
+    FOLDER,
+)
+FAULTS: tuple[Fault[Damage], ...] = (
+    Fault("cut-magic", "the file ends after three bytes", _cut(lambda extent: 3 if extent.header_end > 7 else 0)),
+    Fault("cut-header", "the file ends inside its header", _cut(lambda extent: extent.header_end // 2)),
+    Fault("cut-data", "the file ends inside its data", _cut(lambda extent: sum(extent) // 2)),
+    Fault("cut-last-byte", "the file lacks the last byte of its data", _cut(lambda extent: extent.data_end - 1)),
+    Fault(
+        "zeros",
+        "the file has its size, and only zero bytes",
+        lambda valid, extent: (lambda: zeros(valid.length)) if extent.header_end else None,
+    ),
+    Fault("other-format", "the file is in another format, and does not hold the model", _replaced(_other_format)),
+    *ACCIDENTS,
+)
+_OS_ERRORS = {ABSENT.name: NOT_FOUND, DANGLING.name: NOT_FOUND, FOLDER.name: NOT_A_FILE}
+
+
+def cases(copy: PrivateCopy, exhaustive: bool) -> Iterator[Case]:
+    layout = copy.layout
+    (main, main_extent), *shards = layout.format.files.items()
+    # Without the main file, a loader may rightly turn to the same weights in another format.
+    faults = [fault for fault in FAULTS if fault.name not in _OS_ERRORS] if spare_weights(layout) else FAULTS
+    yield from file_cases(copy, GROUP, layout.name_of(main), main_extent, faults)
+    for name, extent in shards if exhaustive else shards[-1:]:
+        yield from file_cases(copy, GROUP, layout.name_of(name), extent, FAULTS)
+
+
+def spare_weights(layout: Layout) -> list[str]:
+    """Files that hold the model once more, as ``pytorch_model.bin`` does beside ``model.safetensors``."""
+    own = {layout.name_of(name) for name in layout.format.files}
+    beside = (name for name in layout.names if (layout.root / name).parent == layout.format.folder)
+    return [name for name in beside if name not in own and _WEIGHTS.search(name)]
+
+
+def file_cases(
+    copy: PrivateCopy, group: str, name: str, extent: Extent, faults: Iterable[Fault[Damage]]
+) -> Iterator[Case]:
+    valid = Span.of(copy.layout.root / name)
+    for fault in faults:
+        if entry := fault.how(valid, extent):
+            yield _case(copy, group, name, fault, entry)
+
+
+def _case(copy: PrivateCopy, group: str, name: str, fault: Fault[Damage], entry: Callable[[], Entry]) -> Case:
+    write = copy.writer(lambda: {name: entry()})
+    description = fault.summary.replace("the file", name, 1)
+    return Case(
+        group, fault.name, name, description, write, (Path(name).name,), os_errors=_OS_ERRORS.get(fault.name, ())
+    )

@@ -1,0 +1,39 @@
+"""The groups ``header`` and ``index``, and the part of ``valid``, whose rules each format brings with it."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from pytest_ckptguard.faults.case import Case
+from pytest_ckptguard.faults.file import spare_weights
+from pytest_ckptguard.faults.private_copy import PrivateCopy
+from pytest_ckptguard.formats import sharded
+from pytest_ckptguard.formats.base import Edit, Rule
+from pytest_ckptguard.formats.content import Changes
+
+
+def rule_cases(copy: PrivateCopy, group: str) -> Iterator[Case]:
+    return (_case(copy, group, rule, edit) for rule, edit in copy.layout.format.edits(group))
+
+
+def resharded(copy: PrivateCopy) -> PrivateCopy | None:
+    """A single file in a folder as shards with an index, where its format can be stored so."""
+    layout = copy.layout
+    if not layout.is_folder or layout.format.is_index or sharded.reshard(layout.format) is None:
+        return None
+
+    def changes() -> Changes:
+        return {**dict.fromkeys(spare_weights(layout)), **layout.placed(sharded.reshard(layout.format) or {})}
+
+    return copy.in_other_form(changes)
+
+
+def _case(copy: PrivateCopy, group: str, rule: Rule, edit: Edit) -> Case:
+    layout = copy.layout
+
+    def write(folder: Path) -> Path:
+        format_folder = (copy.root_in(folder) / layout.name_of("file")).parent
+        return copy.write(folder, layout.placed(edit.build(format_folder)))
+
+    description = f"{rule.summary}: {edit.detail}" if edit.detail else rule.summary
+    names = (*edit.names, *layout.format.files)
+    return Case(group, rule.name, edit.target, description, write, names, edit.values, os_errors=edit.os_errors)

@@ -1,0 +1,85 @@
+"""A malformed checkpoint that a project's own fixture made, as a group of one case."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+from pytest_ckptguard.errors import CannotBuild, CheckpointError
+from pytest_ckptguard.faults.case import Case, Plan
+from pytest_ckptguard.faults.file import NOT_A_FILE, NOT_FOUND
+from pytest_ckptguard.faults.private_copy import PrivateCopy
+from pytest_ckptguard.formats.checkpoint import Checkpoint
+from pytest_ckptguard.formats.content import Link, write_entry
+
+
+def plan_own(copy: PrivateCopy, name: str, value: Path | Checkpoint) -> Plan:
+    if not isinstance(value, Checkpoint | str | os.PathLike):
+        raise CheckpointError(f"the fixture {name} must return a path or a Checkpoint, not {value!r:.80}")
+    source = value if isinstance(value, Checkpoint) else Path(os.path.abspath(value))
+
+    def write(folder: Path) -> Path:
+        if isinstance(source, Checkpoint):
+            return source.write(copy.root_in(folder))
+        root = copy.root_in(folder)
+        root.mkdir()
+        # An index that is given as a file needs its shards.
+        siblings = () if copy.layout.is_folder else copy.layout.names[1:]
+        for entry in dict.fromkeys((source.name, *siblings)):
+            (root / entry).parent.mkdir(parents=True, exist_ok=True)
+            _Copier(source.parent / entry, root / entry, folder).run()
+        return root / source.name
+
+    os_errors = () if isinstance(source, Checkpoint) else _os_errors(copy, source)
+    return Plan(
+        [Case(name, "fixture", "", f"the checkpoint of the fixture {name}", write, os_errors=os_errors)], copy.write
+    )
+
+
+def _os_errors(copy: PrivateCopy, path: Path) -> tuple[type[OSError], ...]:
+    """Those that match what is absent, dangling or a folder where the valid checkpoint has a file."""
+    layout = copy.layout
+    if layout.is_folder:
+        files = [path / name for name in layout.names]
+        files += [Path(folder, name) for folder, _, names in os.walk(path) for name in names]
+    else:
+        files = [path, *(path.parent / name for name in layout.names[1:])]
+    if any(file.is_dir() for file in files):
+        return NOT_A_FILE
+    if layout.is_folder and path.is_file():
+        return (*NOT_FOUND, NotADirectoryError)
+    return () if all(file.exists() for file in files) else NOT_FOUND
+
+
+class _Copier:
+    """Copies a tree with its links, none of which then leads to a file of the user's."""
+
+    def __init__(self, source: Path, target: Path, case_folder: Path) -> None:
+        self._pending = [(source, target)]
+        self._copies = {} if source.is_symlink() else {source.resolve(): target}
+        self._case_folder = case_folder
+
+    def run(self) -> None:
+        while self._pending:
+            source, target = self._pending.pop()
+            if source.is_symlink():
+                write_entry(target, Link(os.path.relpath(self._destination(source), target.parent)))
+            elif source.is_dir():
+                target.mkdir()
+                self._pending += [(child, target / child.name) for child in sorted(source.iterdir())]
+            elif source.exists():
+                try:
+                    shutil.copy(source, target)
+                except OSError as error:
+                    raise CannotBuild(f"{source} cannot be copied: {error}") from None
+
+    def _destination(self, link: Path) -> Path:
+        if not link.exists():
+            return self._case_folder / "ckptguard-gone"
+        real = link.resolve()
+        for source, target in self._copies.items():
+            if real.is_relative_to(source):
+                return target / real.relative_to(source)
+        self._copies[real] = Path(tempfile.mkdtemp(prefix="ckptguard-", dir=self._case_folder), real.name)
+        self._pending.append((real, self._copies[real]))
+        return self._copies[real]

@@ -1,0 +1,119 @@
+"""The copy of a valid checkpoint from which every case is written."""
+
+import os
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+
+from pytest_ckptguard.errors import CheckpointError
+from pytest_ckptguard.faults.anatomy import Anatomy
+from pytest_ckptguard.faults.case import Writer
+from pytest_ckptguard.faults.origin import CHECKPOINT_FOLDER, Origin
+from pytest_ckptguard.faults.stamps import Stamp, time_shows_mapped_writes
+from pytest_ckptguard.formats.checkpoint import Checkpoint
+from pytest_ckptguard.formats.content import Changes, Span, link_or_copy, write_entry
+from pytest_ckptguard.formats.layout import Layout
+
+
+class PrivateCopy:
+    """The worker's one copy of a valid checkpoint; cases hard-link to the files that they leave alone."""
+
+    def __init__(self, origin: Origin, path: Path, sources: Callable[[], Changes]) -> None:
+        """``path`` is written already, and ``sources`` gives its files again."""
+        self.layout = Layout.read(path)
+        self._origin = origin
+        self._sources = sources
+        self._folder_name = self.layout.root.name
+        self._paths = {name: os.fspath(self.layout.root / name) for name in self.layout.names}
+        self._trust_time = time_shows_mapped_writes(self.layout.root.parent.parent)
+        self._stamps = {name: Stamp(Path(file), self._trust_time) for name, file in self._paths.items()}
+        self._other_form: PrivateCopy | None = None
+
+    @classmethod
+    def of(cls, valid: Path | Checkpoint, folder: Path, size_limit: float) -> "PrivateCopy":
+        """Copy into ``folder``, which is empty. ``size_limit`` is in MiB. Raises CheckpointError with the way out."""
+        folder = Path(os.path.abspath(folder))
+        origin = Origin(valid, folder / "origin", size_limit)
+
+        def sources() -> Changes:
+            origin.require_intact()
+            return {name: Span.of(origin.root / name) for name in origin.names}
+
+        # The folder keeps its name, from which some loaders tell the family.
+        root = folder / "copy" / (origin.root.name or CHECKPOINT_FOLDER)
+        try:
+            root.mkdir(parents=True)
+            _write_entries(os.fspath(root), sources())
+        except OSError as error:
+            raise CheckpointError(
+                f"the valid checkpoint {valid} cannot be copied to {folder}: {error}. "
+                "Check that it can be read, and that the temporary folder has room"
+            ) from None
+        return cls(origin, root / origin.path.relative_to(origin.root), sources)
+
+    @cached_property
+    def anatomy(self) -> Anatomy:
+        return Anatomy(self.layout)
+
+    def is_copy_of(self, valid: Path | Checkpoint) -> bool:
+        return self._origin.is_same(valid)
+
+    def restore(self) -> None:
+        """Undo whatever a loader did to the copy through a case's links."""
+        damaged = [name for name, stamp in self._stamps.items() if not stamp.holds()]
+        sources = self._sources() if damaged else {}
+        for name in damaged:
+            # A new file, since the loader may still have the old one open or mapped.
+            path = Path(self._paths[name])
+            path.unlink(missing_ok=True)
+            write_entry(path, sources[name])
+            self._stamps[name] = Stamp(path, self._trust_time)
+        if self._other_form:
+            self._other_form.restore()
+
+    def write(self, folder: Path, changes: Changes | None = None) -> Path:
+        """The checkpoint with ``changes``, in a new subfolder of ``folder``. Returns what a loader takes."""
+        root = f"{folder}{os.sep}{self._folder_name}"
+        changes = changes or {}
+        os.mkdir(root)
+        for name, path in self._paths.items():
+            if name not in changes:
+                link_or_copy(path, _place(root, name))
+        _write_entries(root, changes)
+        return self.loader_path(root)
+
+    def writer(self, changes: Callable[[], Changes]) -> Writer:
+        return lambda folder: self.write(folder, changes())
+
+    def root_in(self, folder: Path) -> Path:
+        """Where ``write`` puts the files."""
+        return folder / self._folder_name
+
+    def loader_path(self, root: str | Path) -> Path:
+        return Path(root) if self.layout.is_folder else Path(root, self.layout.path.name)
+
+    def in_other_form(self, changes: Callable[[], Changes]) -> "PrivateCopy":
+        """The same model stored another way. It is written at the first call, and restored with this copy."""
+
+        def sources() -> Changes:
+            return {**{name: Span.of(Path(path)) for name, path in self._paths.items()}, **changes()}
+
+        if self._other_form is None:
+            folder = self.layout.root.parent.with_name("other-form")
+            folder.mkdir()
+            self._other_form = PrivateCopy(self._origin, self.write(folder, changes()), sources)
+        return self._other_form
+
+
+def _write_entries(root: str, entries: Changes) -> None:
+    for name, entry in entries.items():
+        write_entry(_place(root, name), entry)
+
+
+def _place(root: str, name: str) -> str:
+    """The path of a file to be, whose folder now exists. Paths are strings here, as this runs for every case."""
+    if "/" not in name:
+        return f"{root}{os.sep}{name}"
+    path = os.path.normpath(os.path.join(root, name))
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    return path

@@ -1,0 +1,55 @@
+"""Checkpoints that show whether a loader's result depends on a tensor."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from pytest_ckptguard.faults.case import Writer
+from pytest_ckptguard.faults.private_copy import PrivateCopy
+from pytest_ckptguard.faults.tensor_case import removing
+from pytest_ckptguard.formats.content import Changes, chunks
+from pytest_ckptguard.formats.tensor import Array, Tensor
+
+
+def changed(copy: PrivateCopy, names: Collection[str]) -> Writer:
+    """Still valid, with every value of these tensors different and finite. Tied tensors change together."""
+
+    def changes() -> Changes:
+        ties = copy.anatomy.ties
+        chosen = {ties.get(name, name) for name in names}
+        tensors = copy.layout.format.tensors
+        return copy.layout.with_tensors(
+            {name: _changed(tensor) if ties.get(name, name) in chosen else tensor for name, tensor in tensors.items()}
+        )
+
+    return copy.writer(changes)
+
+
+def removed(copy: PrivateCopy, name: str) -> Writer:
+    return copy.writer(removing(copy, name))
+
+
+def _changed(tensor: Tensor) -> Tensor:
+    def content() -> Iterator[bytes]:
+        rest = b""
+        for chunk in chunks(tensor.content()):
+            data = rest + chunk
+            values = np.frombuffer(data, tensor.dtype, len(data) // tensor.dtype.itemsize)
+            rest = data[values.nbytes :]
+            # In a quantised block, the lowest bit of a byte is never the top of a scale's exponent.
+            yield (values ^ 1 if tensor.packing else _other_values(values)).tobytes()
+
+    return replace(tensor, content=content)
+
+
+def _other_values(values: Array) -> Array:
+    """Far enough to survive a cast to a narrower type. What was positive, or an index in range, stays so."""
+    if values.dtype == np.bool_:
+        return ~values
+    with np.errstate(all="ignore"):
+        if values.dtype.kind in "iu":
+            return np.where(values > 0, values - 1, values + 1).astype(values.dtype)
+        wide = values.astype(np.float32) if values.dtype.itemsize < 4 else values
+        finite = np.where(np.isfinite(wide), wide, 0)
+        return np.where(np.abs(finite) > 1, finite / 2, finite + 1).astype(values.dtype)

@@ -1,0 +1,54 @@
+"""Tensors that are stored twice, so that a checkpoint with either of them is whole."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from itertools import combinations
+
+from pytest_ckptguard.faults.tensor_names import EMBEDDING, HEAD
+from pytest_ckptguard.formats.base import Config
+from pytest_ckptguard.formats.content import chunks, first_bytes, read_all
+from pytest_ckptguard.formats.tensor import Tensor
+
+_FLAGS = ("tie_word_embeddings", "tie_embeddings", "tie_weights", "weight_tying")
+
+
+def find_ties(tensors: Mapping[str, Tensor], config: Config) -> dict[str, str]:
+    """Each tensor that repeats another, with the name of that other. ``tensors`` are those outside the layers."""
+    is_tied = _flag(config)
+    embeddings = [name for name in tensors if EMBEDDING.search(name)]
+    heads = [name for name in tensors if HEAD.search(name)]
+    # The half that loaders read comes first: an embedding before a head, "shared" before "encoder.embed_tokens".
+    ordered = sorted(embeddings, key=lambda name: (len(name), name)) + sorted(heads)
+    ties: dict[str, str] = {}
+    for first, second in combinations(ordered, 2):
+        if second in ties or first in ties or tensors[first].shape != tensors[second].shape:
+            continue
+        is_declared = is_tied is not None and second in heads
+        if (is_tied and first in embeddings) if is_declared else _same_bytes(tensors[first], tensors[second]):
+            ties[second] = first
+    for name, tensor in tensors.items():
+        # A masked language model keeps its head's bias as "predictions.bias" and "predictions.decoder.bias".
+        outer = re.sub(r"\.decoder\.bias$", ".bias", name)
+        if outer != name and outer in tensors and tensors[outer].shape == tensor.shape and is_tied is not False:
+            ties[name] = outer
+    return ties
+
+
+def _flag(config: Config) -> bool | None:
+    """True if any part of the config ties the head, and None if none speaks of it."""
+    flags = [config[key] for key in _FLAGS if isinstance(config.get(key), bool)]
+    flags += [flag for part in config.values() if isinstance(part, dict) and (flag := _flag(part)) is not None]
+    return any(flags) if flags else None
+
+
+def _same_bytes(first: Tensor, second: Tensor) -> bool:
+    starts = {read_all(first_bytes(tensor.content(), 256)) for tensor in (first, second)}
+    return len(starts) == 1 and _digest(first) == _digest(second)
+
+
+def _digest(tensor: Tensor) -> bytes:
+    digest = hashlib.sha256()
+    for chunk in chunks(tensor.content()):
+        digest.update(chunk)
+    return digest.digest()

@@ -1,0 +1,88 @@
+"""The group ``valid``: other forms of the same checkpoint, all of which a loader must take."""
+
+import hashlib
+import os
+import stat
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+from pytest_ckptguard.errors import CannotBuild
+from pytest_ckptguard.faults.case import Case, Fault
+from pytest_ckptguard.faults.format_rules import rule_cases
+from pytest_ckptguard.faults.groups import VALID_GROUP as GROUP
+from pytest_ckptguard.faults.private_copy import PrivateCopy
+from pytest_ckptguard.formats.base import Config
+from pytest_ckptguard.formats.content import Link, link_or_copy, write_entry
+from pytest_ckptguard.formats.json_text import dump, respaced, reversed_keys
+
+_ODD_FOLDER = "ckptguard mod\u00e8les (copie 1)"
+
+
+def _hub_links(copy: PrivateCopy, folder: Path) -> Path:
+    blobs, snapshots = folder / "blobs", folder / "snapshots"
+    blobs.mkdir()
+    root = copy.root_in(snapshots)
+    for name in copy.layout.names:
+        blob = blobs / hashlib.sha256(os.fsencode(name)).hexdigest()
+        link_or_copy(copy.layout.root / name, blob)
+        link = root / name
+        link.parent.mkdir(parents=True, exist_ok=True)
+        write_entry(link, Link(os.path.relpath(blob, link.parent)))
+    return copy.loader_path(root)
+
+
+def _read_only(copy: PrivateCopy, folder: Path) -> Path:
+    # This reaches the copy through its links, and `restore` undoes it.
+    path = copy.write(folder)
+    for name in copy.layout.names:
+        (copy.root_in(folder) / name).chmod(stat.S_IRUSR | stat.S_IRGRP | stat.S_IROTH)
+    return path
+
+
+def _odd_path(copy: PrivateCopy, folder: Path) -> Path:
+    try:
+        (folder / _ODD_FOLDER).mkdir()
+    except (OSError, UnicodeError) as error:
+        raise CannotBuild(f"a folder's name cannot have accents here: {error}") from None
+    return copy.write(folder / _ODD_FOLDER)
+
+
+def _unrelated_files(copy: PrivateCopy, folder: Path) -> Path:
+    notes = b"Not part of the model.\n"
+    return copy.write(folder, {"ckptguard-notes.txt": notes, ".ckptguard": b"", "ckptguard-logs/ckptguard.log": notes})
+
+
+HUB_LINKS: Fault[Callable[[PrivateCopy, Path], Path]] = Fault(
+    "hub-links", "every file is a link to a blob with no suffix, as in the Hugging Face cache", _hub_links
+)
+TREE_VARIANTS = (
+    HUB_LINKS,
+    Fault("read-only", "every file is read-only", _read_only),
+    Fault("odd-path", "the path has spaces, brackets and an accent", _odd_path),
+    Fault(
+        "unrelated-files", "a text file, a hidden file and a folder lie beside the checkpoint's files", _unrelated_files
+    ),
+)
+CONFIG_VARIANTS: tuple[Fault[Callable[[Config], bytes]], ...] = (
+    Fault("config-key-order", "the config's keys are in reverse order", lambda config: dump(reversed_keys(config))),
+    Fault("config-whitespace", "the config has tabs, CRLF and more spaces", respaced),
+    Fault("config-unknown-key", "the config has one more key", lambda config: dump({**config, "ckptguard_note": "ok"})),
+)
+FAULTS = (*TREE_VARIANTS, *CONFIG_VARIANTS)
+
+
+def cases(copy: PrivateCopy, exhaustive: bool) -> Iterator[Case]:
+    # ONNX forbids links to its external data.
+    takes_links = not any(name.endswith(".onnx") for name in copy.layout.names)
+    for variant in TREE_VARIANTS:
+        if takes_links or variant is not HUB_LINKS:
+            yield Case(GROUP, variant.name, "", variant.summary, partial(variant.how, copy))
+    if name := copy.layout.config_file:
+        for rewrite in CONFIG_VARIANTS:
+            yield Case(GROUP, rewrite.name, name, rewrite.summary, partial(_rewritten, copy, name, rewrite.how))
+    yield from rule_cases(copy, GROUP)
+
+
+def _rewritten(copy: PrivateCopy, name: str, text: Callable[[Config], bytes], folder: Path) -> Path:
+    return copy.write(folder, {name: text(copy.layout.config or {})})
