@@ -3,9 +3,10 @@
 import posixpath
 from typing import NamedTuple
 
-from pytest_ckptguard.reports.sections import new_gaps
+from pytest_ckptguard.reports.cases import new_gaps
+from pytest_ckptguard.reports.top_causes import top_causes
 from pytest_ckptguard.results import CaseResult, Run
-from pytest_ckptguard.verdicts.causes import group_by_cause, quote, rerun_command
+from pytest_ckptguard.verdicts.causes import quote, rerun_command
 
 
 class Step(NamedTuple):
@@ -28,8 +29,8 @@ def next_steps(run: Run) -> list[Step]:
         steps.append(Step("Turn the boundary's asserts into raises", _on_folder("ckptguard fix", run.test_prefix)))
     elif not run.coverage_ran and not run.guard and any(case.verdict == "assert" for case in gaps):
         steps.append(Step("Find the asserts that lie outside the boundary", again(run, "--ckptguard-coverage")))
-    if gaps:
-        steps.append(Step("Rerun one case of the largest cause", rerun(group_by_cause(gaps)[0].cases[0], run)))
+    if gaps and (example := top_causes(gaps).rows[0].example):
+        steps.append(Step("Rerun one case of the largest cause", rerun(example, run)))
     if gaps or findings:
         steps.append(Step("Record today's gaps, so that only new ones fail", again(run, "--ckptguard-update-baseline")))
     return steps

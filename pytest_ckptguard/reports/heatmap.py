@@ -5,8 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pytest_ckptguard.faults.groups import DEFAULT_GROUPS, OPT_IN_GROUPS, VALID_GROUP
-from pytest_ckptguard.reports.sections import new_gaps
+from pytest_ckptguard.reports.cases import group_order, new_gaps
 from pytest_ckptguard.reports.text import MODE_NAMES, counted
 from pytest_ckptguard.results import GOOD_VERDICTS, MODES, CaseResult, ItemResult, Run
 from pytest_ckptguard.verdicts.causes import mode_differences
@@ -42,16 +41,11 @@ def heat_map(run: Run) -> HeatMap:
         cases[case.family, case.group].append(case)
     places = [*items, *cases]
     # Under xdist or a random order the results come in any order, and the map should not.
-    groups = sorted({group for _, group in places}, key=_group_order)
+    groups = sorted({group for _, group in places}, key=group_order)
     # Families with no case go last, so that they do not break up the map.
     tested = {family for family, _ in cases}
     names = sorted({family for family, _ in places}, key=lambda family: (family not in tested, family))
     return HeatMap(groups, {name: [_cell(items[name, g], cases[name, g]) for g in groups] for name in names})
-
-
-def _group_order(group: str) -> tuple[int, str]:
-    built_in = (*DEFAULT_GROUPS, *OPT_IN_GROUPS, VALID_GROUP)
-    return built_in.index(group) if group in built_in else len(built_in), group
 
 
 def _cell(items: Sequence[ItemResult], cases: Sequence[CaseResult]) -> Cell:

@@ -38,6 +38,8 @@ def render_json(run: Run) -> str:
                 "known": case.known,
                 "description": case.description,
                 "detail": case.detail,
+                "gap": case.gap,
+                "kept": case.kept,
             }
             for case in run.cases
         ],

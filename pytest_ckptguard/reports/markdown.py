@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from pytest_ckptguard.reports.commands import next_steps, rerun
-from pytest_ckptguard.reports.sections import Row, Section, sections
+from pytest_ckptguard.reports.rows import Row, Section
+from pytest_ckptguard.reports.sections import sections
 from pytest_ckptguard.reports.text import MODE_NAMES, printable, shortened
 from pytest_ckptguard.reports.totals import headline, totals
 from pytest_ckptguard.results import Run
@@ -13,6 +14,7 @@ from pytest_ckptguard.verdicts.causes import MEANINGS
 # GitHub drops a job summary past 1 MiB. A run has at most seven sections, so together they stay well under it.
 SECTION_BYTES = 100_000
 MAX_TEXT = 300
+MAX_DETAIL = 1000
 MAX_COMMAND = 2000
 OPEN_ROWS = 10  # the rest of a section is folded
 
@@ -51,9 +53,10 @@ def _section(section: Section, run: Run) -> Iterator[str]:
 def _cells(row: Row, run: Run) -> dict[str, str]:
     command = rerun(row.example, run) if row.example else ""
     return {
-        "cases": f"{row.cases:,}" if row.cases else "",
+        "cases": row.amount,
         "where": _code(shortened(row.place, MAX_TEXT)),
         "what": _code(shortened(row.text, MAX_TEXT)),
+        "detail": _code(shortened(row.detail, MAX_DETAIL)),
         "baseline": "known" if row.known else "",
         "rerun one": _code(command) if len(command) <= MAX_COMMAND else "",
     }

@@ -4,7 +4,8 @@ import unicodedata
 from collections.abc import Sequence
 
 from pytest_ckptguard.reports.commands import Step, again, next_steps
-from pytest_ckptguard.reports.sections import Row, Section, sections
+from pytest_ckptguard.reports.rows import Row, Section
+from pytest_ckptguard.reports.sections import sections
 from pytest_ckptguard.reports.text import ELLIPSIS, MODE_NAMES, printable
 from pytest_ckptguard.reports.totals import headline, totals
 from pytest_ckptguard.results import Run
@@ -12,7 +13,7 @@ from pytest_ckptguard.verdicts.causes import MEANINGS
 
 MAX_LINES = 48
 MIN_WIDTH = 40
-MAX_PLAIN_ROWS = 6  # of a list that has no counts to rank it by
+MAX_REPEATED_ROWS = 3
 
 
 def summary_lines(run: Run, width: int) -> list[str]:
@@ -23,79 +24,108 @@ def summary_lines(run: Run, width: int) -> list[str]:
     steps = next_steps(run)
     report = Step("See everything on one page", again(run, "--ckptguard-report=ckptguard.html"))
 
-    room = MAX_LINES - len(head) - len(_steps([*steps, report], width))
-    _share_out(room, lists)
+    _share_out(MAX_LINES - len(head) - len(_steps([*steps, report], width)), lists)
     if any(entry.hidden for entry in lists):
         steps.append(report)
-    return [*head, *(line for entry in lists for line in entry.lines()), *_steps(steps, width)]
+    lines = [*head, *(line for entry in lists for line in entry.lines()), *_steps(steps, width)]
+    return lines if head else lines[1:]
 
 
 class _List:
-    """A section, of which the first ``shown`` rows are printed."""
+    """A section, of which a part is printed. Each stage prints a little more."""
 
     def __init__(self, section: Section, width: int) -> None:
         self.title = section.title
         self.rows = [row for row in section.rows if not row.known]
         self.width = width
-        self.shown = 0
-        self.limit = len(self.rows) if any(row.cases for row in self.rows) else min(len(self.rows), MAX_PLAIN_ROWS)
+        self.stage = 0
+        most = min(len(self.rows), MAX_REPEATED_ROWS if section.repeated else MAX_LINES)
+        first = int(bool(self.rows and self.rows[0].example))
+        # How many rows are shown, and how many of those with their detail. One example comes before a second row.
+        self.stages = [(0, 0), (min(most, 1), 0), *((shown, first) for shown in range(1, most + 1))]
+        if most == len(self.rows):
+            self.stages += [(most, detailed) for detailed in range(1, most + 1)]
 
     @property
     def hidden(self) -> int:
-        return len(self.rows) - self.shown
+        return len(self.rows) - self.stages[self.stage][0]
 
     def lines(self) -> list[str]:
-        rows = self.rows[: self.shown]
-        more = f" ({self.shown} of {len(self.rows):,} shown)" if self.hidden else ""
-        lines = [_fit(self.title, self.width - len(more) - 1) + more + (":" if rows else "")]
-        digits = max((len(f"{row.cases:,}") for row in rows if row.cases), default=0)
-        for row in rows:
-            lines += _row(row, digits, self.width, with_example=row is rows[0])
-        return lines
+        shown, detailed = self.stages[self.stage]
+        rows = [row if number < detailed else row._replace(detail="") for number, row in enumerate(self.rows[:shown])]
+        more = f" ({shown} of {len(self.rows):,} shown)" if self.hidden else ""
+        title = _fit(self.title, self.width - len(more) - 1) + more + (":" if rows else "")
+        return ["", title, *_rows(rows, self.width)]
 
 
 def _share_out(room: int, lists: Sequence[_List]) -> None:
-    """Give each list one more row in turn, until the lines run out."""
+    """Take each list to its next stage in turn, until the lines run out."""
+    room -= sum(len(entry.lines()) for entry in lists)
     growing = list(lists)
-    while growing := [entry for entry in growing if entry.shown < entry.limit]:
-        for entry in growing:
-            entry.shown += 1
-            if sum(len(other.lines()) for other in lists) > room:
-                entry.shown = entry.limit = entry.shown - 1
+    while growing := [entry for entry in growing if entry.stage + 1 < len(entry.stages)]:
+        for entry in list(growing):
+            before = len(entry.lines())
+            entry.stage += 1
+            if (added := len(entry.lines()) - before) <= room:
+                room -= added
+            else:
+                entry.stage -= 1
+                growing.remove(entry)
 
 
 def _totals(run: Run, width: int) -> list[str]:
     if not run.cases:
         return [headline(run)] if run.items or not run.guard_ran else []
-    title = headline(run)
-    table = [(title, *MODE_NAMES.values(), "")]
-    table += [(f"  {total.verdict}", *total.counts, MEANINGS[total.verdict]) for total in totals(run)]
+    verdicts = totals(run)
+    table = [(headline(run), *MODE_NAMES.values()), *((f"  {total.verdict}", *total.counts) for total in verdicts)]
     first = max(len(row[0]) for row in table)
-    lines = [f"{label:<{first}} {normal:>7} {optimized:>10}" for label, normal, optimized, _ in table]
-    explained = [f"{line}  {row[-1]}".rstrip() for line, row in zip(lines, table, strict=True)]
-    return explained if max(map(len, explained)) <= width else lines
+    title, *lines = (f"{label:<{first}} {normal:>7} {optimized:>10}" for label, normal, optimized in table)
+    notes = [MEANINGS[total.verdict] for total in verdicts]
+    if len(title) + 2 + max(map(len, notes)) > width:
+        # "accepted" alone could pass for good news.
+        notes = ["gaps" if total.gap else "" for total in verdicts]
+    return [title, *(f"{line}  {note}".rstrip() for line, note in zip(lines, notes, strict=True))]
 
 
-def _row(row: Row, digits: int, width: int, with_example: bool) -> list[str]:
-    margin = "  " + (f"{f'{row.cases:,}' if row.cases else '':>{digits}}  " if digits else "")
-    indent = " " * (len(margin) + 2)
-    whole = printable(margin + ": ".join(part for part in (row.place, row.text) if part))
-    if _columns(whole) <= width:
-        lines = [whole]
-    elif _columns(margin + printable(row.place)) < width // 2:
-        first = _head(whole, width + 1).rpartition(" ")[0]
-        first = first if len(first) > width // 2 else _head(whole, width)
-        lines = [first, _fit(indent + whole[len(first) :].lstrip(), width)]
-    else:
-        lines = [margin + _fit_place(row.place, width - len(margin))]
-        lines += [_fit(indent + row.text, width)] if row.text else []
-    if with_example and row.example:
-        lines.append(_fit(f"{indent}e.g. {row.example.family}: {row.example.description}", width))
+def _rows(rows: Sequence[Row], width: int) -> list[str]:
+    digits = max((len(row.amount) for row in rows), default=0)
+    by_text: dict[str, list[Row]] = {}
+    for row in rows:
+        by_text.setdefault(row.text, []).append(row)
+    if 2 * len(by_text) > len(rows) or not all(row.place and row.text for row in rows):
+        return [line for row in rows for line in _row(row, "  ", digits, width)]
+    lines = []
+    for text, alike in by_text.items():  # said once, above the places that share it
+        lines += _wrapped(f"  {text}:", "  ", width)
+        lines += [line for row in alike for line in _row(row._replace(text=""), "    ", digits, width)]
     return lines
 
 
+def _row(row: Row, margin: str, digits: int, width: int) -> list[str]:
+    margin += f"{row.amount:>{digits}}  " if digits else ""
+    indent = " " * (len(margin) + 2)
+    whole = printable(margin + ": ".join(part for part in (row.place, row.text) if part))
+    if _columns(whole) <= width or _columns(margin + printable(row.place)) < width // 2:
+        lines = _wrapped(whole, indent, width)
+    else:
+        lines = [margin + _fit_place(row.place, width - len(margin))]
+        lines += [_fit(indent + row.text, width)] if row.text else []
+    return lines + (_wrapped(indent + row.detail, indent + "  ", width) if row.detail else [])
+
+
+def _wrapped(text: str, indent: str, width: int) -> list[str]:
+    """One line or two; what two cannot hold is cut."""
+    text = printable(text)
+    if _columns(text) <= width:
+        return [text]
+    first = _head(text, width + 1).rpartition(" ")[0]
+    first = first if len(first) > width // 2 else _head(text, width)
+    return [first, _fit(indent + text[len(first) :].lstrip(), width)]
+
+
 def _steps(steps: Sequence[Step], width: int) -> list[str]:
-    return [line for step in steps for line in (_fit(f"{step.purpose}:", width), f"  {printable(step.command)}")]
+    lines = [line for step in steps for line in (_fit(f"{step.purpose}:", width), f"  {printable(step.command)}")]
+    return ["", *lines] if lines else []
 
 
 def _fit(text: str, width: int) -> str:

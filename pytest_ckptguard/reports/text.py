@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable
 
-from pytest_ckptguard.results import NORMAL, OPTIMIZED
+from pytest_ckptguard.results import NORMAL, OPTIMIZED, CaseResult
 
 MODE_NAMES = {NORMAL: "python", OPTIMIZED: "python -O"}
 ELLIPSIS = "..."
+MAX_NAMES = 3  # a longer list is given as a count
 
 
 def printable(text: str) -> str:
@@ -26,8 +27,12 @@ def counted(number: int, noun: str, plural: str = "") -> str:
 def some_of(names: Iterable[str], noun: str, plural: str = "") -> str:
     """The names themselves while they are few, else their count."""
     distinct = sorted(set(names))
-    return ", ".join(distinct) if len(distinct) <= 3 else counted(len(distinct), noun, plural)
+    return ", ".join(distinct) if len(distinct) <= MAX_NAMES else counted(len(distinct), noun, plural)
 
 
 def families(names: Iterable[str]) -> str:
     return some_of(names, "family", "families")
+
+
+def example_in_words(case: CaseResult) -> str:
+    return f"e.g. {case.family}: {case.description}"

@@ -96,6 +96,21 @@ def test_a_source_line_opens_its_cases(page):
     assert page.find("#panel-title").text == "zoo/llama.py:41: 1 case"
 
 
+def test_a_cause_opens_its_own_cases_and_no_others(page):
+    page.open(run_of([*both("accepted"), *both("rejected", family="bert"), *both("accepted", family="t5")]))
+    page.find(".place").click()
+    assert [name.split()[0] for name in page.listed] == ["llama", "t5"]
+
+
+def test_a_narrow_window_needs_no_sideways_scrolling(page):
+    page.open(crowded_run(families=2, name="long" * 30))
+    metrics = {"width": 400, "height": 800, "deviceScaleFactor": 1, "mobile": False}
+    page.browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
+    width = page.browser.execute_script("return document.documentElement.scrollWidth")
+    page.browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
+    assert width <= 400
+
+
 def test_the_keyboard_reaches_a_cell_and_then_its_cases(page):
     page.open(day_one_run())
     page.find("#reset").send_keys(Keys.TAB)
@@ -125,7 +140,7 @@ def test_names_and_messages_stay_text(page):
     page.open(run_of(cases, [item(name, name, outcome="skipped", reason=name)], problems=[name]))
     page.find("#map button").click()
     assert page.texts("#map tbody th") == [printable(name)]
-    assert page.texts("#cases .outcome p code") == [printable(name)] * 6
+    assert page.texts("#cases .outcome p:not(.quiet) code") == [printable(name)] * 6
     assert page.texts("img") == []
     assert len(page.texts("script")) == 2
 

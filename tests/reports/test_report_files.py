@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -9,6 +10,7 @@ from sample_runs import AWKWARD, both, case, crowded_run, day_one_run, item, run
 
 from pytest_ckptguard.errors import CkptguardError
 from pytest_ckptguard.reports.heatmap import heat_map
+from pytest_ckptguard.reports.json_report import render_json
 from pytest_ckptguard.reports.markdown import render_markdown
 from pytest_ckptguard.reports.page import render_page
 from pytest_ckptguard.reports.text import printable
@@ -50,7 +52,8 @@ def test_only_the_page_needs_jinja2():
 def test_markdown_has_totals_places_and_commands():
     text = render_markdown(day_one_run())
     assert "| `accepted` | 2 | 3 |" in text
-    assert "| 1 | `zoo/llama.py:41` | `an assert stops this; python -O accepts it` | `pytest " in text
+    assert "| 1 | `zoo/llama.py:41` | `an assert stops this; python -O accepts it` | `e.g. llama: embed" in text
+    assert "[llama-tensor-shape][-O]' --ckptguard-case=" in text.replace('"', "'")
     assert "\n    ckptguard fix\n" in text
     assert "| known |" in render_markdown(day_one_run(known=True))
 
@@ -71,6 +74,19 @@ def test_markdown_stays_under_githubs_limit():
     assert len(text.encode()) < 2**20
     assert "are left out" in text
     assert "### Next" in text
+
+
+def test_markdown_names_the_families_that_were_not_checked():
+    run = run_of([], [item(family, outcome="skipped", reason="too large") for family in "abcd"])
+    assert "| `4 families` | `tensor-shape skipped under python: too large` | `a, b, c, d` |" in render_markdown(run)
+
+
+def test_the_docs_list_every_key_of_the_json_report():
+    page = (Path(__file__).parents[2] / "docs" / "reports.md").read_text("utf-8")
+    report = json.loads(render_json(crowded_run(families=1)))
+    entries = [value[0] for value in report.values() if isinstance(value, list) and isinstance(value[0], dict)]
+    keys = {key for entry in (report, *entries) for key in entry}
+    assert {key for key in keys if f"`{key}`" not in page.partition("## JSON")[2]} == set()
 
 
 def test_the_page_stays_small_with_30000_cases():

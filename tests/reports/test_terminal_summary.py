@@ -23,6 +23,7 @@ def test_a_green_run_takes_a_few_lines():
         "2 cases in 1 family  python  python -O",
         "  rejected                1          1",
         "  loaded                  1          1",
+        "",
         "Source guard: no findings",
     ]
 
@@ -42,7 +43,7 @@ def test_a_line_with_mixed_differences_does_not_overstate():
         case(verdict, OPTIMIZED, target=name)
         for name, verdict in zip("xyz", ["accepted", "accepted", "hung"], strict=True)
     ]
-    assert "3 a.py:1: an assert stops 2 of these; python -O accepts them" in summary(run_of(stopped + twins))
+    assert "3 a.py:1: an assert stops these; python -O accepts most of them" in summary(run_of(stopped + twins))
 
 
 @pytest.mark.parametrize("verdict", sorted(MEANINGS.keys() - {"rejected", "skipped"}))
@@ -53,13 +54,56 @@ def test_every_change_of_verdict_has_words(verdict):
 
 def test_causes_span_families_and_count_a_case_once():
     text = summary(day_one_run())
-    assert "3 cases with a new gap, from 3 causes:\n2 norm.weight: accepted in bert, llama" in text
+    assert "3 cases with a new gap, from 2 causes:\n2 norm.weight: accepted in bert, llama" in text
+    assert "1 zoo/llama.py:41: assert in llama" in text
+    assert "embed.weight: accepted" not in text
+
+
+def test_a_bad_checkpoint_that_loads_is_told_before_a_commoner_change():
+    stopped = [case("assert", target=name, site="a.py:1") for name in "xyz"]
+    twins = [case("accepted" if name == "z" else "wrong-error", OPTIMIZED, target=name) for name in "xyz"]
+    assert "python -O accepts some of them\ne.g. llama: z has 38 rows" in summary(run_of(stopped + twins))
+
+
+def copied_mistake(families):
+    return [
+        result
+        for family in families
+        for result in both("wrong-error", family=family, error="KeyError", site=f"{family}.py:7")
+    ]
+
+
+def test_one_mistake_in_many_families_is_one_cause():
+    assert "from 1 cause:\n4 KeyError: wrong-error at 4 lines in 4 families" in summary(run_of(copied_mistake("abcd")))
+    assert "from 3 causes:\n1 a.py:7: wrong-error (KeyError) in a" in summary(run_of(copied_mistake("abc")))
+
+
+def test_the_case_to_rerun_is_of_the_cause_listed_first():
+    run = run_of([*copied_mistake("dcba"), *both("accepted", family="x"), *both("accepted", family="y")])
+    assert commands(run)[0][-2].endswith("[a-tensor-shape]")
+
+
+def test_the_order_of_the_items_does_not_matter():
+    run = crowded_run(families=5)
+    backwards = sorted(run.cases, key=lambda result: result.test, reverse=True)
+    assert summary(run._replace(cases=backwards, items=run.items[::-1])) == summary(run)
+
+
+def test_lines_with_the_same_finding_are_listed_under_it():
+    run = Run(guard=[Finding("a.py", line, "assert", "f") for line in (1, 2)], guard_ran=True)
+    assert summary(run).startswith(
+        "Source guard: 2 asserts in 1 file:\npython -O removes this assert:\na.py:1\na.py:2\n"
+    )
+
+
+def test_a_narrow_terminal_still_tells_gaps_from_passes():
+    assert "rejected 1 1\naccepted 2 3 gaps\n" in summary(day_one_run(), 80)
 
 
 def test_known_gaps_are_counted_and_not_listed():
     text = summary(day_one_run(known=True))
     assert "none new, 3 cases known" in text
-    assert "(1 assert); all known" in text
+    assert "1 assert in 1 file; all known" in text
     assert "zoo/llama.py" not in text
     assert commands(day_one_run(known=True)) == []
 
@@ -112,7 +156,7 @@ def test_a_mode_that_did_not_run_has_no_zeros():
 
 
 def test_an_empty_run_claims_nothing():
-    assert summary(Run()) == "No checkpoint test ran\nSource guard: not part of this run"
+    assert summary(Run()) == "No checkpoint test ran\n\nSource guard: not part of this run"
 
 
 def test_coverage_lists_idle_checks_and_outside_asserts():
@@ -129,7 +173,7 @@ def test_the_next_commands_work_from_where_pytest_started():
         [
             "pytest",
             "-q",
-            "my zoo/tests/test_zoo.py::test_loader[llama-tensor-missing]",
+            "my zoo/tests/test_zoo.py::test_loader[bert-tensor-missing]",
             "--ckptguard-case=tensor-missing/grow-first:norm.weight",
         ],
         ["pytest", "-q", "my zoo/tests", "--ckptguard-update-baseline"],

@@ -15,14 +15,14 @@ function unpack() {
   const outcomes = data.outcomes.map(([verdict, said, site, kept, gap, known]) => (
     { verdict: text(verdict), said: text(said), site: text(site), kept: text(kept), gap, known }
   ));
-  const unpacked = data.cases.map(([normal, optimized, differs, ...names]) => {
-    const [family, group, id, description, subject] = names.map(text);
+  const unpacked = data.cases.map(([normal, optimized, differs, ...names], position) => {
+    const [family, group, id, description] = names.map(text);
     const results = [normal, optimized].flatMap((result, mode) => (
       result ? [{ ...outcomes[result[0]], mode: data.modes[mode], command: text(result[1]) + text(result[2]) }] : []
     ));
     const isNew = results.some((result) => result.gap && !result.known);
     const urgency = 4 * isNew + 2 * differs + results.some((result) => result.gap);
-    return { family, group, id, description, subject, results, differs, isNew, urgency };
+    return { position, family, group, id, description, results, differs, isNew, urgency };
   });
   return unpacked.sort((first, second) => second.urgency - first.urgency);
 }
@@ -31,6 +31,10 @@ function element(tag, className, ...children) {
   const made = Object.assign(document.createElement(tag), { className });
   made.append(...children);
   return made;
+}
+
+function withCode(sentence) {
+  return sentence.split("`").map((part, number) => (number % 2 ? element("code", "", part) : part));
 }
 
 function searchText(entry) {
@@ -111,7 +115,7 @@ function drawResult(result) {
   return element("div", "outcome", ...[
     element("p", "", element("b", "", `${result.mode}: ${result.verdict}`), ...site),
     result.said && element("p", "", element("code", "", result.said)),
-    result.gap && element("p", "quiet", data.remedies[result.verdict] ?? ""),
+    result.gap && element("p", "quiet", ...withCode(data.remedies[result.verdict] ?? "")),
     result.kept && element("p", "", "Its files are in ", element("code", "", result.kept)),
     element("div", "rerun", command, copy),
   ].filter(Boolean));
@@ -156,15 +160,14 @@ for (const cell of cells) {
   });
 }
 
-for (const button of document.querySelectorAll(".place")) {
-  const place = button.textContent;
+document.querySelectorAll(".place").forEach((button, number) => {
   button.addEventListener("click", () => {
+    const members = new Set(data.places[number]);
     clearFilters();
-    const has = (entry) => entry.results.some((result) => (result.site || entry.subject) === place);
-    select({ title: place, has, cell: null });
+    select({ title: button.textContent, has: (entry) => members.has(entry.position), cell: null });
     byId("panel").focus();
   });
-}
+});
 
 byId("filter").addEventListener("input", update);
 byId("show").addEventListener("change", update);
