@@ -33,7 +33,3 @@ def describe_findings(findings: Sequence[Finding]) -> str:
 
 def describe_problem(finding: Finding) -> str:
     return _PROBLEMS[finding.rule].format(detail=finding.detail)
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + ("" if number == 1 else "s")

@@ -23,7 +23,7 @@ def scan_boundary(boundary: Boundary, regions: Sequence[Region] | None = None) -
     """Scan the whole boundary, or only ``regions`` of it. The entries are checked either way."""
     everything = boundary.regions
     findings = [found for region in (everything if regions is None else regions) for found in _scan(region, boundary)]
-    problems = [problem for entry in boundary.entries if (problem := _problem_with(entry, boundary))]
+    problems = [problem for entry in boundary.entries if (problem := problem_with(entry, boundary))]
     if boundary.entries and not problems and all(map(_is_all_excluded, everything)):
         problems.append("`exclude` takes everything out of the boundary, so nothing is checked")
     return Scan(sorted(findings, key=lambda found: (found.path, found.line, found.column, found.rule)), problems)
@@ -50,7 +50,8 @@ def _is_all_excluded(region: Region) -> bool:
     )
 
 
-def _problem_with(entry: Entry, boundary: Boundary) -> str | None:
+def problem_with(entry: Entry, boundary: Boundary) -> str | None:
+    """Why the entry matches nothing; None where it matches."""
     subject = f"the `{entry.setting}` entry {entry.text!r}"
     if not entry.matches:
         return f"{subject} matches no Python file, folder or module from {boundary.root}; correct it or take it out"

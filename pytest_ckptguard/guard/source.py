@@ -8,7 +8,10 @@ import stat
 import sys
 import warnings
 from collections.abc import Iterator
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, lru_cache
+from itertools import islice
+from token import COMMENT
 from typing import TYPE_CHECKING
 
 from pytest_ckptguard.errors import CkptguardError
@@ -18,8 +21,10 @@ if TYPE_CHECKING:
 
 MAX_BYTES = 2 * 1024 * 1024
 MAX_TOKENS = 200_000  # the parser takes up to 600 bytes for each
+MAX_NEWER_TOKENS = 100_000  # libcst takes more
 TOO_DEEP = "it is nested more deeply than Python's parser allows"
 
+_NEWER_SYNTAX_SECONDS = 30
 _CODING_LINE = re.compile(rb"(?:[ \t\f]*(?:#[^\r\n]*)?(?:\r\n?|\n))?[ \t\f]*#[^\r\n]*?coding[:=][ \t]*([-\w.]+)")
 _TOKEN = r"""(?s)#[^\n]*|\"\"\".*?\"\"\"|'''.*?'''|\w+|\S"""
 
@@ -39,7 +44,7 @@ class Source:
         self.text = text
         self._plain = text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
         self._parsed = self._plain
-        if len(text) > MAX_TOKENS and sum(1 for _ in re.finditer(_TOKEN, self._plain)) > MAX_TOKENS:
+        if _has_more_tokens(self._plain, MAX_TOKENS):
             raise Unreadable(f"it has more than {MAX_TOKENS:,} tokens, which is the limit")
         try:
             self.tree = parse(self._plain)
@@ -51,23 +56,44 @@ class Source:
         return self._plain.split("\n")
 
     @cached_property
-    def tokens(self) -> "list[TokenInfo]":
-        """Their lines are right; their columns may not be, on a line with syntax newer than this Python."""
-        return list(tokens_of(self._parsed))
+    def comments(self) -> "list[TokenInfo]":
+        return [token for token in _tokens_of(self._parsed) if token.type == COMMENT]
+
+    @cached_property
+    def _parsed_lines(self) -> list[str]:
+        return self.lines if self._parsed is self._plain else self._parsed.split("\n")
 
     def column(self, line: int, byte_offset: int) -> int:
         """Turn a column of ``ast``, which counts bytes, into one that counts characters."""
-        return len(self.lines[line - 1].encode()[:byte_offset].decode())
+        return len(self._parsed_lines[line - 1].encode()[:byte_offset].decode())
 
     def _parse_newer_syntax(self, error: SyntaxError) -> ast.Module:
-        from pytest_ckptguard.guard.newer_syntax import in_older_syntax
+        line = error.lineno or 1
+        if error.msg.startswith(("too many nested", "too many levels")):
+            raise Unreadable(TOO_DEEP, line)
+        if not _has_more_tokens(self._plain, MAX_NEWER_TOKENS) and (older := _in_older_syntax(self._plain)):
+            self._parsed = older
+            with suppress(SyntaxError):
+                return parse(older)
+        raise Unreadable(f"Python {sys.version_info.major}.{sys.version_info.minor} cannot parse it: {error.msg}", line)
 
-        self._parsed = in_older_syntax(self._plain)
-        try:
-            return parse(self._parsed)
-        except SyntaxError:
-            version = f"{sys.version_info.major}.{sys.version_info.minor}"
-            raise Unreadable(f"Python {version} cannot parse it: {error.msg}", error.lineno or 1) from None
+
+def _has_more_tokens(text: str, limit: int) -> bool:
+    return len(text) > limit and next(islice(re.finditer(_TOKEN, text), limit, None), None) is not None
+
+
+@lru_cache(maxsize=4)
+def _in_older_syntax(text: str) -> str | None:
+    import subprocess
+
+    command = [sys.executable, "-W", "ignore", os.path.join(os.path.dirname(__file__), "newer_syntax.py")]
+    try:
+        child = subprocess.run(
+            command, input=text.encode(), capture_output=True, timeout=_NEWER_SYNTAX_SECONDS, check=True
+        )
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return child.stdout.decode()
 
 
 def read_bytes(path: str) -> bytes:
@@ -124,7 +150,7 @@ def parse(text: str) -> ast.Module:
         raise Unreadable(f"Python cannot parse it: {error}") from None
 
 
-def tokens_of(text: str) -> "Iterator[TokenInfo]":
+def _tokens_of(text: str) -> "Iterator[TokenInfo]":
     import tokenize
 
     try:

@@ -50,5 +50,9 @@ def qualify(holder: str | None, name: str) -> str:
     return f"{holder}.{name}" if holder else name
 
 
+def first_line(statement: ast.stmt) -> int:
+    return min(node.lineno for node in (statement, *getattr(statement, "decorator_list", ())))
+
+
 def last_line(node: ast.stmt | ast.expr) -> int:
     return node.end_lineno or node.lineno

@@ -3,11 +3,10 @@
 import ast
 import re
 from collections.abc import Sequence
-from token import COMMENT
 from typing import NamedTuple
 
 from pytest_ckptguard.guard.source import Source
-from pytest_ckptguard.guard.statements import blocks, definitions, last_line
+from pytest_ckptguard.guard.statements import blocks, definitions, first_line, last_line
 
 SPELLING = "# ckptguard: allow <reason>"
 _WAIVER = re.compile(r"#\s*ckptguard\s*:\s*allow(?!\w)(?P<reason>.*?)(?:\s+#\s.*)?$")
@@ -23,7 +22,7 @@ class Waiver(NamedTuple):
         """Those of ``statements`` that this waives. One meant for an inner statement leaves the outer one alone."""
         if self.is_alone and (below := [statement for statement in statements if statement.lineno == self.line + 1]):
             return below
-        around = [statement for statement in statements if _first_line(statement) <= self.line <= last_line(statement)]
+        around = [statement for statement in statements if first_line(statement) <= self.line <= last_line(statement)]
         return [statement for statement in around if self.line <= _header_end(statement)] or around[-1:]
 
     def function(self, source: Source) -> str | None:
@@ -45,18 +44,14 @@ def find_waivers(source: Source) -> list[Waiver]:
     if "ckptguard" not in source.text:
         return []
     waivers = []
-    for token in source.tokens:
-        if token.type == COMMENT and (match := _WAIVER.search(token.string)):
+    for token in source.comments:
+        if match := _WAIVER.search(token.string):
             line = token.start[0]
             before = source.lines[line - 1].removesuffix(token.string)
             reason = match["reason"].strip(" \t:-")
             has_reason = any(character.isalnum() for character in reason) and reason != "<reason>"
             waivers.append(Waiver(line, len(before) + 1, reason if has_reason else "", not before.strip()))
     return waivers
-
-
-def _first_line(statement: ast.stmt) -> int:
-    return min(node.lineno for node in (statement, *getattr(statement, "decorator_list", ())))
 
 
 def _header_end(statement: ast.stmt) -> int:

@@ -29,24 +29,40 @@ def read_table(file: Path) -> Any:
     """The raw settings in ``file``; None for a pyproject.toml that has none."""
     try:
         data = file.read_bytes()
-        if file.name == PYPROJECT and b"ckptguard" not in data.replace(b"\0", b""):
+        if file.name == PYPROJECT and b"ckptguard" not in data.replace(b"\0", b"").lower():
             return None
-        if sys.version_info >= (3, 11):
-            import tomllib
-        else:
-            import tomli as tomllib
-        document = tomllib.loads(decode_text(data))
+        document = parse_toml(file, decode_text(data))
     except OSError as error:
         raise SettingsError(f"{file}: cannot be read: {error.strerror}") from None
     except UnicodeError as error:
         raise SettingsError(f"{file}: is not UTF-8 text ({error}); save it as UTF-8") from None
-    except (ValueError, RecursionError) as error:
-        hint = " (in a path, write / or use 'single quotes')" if b"\\" in data else ""
-        raise SettingsError(f"{file}: is not valid TOML: {error}{hint}") from None
     if file.name != PYPROJECT:
         return document
     tools = document.get("tool")
-    return tools.get("ckptguard") if isinstance(tools, dict) else None
+    tools = tools if isinstance(tools, dict) else {}
+    if "ckptguard" not in tools:  # settings under a near miss would be ignored in silence
+        near = [f"tool.{name}" for name in tools if "ckptguard" in name.lower()]
+        near += [f"{name}.ckptguard" for name in ("tools", "Tool") if "ckptguard" in _keys(document.get(name))]
+        if near := near + [name for name in document if "ckptguard" in name.lower()]:
+            raise SettingsError(f"{file}: unknown table [{near[0]}]; did you mean [tool.ckptguard]?")
+    return tools.get("ckptguard")
+
+
+def parse_toml(file: Path, text: str) -> dict[str, Any]:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+    try:
+        document: dict[str, Any] = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        hint = " (in a path, write / or use 'single quotes')" if "\\" in text else ""
+        raise SettingsError(f"{file}: is not valid TOML: {error}{hint}") from None
+    return document
+
+
+def _keys(table: object) -> Iterable[str]:
+    return table if isinstance(table, dict) else ()
 
 
 def _nearest(start: Path) -> Path | None:

@@ -131,7 +131,9 @@ def _verdicts(key: str, value: Any) -> tuple[str, ...]:
     allowed = (*BAD_VERDICTS, *OPTIONAL_VERDICTS)
     for verdict in verdicts:
         if verdict not in allowed:
-            raise SettingsError(f"{key!r} has {verdict!r}, which is no verdict that can fail{closest(verdict, allowed)}")
+            raise SettingsError(
+                f"{key!r} has {verdict!r}, which is no verdict that can fail{closest(verdict, allowed)}"
+            )
     return verdicts
 
 

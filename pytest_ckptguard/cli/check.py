@@ -1,0 +1,69 @@
+"""``ckptguard check``."""
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from pytest_ckptguard.cli.target import Target
+from pytest_ckptguard.files import display_path
+from pytest_ckptguard.guard.messages import NEXT_STEPS, describe_findings, describe_problem
+from pytest_ckptguard.guard.scan import Scan
+from pytest_ckptguard.reports.text import counted
+from pytest_ckptguard.results import Run
+
+
+def check(arguments: Sequence[str], output_format: str) -> int:
+    target = Target(arguments)
+    scan = target.scan()
+    if output_format == "json":
+        from pytest_ckptguard.reports.json_report import render_json
+
+        sys.stdout.write(render_json(Run(guard=scan.findings, problems=scan.problems, guard_ran=True)))
+    else:
+        if output_format == "github":
+            _annotate(scan, target)
+        print(describe_scan(scan, target))  # GitHub shows only ten annotations, so the list follows there too
+    return int(fails(scan))
+
+
+def fails(scan: Scan) -> bool:
+    return bool(scan.problems) or any(not finding.known for finding in scan.findings)
+
+
+def describe_scan(scan: Scan, target: Target) -> str:
+    new = target.seen_from(target.working_folder, [finding for finding in scan.findings if not finding.known])
+    lines = [describe_findings(new)] if new else []
+    lines += [f"error: {problem}" for problem in scan.problems]
+    if not target.regions:
+        return "\n".join(
+            [*lines, "No file was checked" + ("." if lines else ": none of the paths is in the boundary.")]
+        )
+    tally = [counted(len(new), "finding") if new else "no findings"]
+    if known := len(scan.findings) - len(new):
+        tally = [f"{counted(len(new), 'new finding') if new else 'no new findings'}", f"{known:,} in the baseline"]
+    if scan.problems:
+        tally.append(counted(len(scan.problems), "error"))
+    return "\n".join([*lines, f"Checked {counted(len(target.regions), 'file')}: {', '.join(tally)}."])
+
+
+def _annotate(scan: Scan, target: Target) -> None:
+    workspace = Path(os.environ.get("GITHUB_WORKSPACE") or target.working_folder)
+    if not target.working_folder.is_relative_to(workspace):
+        workspace = target.working_folder
+    for finding in target.seen_from(workspace, scan.findings):
+        if not finding.known:
+            place = f"file={_property(finding.path)},line={finding.line},col={finding.column}"
+            message = f"{describe_problem(finding)}. {NEXT_STEPS[finding.rule]}"
+            print(f"::error {place},title=ckptguard {finding.rule}::{_data(message)}")
+    place = f"file={_property(display_path(target.settings.file, workspace))}," if target.settings.file else ""
+    for problem in scan.problems:
+        print(f"::error {place}title=ckptguard::{_data(problem)}")
+
+
+def _data(text: str) -> str:
+    return text.replace("%", "%25").replace("\r", "%0D").replace("\n", "%0A")
+
+
+def _property(text: str) -> str:
+    return _data(text).replace(":", "%3A").replace(",", "%2C")

@@ -1,0 +1,169 @@
+"""``ckptguard init``."""
+
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from pytest_ckptguard.cli.pytest_config import (
+    KEY,
+    PLUGIN,
+    PytestConfig,
+    find_pytest_config,
+    inserted,
+    read_text,
+    separator,
+)
+from pytest_ckptguard.cli.survey import Proposal, survey
+from pytest_ckptguard.errors import SettingsError
+from pytest_ckptguard.files import display_path, write_atomically
+from pytest_ckptguard.guard.boundary import Boundary
+from pytest_ckptguard.guard.scan import scan_boundary
+from pytest_ckptguard.reports.text import counted
+from pytest_ckptguard.settings.locate import OWN_FILE, PYPROJECT, parse_toml
+from pytest_ckptguard.settings.parse import load_settings, read_settings
+from pytest_ckptguard.settings.values import Settings
+
+_STARTER = '''\
+"""The loader must refuse every malformed checkpoint and load every valid one, also under python -O."""
+
+import pytest
+
+
+def load(family, checkpoint):
+    """Call the real loader on the path `checkpoint`, and return what it loaded."""
+    raise NotImplementedError("fill in load() in {name}: call your loader on the path `checkpoint`")
+
+
+@pytest.mark.malformed_checkpoints
+@pytest.mark.valid_variants
+def test_loader(family, checkpoint):
+    return load(family, checkpoint)
+'''
+
+
+def init() -> int:
+    here = Path.cwd()
+    settings = load_settings([], here)
+    root = settings.root
+    tests = _tests_folder(root, find_pytest_config(root))
+    config = find_pytest_config(tests)
+    starter = tests / _starter_name(config)
+    try:
+        if settings.file:
+            print(f"Kept the settings in {display_path(settings.file, here)}.")
+        else:
+            settings = _write_settings(root, survey(root, display_path(tests, root)))
+        _write_starter(starter, root)
+        for start in (root, tests):  # `pytest` and `pytest tests` may read different files
+            _require_plugin(start, is_first=start == root)
+    except OSError as error:
+        raise SettingsError(f"{error.filename}: cannot be written: {error.strerror}") from None
+    print("\nNext:")
+    for number, step in enumerate(_next_steps(settings, display_path(starter, here)), 1):
+        print(f"{number}. {step}")
+    return 0
+
+
+def _tests_folder(root: Path, config: PytestConfig | None) -> Path:
+    """One that a plain ``pytest`` collects."""
+    listed = [config.path.parent / name for name in config.values("testpaths")] if config else []
+    inside = [Path(os.path.normpath(path)) for path in listed if path.is_relative_to(root) and path != root]
+    return next((path for path in (*inside, root / "tests", root / "test") if path.is_dir()), root / "tests")
+
+
+def _starter_name(config: PytestConfig | None) -> str:
+    patterns = [name for name in config.values("python_files") if name.count("*") == 1] if config else []
+    return Path(next(iter(patterns), "test_*.py").replace("*", "ckptguard")).name
+
+
+def _write_settings(root: Path, proposal: Proposal) -> Settings:
+    text = _settings_text(proposal)
+    file = root / PYPROJECT
+    if (extended := _extended_pyproject(file, text)) is not None:
+        write_atomically(file, extended.encode())
+    else:
+        _create(file := root / OWN_FILE, text)
+    print(f"Wrote the settings to {file.name}:")
+    print("".join(f"    {line}\n" for line in text.splitlines() if not line.startswith("#")), end="")
+    return read_settings(file)
+
+
+def _extended_pyproject(file: Path, settings: str) -> str | None:
+    if not file.is_file():
+        return None
+    text = read_text(file)
+    text = inserted(text, len(text), f"{separator(text)}[tool.ckptguard]\n{settings}")
+    try:
+        parse_toml(file, text.removeprefix("\ufeff"))
+    except SettingsError:  # `tool` is an inline table, which cannot be added to
+        return None
+    return text
+
+
+def _settings_text(proposal: Proposal) -> str:
+    def quoted(text: str) -> str:
+        return json.dumps(text, ensure_ascii=False)
+
+    lines = ['# The code that reads checkpoints. An entry may name functions: "model.py::Model.load_*".']
+    if proposal.boundary:
+        lines += ["boundary = [", *(f"  {quoted(entry)}," for entry in proposal.boundary), "]"]
+    else:
+        lines.append('# boundary = ["src/package/loader.py"]')
+    if proposal.families:
+        lines += ["# The first * matches the name of a family.", f"families = {quoted(proposal.families)}"]
+    lines += ["# A small valid checkpoint, file or folder.", f"checkpoints = {quoted(proposal.checkpoints)}"]
+    return "\n".join(lines) + "\n"
+
+
+def _write_starter(file: Path, root: Path) -> None:
+    name = display_path(file, Path.cwd())
+    if os.path.lexists(file):
+        print(f"Kept {name}, which was there already.")
+    else:
+        _create(file, _STARTER.format(name=display_path(file, root)))
+        print(f"Wrote the starter test {name}.")
+
+
+def _require_plugin(start: Path, is_first: bool) -> None:
+    config = find_pytest_config(start)
+    if config is None:
+        # With no packaging, nothing else lets a test import the project.
+        path_option = (
+            "" if (start / "setup.py").exists() else f"pythonpath = {'src' if (start / 'src').is_dir() else '.'}\n"
+        )
+        _create(start / "pytest.ini", f"[pytest]\n{KEY} = {PLUGIN}\n{path_option}")
+        print(f"Wrote pytest.ini, with {PLUGIN} in {KEY}.")
+        return
+    name = display_path(config.path, Path.cwd())
+    if config.requires_plugin:
+        if is_first:
+            print(f"{name} has {PLUGIN} in {KEY} already.")
+    elif (text := config.with_plugin()) is not None:
+        write_atomically(config.path, text.encode())
+        print(f"Added {PLUGIN} to {KEY} in {name}.")
+    else:
+        print(f"warning: {name} was left alone; add {PLUGIN} to {KEY} there, or marked tests pass without the plugin.")
+
+
+def _create(file: Path, text: str) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with open(file, "x", encoding="utf-8") as stream:
+        stream.write(text)
+
+
+def _next_steps(settings: Settings, starter: str) -> Iterator[str]:
+    if settings.boundary:
+        boundary = Boundary.resolve(settings)
+        findings = scan_boundary(boundary).findings
+        yield f"Review `boundary`: it has {counted(len(boundary.files), 'file')} and {counted(len(findings), 'finding')}."
+        if findings:
+            yield "See the findings with `ckptguard check`, and turn the asserts into raises with `ckptguard fix`."
+    else:
+        yield "Set `boundary` to the files that read checkpoints. Until then no source is checked."
+    if settings.checkpoints and "{family}" in settings.checkpoints:
+        yield f'Have a small valid checkpoint at {settings.checkpoints} for each family, or per-family.NAME.skip = "why".'
+    else:
+        yield f"Have a small valid checkpoint at {settings.checkpoints or 'the path that you set as `checkpoints`'}."
+    yield f"Fill in load() in {starter}. Its test fails until you do."
+    yield "Run `pytest`. To record today's gaps, so that only new ones fail: `pytest --ckptguard-update-baseline`."

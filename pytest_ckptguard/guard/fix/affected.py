@@ -1,0 +1,69 @@
+"""Find the code that a change from AssertionError to another class affects."""
+
+import ast
+from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
+
+from pytest_ckptguard.guard.paths import sources_under
+from pytest_ckptguard.guard.source import Source, Unreadable, decode, read_bytes
+from pytest_ckptguard.guard.statements import last_line, own_nodes, walk_statements
+
+CATCHES = "catches AssertionError"
+EXPECTS = "expects AssertionError"
+
+
+class Affected(NamedTuple):
+    path: str
+    line: int
+    effect: str
+
+
+def find_uses_of_assertion_error(folders: Iterable[str]) -> list[Affected]:
+    affected = set()
+    for match in (match for folder in folders for match in sources_under(folder)):
+        try:
+            data = read_bytes(match.path)
+            if _may_use(data):
+                affected.update(Affected(match.path, *use) for use in _uses(Source(decode(data)).tree))
+        except Unreadable as error:
+            affected.add(Affected(match.path, error.line, f"was not searched, because {error}"))
+    return sorted(affected)
+
+
+def find_new_catchers(path: str, tree: ast.Module, fixed: Collection[ast.Assert], error: str) -> Iterator[Affected]:
+    """Handlers around a fixed assert that let its AssertionError pass, and will catch the new class."""
+    for statement, _ in walk_statements(tree):
+        for handler in getattr(statement, "handlers", ()):
+            if handler.type and list(_named(handler.type, error)) and not list(_named(handler.type, "AssertionError")):
+                body = vars(statement)["body"]
+                if any(body[0].lineno <= node.lineno <= last_line(body[-1]) for node in fixed):
+                    yield Affected(path, handler.lineno, f"catches {error}, which a check in its `try` now raises")
+
+
+def _may_use(data: bytes) -> bool:
+    return data.count(b"AssertionError") > data.count(b"raise AssertionError")
+
+
+def _uses(tree: ast.Module) -> Iterator[tuple[int, str]]:
+    for statement, _ in walk_statements(tree):
+        if isinstance(statement, ast.Raise):
+            continue
+        nodes = list(own_nodes(statement))
+        made = {node.func for node in nodes if isinstance(node, ast.Call)}
+        made.update(getattr(statement, "bases", ()))
+        caught = {name for node in nodes if _catches(node) for name in _named(node, "AssertionError")}
+        for node in nodes:
+            if isinstance(node, ast.Name | ast.Attribute) and _is_named(node, "AssertionError") and node not in made:
+                yield node.lineno, CATCHES if node in caught else EXPECTS
+
+
+def _catches(node: ast.AST) -> bool:
+    return isinstance(node, ast.ExceptHandler) or (isinstance(node, ast.Call) and _is_named(node.func, "suppress"))
+
+
+def _named(tree: ast.AST, name: str) -> Iterator[ast.AST]:
+    return (node for node in ast.walk(tree) if _is_named(node, name))
+
+
+def _is_named(node: ast.AST, name: str) -> bool:
+    return name in (getattr(node, "id", None), getattr(node, "attr", None))

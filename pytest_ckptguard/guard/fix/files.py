@@ -1,0 +1,84 @@
+"""Fix one file on disk."""
+
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from pytest_ckptguard.files import write_atomically
+from pytest_ckptguard.guard.boundary import Region
+from pytest_ckptguard.guard.fix.affected import Affected, find_new_catchers
+from pytest_ckptguard.guard.fix.error_class import ErrorClass
+from pytest_ckptguard.guard.fix.rewrite import rewrite
+from pytest_ckptguard.guard.fix.verify import CannotFix
+from pytest_ckptguard.guard.source import TOO_DEEP, Source, Unreadable, decode, encoding_of, read_bytes
+
+DEFAULT_WIDTH = 88
+
+
+class Change(NamedTuple):
+    path: str
+    before: bytes
+    after: bytes
+    fixed: int
+    left: list[tuple[int, str]]
+    new_catchers: list[Affected]
+
+
+def line_width(root: Path) -> int:
+    """The line length that the project gives ruff, black or flake8."""
+    for name in (".ruff.toml", "ruff.toml", "pyproject.toml", ".flake8", "setup.cfg", "tox.ini"):
+        try:
+            match = re.search(rb"(?m)^(?:max-)?line[-_]length\s*=\s*(\d{2,3})\b", read_bytes(str(root / name)))
+        except Unreadable:
+            continue
+        if match:
+            return int(match[1])
+    return DEFAULT_WIDTH
+
+
+def plan_change(region: Region, error: ErrorClass, width: int) -> Change:
+    try:
+        before = read_bytes(region.path)
+        source, encoding = Source(decode(before)), encoding_of(before)
+        if source.text.encode(encoding) != before:
+            raise CannotFix(f"writing it as {encoding} would change other bytes")
+        result = rewrite(source, region, error, width)
+        after = result.text.encode(encoding)
+    except (Unreadable, UnicodeError) as failure:
+        raise CannotFix(str(failure)) from None
+    except RecursionError:
+        raise CannotFix(TOO_DEEP) from None
+    catchers = list(find_new_catchers(region.path, source.tree, result.fixed, error.name))
+    return Change(region.path, before, after, len(result.fixed), result.left, catchers)
+
+
+def write_change(change: Change) -> None:
+    path = Path(os.path.realpath(change.path))
+    try:
+        if not os.access(path, os.W_OK):
+            raise CannotFix("it is read-only")
+        if path.read_bytes() != change.before:
+            raise CannotFix("something else changed it meanwhile")
+        status = path.stat()
+        if status.st_nlink > 1 or (hasattr(os, "geteuid") and status.st_uid != os.geteuid()):
+            _write_in_place(path, change)
+        else:
+            write_atomically(path, change.after)
+    except OSError as failure:
+        raise CannotFix(f"writing failed: {failure.strerror}") from None
+
+
+def _write_in_place(path: Path, change: Change) -> None:
+    """Replacing the file would cut its hard links or change its owner, so a copy guards the write instead."""
+    backup = path.with_name(path.name + ".ckptguard-backup")
+    with open(backup, "xb", buffering=0) as file:
+        file.write(change.before)
+        os.fsync(file.fileno())
+    try:
+        path.write_bytes(change.after)
+    except BaseException:
+        path.write_bytes(change.before)
+        backup.unlink()
+        raise
+    backup.unlink()
