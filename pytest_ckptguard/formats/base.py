@@ -86,6 +86,10 @@ class Format(ABC):
                 yield rule, edit
 
 
+def cannot_hold(format_name: str, name: str, tensor: Tensor) -> CheckpointError:
+    return CheckpointError(f"{format_name} cannot hold {name}, which is {tensor.type_name} of shape {tensor.shape}")
+
+
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     """Import an optional dependency, or say what to install."""
     try:

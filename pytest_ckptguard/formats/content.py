@@ -2,9 +2,11 @@
 
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 from pytest_ckptguard.errors import CannotBuild
 
@@ -79,6 +81,30 @@ def first_bytes(content: Content, count: int) -> Iterator[Piece]:
             return
         count -= len(piece)
         yield piece
+
+
+def sliced(content: Iterable[Piece], start: int, end: int) -> list[Piece]:
+    """The bytes from ``start`` to ``end``, in as few pieces as they can be."""
+    taken: list[Piece] = []
+    position = 0
+    for piece in content:
+        low, high = max(start - position, 0), min(end - position, len(piece))
+        if low < high:
+            taken.append(
+                piece[low:high] if isinstance(piece, bytes) else Span(piece.path, piece.start + low, high - low)
+            )
+        position += len(piece)
+        if position >= end:
+            break
+    return list(_joined(taken))
+
+
+def spooled(write: Callable[[IO[bytes]], None]) -> Iterator[bytes]:
+    """What a library writes to a file, held on disk when it is large."""
+    with tempfile.SpooledTemporaryFile(32 * CHUNK) as file:
+        write(file)
+        file.seek(0)
+        yield from iter(lambda: file.read(CHUNK), b"")
 
 
 def zeros(count: int) -> Iterator[bytes]:

@@ -6,13 +6,17 @@ from pathlib import Path
 
 from pytest_ckptguard.errors import CheckpointError
 from pytest_ckptguard.formats.base import HEAD_SIZE, Format
+from pytest_ckptguard.formats.ftw import Ftw
+from pytest_ckptguard.formats.gguf import Gguf
+from pytest_ckptguard.formats.npz import Npz
+from pytest_ckptguard.formats.pytorch import PyTorch
 from pytest_ckptguard.formats.safetensors import Safetensors
 from pytest_ckptguard.formats.sharded import Sharded
 
 ENTRY_POINT_GROUP = "ckptguard.formats"
 LFS_SIGNATURE = b"version https://git-lfs"
 # In a folder that holds several, the earlier one is the checkpoint.
-BUILT_IN: tuple[type[Format], ...] = (Sharded, Safetensors)
+BUILT_IN: tuple[type[Format], ...] = (Ftw, Sharded, Safetensors, Gguf, PyTorch, Npz)
 
 
 @cache

@@ -53,6 +53,10 @@ class Tensor:
     def is_float(self) -> bool:
         return is_float(self.dtype)
 
+    @property
+    def type_name(self) -> str:
+        return self.packing.name if self.packing else self.dtype.name
+
     def array(self) -> Array:
         """A private, writable copy. A packed tensor comes as its bytes: a row of them for each row, else flat."""
         data = np.empty(self.nbytes, np.uint8)
@@ -80,6 +84,10 @@ class Tensor:
         return Tensor(self.dtype, shape, content, self.packing)
 
 
+def aligned(size: int, alignment: int) -> int:
+    return size + -size % alignment
+
+
 def is_float(dtype: np.dtype[Any]) -> bool:
     return "float" in dtype.name
 
@@ -87,3 +95,25 @@ def is_float(dtype: np.dtype[Any]) -> bool:
 def dtype_named(name: str) -> np.dtype[Any]:
     """The dtype that numpy and torch both call ``name``, bfloat16 and the float8 kinds included."""
     return np.dtype(getattr(ml_dtypes, name, name))
+
+
+_TORCH_DTYPES = {
+    name: dtype_named(name)
+    for name in (
+        *("bool", "bfloat16", "float16", "float32", "float64", "complex64", "complex128"),
+        *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+        *(f"float8_{kind}" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")),
+    )
+}
+_TORCH_PACKINGS = {kind.name: kind for kind in (Packing("float4_e2m1fn_x2", 1, 1), Packing("complex32", 1, 4))}
+
+
+def from_torch_name(dtype: str, shape: Shape, content: Callable[[], Content]) -> Tensor | None:
+    """A tensor whose type torch calls ``dtype``; None where that is no type of plain values."""
+    if dtype in _TORCH_PACKINGS:
+        return Tensor(np.dtype(np.uint8), shape, content, _TORCH_PACKINGS[dtype])
+    return Tensor(_TORCH_DTYPES[dtype], shape, content) if dtype in _TORCH_DTYPES else None
+
+
+def torch_name(tensor: Tensor) -> str | None:
+    return tensor.type_name if tensor.type_name in _TORCH_DTYPES | _TORCH_PACKINGS else None

@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pytest_ckptguard.errors import CheckpointError
-from pytest_ckptguard.formats.base import Config, Extent, Format
+from pytest_ckptguard.formats.base import Config, Extent, Format, cannot_hold
 from pytest_ckptguard.formats.content import Changes, Piece, Span, pieces, read_all
 from pytest_ckptguard.formats.json_text import is_count, parse_object, without
 from pytest_ckptguard.formats.safetensors.header import HEADER_LIMIT, METADATA, framed, header_text
@@ -48,7 +49,7 @@ class Safetensors(Format):
         if start > size:
             raise CheckpointError(f"{file.name} is cut: its header ends at byte {start}, and it has {size}")
         self.header = parse_object(read_all(Span.of(file, 8, start)), f"the header of {file.name}")
-        self.data = Span.of(file, start)
+        self.data: Span = Span.of(file, start)
         self.files = {file.name: Extent(start, size)}
         self.metadata = self.header.get(METADATA)
         if self.metadata is not None and not (
@@ -73,6 +74,9 @@ class Safetensors(Format):
     def encode(self, tensors: Mapping[str, Tensor], config: Config | None) -> Changes:
         return {self.file.name: encode_safetensors(tensors, self.metadata)}
 
+    def can_store(self, name: str, tensor: Tensor) -> bool:
+        return not tensor.size % tensor.packing.elements if tensor.packing else tensor.dtype in CODES
+
     def _tensor(self, name: str, entry: Any) -> Tensor:
         try:
             code, shape, (begin, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
@@ -87,6 +91,8 @@ class Safetensors(Format):
             )
         span = Span(self.file, self.data.start + begin, end - begin)
         tensor = Tensor(dtype, tuple(shape), lambda: span, packing)
+        if packing and tensor.size % packing.elements:
+            raise CheckpointError(f"{self.file.name}: the {tensor.size} {code} values of {name} are not whole bytes")
         if tensor.nbytes != span.length:
             raise CheckpointError(f"{self.file.name}: {name} needs {tensor.nbytes} bytes, and has {span.length}")
         return tensor
@@ -98,10 +104,9 @@ def encode_safetensors(tensors: Mapping[str, Tensor], metadata: Mapping[str, str
     for name, tensor in tensors.items():
         code = tensor.packing.name if tensor.packing else CODES.get(tensor.dtype)
         if code is None:
-            raise CheckpointError(f"safetensors cannot hold {name}, whose dtype is {tensor.dtype}")
+            raise cannot_hold(Safetensors.name, name, tensor)
         end = position + tensor.nbytes
         header[name] = {"dtype": code, "shape": tensor.shape, "data_offsets": (position, end)}
         position = end
-    yield framed(header_text(header))
-    for tensor in tensors.values():
-        yield from pieces(tensor.content())
+    data = chain.from_iterable(pieces(tensor.content()) for tensor in tensors.values())
+    return chain([framed(header_text(header))], data)

@@ -133,9 +133,10 @@ def _range_length(distance: int) -> Callable[["Safetensors"], Iterator[Edit]]:
 
 
 def _duplicate_key(stored: "Safetensors") -> Iterator[Edit]:
-    for name in list(stored.tensors)[-1:]:
+    if stored.tensors:
+        name = list(stored.tensors)[-1]
         header = with_duplicate(stored.header, name, stored.header[name])
-        yield _edit(stored, lambda header=header: [framed(header_text(header)), stored.data], name, target=name)  # type: ignore[misc]
+        yield _edit(stored, lambda: [framed(header_text(header)), stored.data], name, target=name)
 
 
 def _with_metadata(header: Json, value: Any) -> Json:
@@ -150,7 +151,7 @@ def _without_metadata(stored: "Safetensors") -> Iterator[Edit]:
 
 def _reordered_data(stored: "Safetensors") -> Iterator[Edit]:
     # Widest first, as the usual writer has it, so that every tensor stays aligned.
-    order = sorted(reversed(stored.tensors), key=lambda name: -stored.tensors[name].dtype.itemsize)
+    order = sorted(list(stored.tensors)[::-1], key=lambda name: -stored.tensors[name].dtype.itemsize)
     if order != list(stored.tensors):
         yield Edit(lambda _: stored.encode({name: stored.tensors[name] for name in order}, None), stored.file.name)
 

@@ -28,7 +28,7 @@ class Sharded(Indexed):
         if not (listed and isinstance(listed, dict) and all(isinstance(shard, str) for shard in listed.values())):
             raise CheckpointError(f"{file.name}: {WEIGHT_MAP} must map the names of tensors to the names of files")
         self.weight_map: dict[str, str] = listed
-        self.shards = {name: self._open_shard(name) for name in sorted(set(listed.values()))}
+        self.shards: dict[str, Format] = {name: self._open_shard(name) for name in sorted(set(listed.values()))}
         for name, shard in self.shards.items():
             self.files[name] = shard.files[shard.file.name]
             # An overlay holds a name twice on purpose; the index says which one counts.

@@ -1,0 +1,83 @@
+"""The forms that FTW allows for one set of tensors."""
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+from pytest_ckptguard.formats import index_rules
+from pytest_ckptguard.formats.base import Edit, Rule
+from pytest_ckptguard.formats.content import Link
+from pytest_ckptguard.formats.ftw.draft import Draft
+from pytest_ckptguard.formats.ftw.edits import Change, Done, rule
+from pytest_ckptguard.formats.ftw.index import ALIGN, OFFSET
+from pytest_ckptguard.formats.index_rules import text_rule
+from pytest_ckptguard.formats.json_text import dump
+
+if TYPE_CHECKING:
+    from pytest_ckptguard.formats.ftw import Ftw
+
+_METADATA = {"ckptguard": {"note": "caf\u00e9", "floats": [0.5, -1e300], "none": None}}
+
+
+def _reversed(key: str) -> Change:
+    def change(draft: Draft) -> Done | None:
+        draft.index[key] = draft.stored.index[key][::-1]
+        return Done() if len(draft.index[key]) > 1 else None
+
+    return change
+
+
+def _spanning(draft: Draft) -> Done | None:
+    starts = {shard[OFFSET] for shard in draft.shards}
+    for entry in draft.tensors:
+        if entry["nbytes"] > ALIGN and entry[OFFSET] + ALIGN not in starts:
+            draft.cut_also_at(entry[OFFSET] + ALIGN)
+            return Done(entry["name"])
+    return None
+
+
+def _one_shard(draft: Draft) -> Done | None:
+    if len(draft.shards) == 1:
+        return None
+    draft.index["shard_limit"] = max(draft.total, draft.index["shard_limit"])
+    draft.cut([0])
+    return Done()
+
+
+def _linked_shard(draft: Draft) -> Done:
+    shard, elsewhere = draft.shards[-1], "../ckptguard-blob"
+    draft.files |= {shard["file"]: Link(elsewhere), elsewhere: draft.content(shard)}
+    return Done(shard["file"])
+
+
+def _order_rule(name: str, summary: str, order: Callable[[list[str], list[str]], list[str]]) -> Rule:
+    """``order`` gets the names of the tensors that have data, and of those that have none."""
+
+    def edits(stored: "Ftw") -> Iterator[Edit]:
+        filled = [name for name, tensor in stored.tensors.items() if tensor.nbytes]
+        names = order(filled, [name for name, tensor in stored.tensors.items() if not tensor.nbytes])
+        if names not in ([], list(stored.tensors)):
+            yield Edit(lambda _: stored.encode({name: stored.tensors[name] for name in names}, None), stored.file.name)
+
+    return Rule(name, summary, edits)
+
+
+def _empty_rule(place: str, position: slice) -> Rule:
+    def order(filled: list[str], empty: list[str]) -> list[str]:
+        return filled[position] + empty + filled[len(filled[position]) :] if empty else []
+
+    return _order_rule(f"empty-{place}", f"the empty tensors come {place}", order)
+
+
+VALID_RULES = (
+    *index_rules.VALID_RULES,
+    text_rule("index-metadata", "the index has more metadata, with floats", lambda index: dump(index | _METADATA)),
+    rule("shard-order", "the shards are listed in reverse order", _reversed("shards")),
+    rule("tensor-order", "the tensors are listed in reverse order", _reversed("tensors")),
+    rule("spanning-tensor", "a tensor spans one more shard", _spanning),
+    rule("one-shard", "the whole stream is one shard", _one_shard),
+    rule("linked-shard", "a shard is a link to a file elsewhere", _linked_shard),
+    _order_rule("data-order", "the tensors' data is in reverse order", lambda filled, empty: filled[::-1] + empty),
+    _empty_rule("first", slice(0)),
+    _empty_rule("second", slice(1)),
+    _empty_rule("last", slice(None)),
+)

@@ -1,0 +1,220 @@
+"""Each rule of GGUF broken alone, and the forms that it allows."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pytest_ckptguard.formats.base import Edit, Rule
+from pytest_ckptguard.formats.gguf.part import ALIGNMENT, SPLIT_COUNT, SPLIT_NO, SPLIT_TENSORS, Part, Record
+from pytest_ckptguard.formats.gguf.tensor_types import MAX_NAME, MAX_RANK
+from pytest_ckptguard.formats.gguf.values import ARRAY, BOOL, STRING, UINT8, UINT64, Pair, pair, u32, u64
+from pytest_ckptguard.formats.tensor import Tensor, aligned
+
+if TYPE_CHECKING:
+    from pytest_ckptguard.formats.gguf import Gguf
+
+ARCHITECTURE = "general.architecture"
+QUANTIZATION_VERSION = "general.quantization_version"
+KEY = "ckptguard.extra"
+LONG_NAME = "ckptguard.".ljust(MAX_NAME + 1, "x")
+FAR = 2**40  # past the end of any file, and far from an overflow
+UNKNOWN_TYPE = 999
+RETIRED_TYPE = 4  # Q4_2
+_SPARE = Tensor.of(np.ones(8, np.float32))
+
+
+def _edit(file: str, part: Part, target: str, names: tuple[str, ...], shown: object = None) -> Edit:
+    values = () if shown is None else (str(shown),)
+    return Edit(lambda _: {file: part.content()}, target, names=names, values=values)
+
+
+def _rule(name: str, summary: str, change: Callable[[Part], Part], *names: str, shown: object = None) -> Rule:
+    """A change to the first part, which has the metadata."""
+
+    def edits(stored: "Gguf") -> Iterator[Edit]:
+        file = stored.file.name
+        old = stored.parts[file]
+        part = change(old)
+        is_count_negative = (
+            len(part.pairs) + part.miscounted_pairs < 0 or len(part.records) + part.miscounted_records < 0
+        )
+        if part != old and not is_count_negative:
+            yield _edit(file, part, file, names, shown)
+
+    return Rule(name, summary, edits)
+
+
+def _version_rule(version: int) -> Rule:
+    return _rule(f"version-{version}", f"the version is {version}", lambda p: replace(p, version=version), "version")
+
+
+def _count_rule(name: str, summary: str, **miscounted: Any) -> Rule:
+    # A reader meets a wrong count as nonsense in a later field.
+    return _rule(name, summary, lambda part: replace(part, **miscounted), "count", "header", "key", "tensor")
+
+
+def _pair_rule(name: str, summary: str, added: Pair, *names: str, shown: object = None) -> Rule:
+    return _rule(name, summary, lambda part: part.with_pair(added), "ckptguard", *names, shown=shown)
+
+
+def _alignment_rule(name: str, summary: str, stated: Pair, used: int) -> Rule:
+    def change(part: Part) -> Part:
+        is_same = part.alignment == used and stated == pair(ALIGNMENT, used)
+        return part if is_same else replace(part.without(ALIGNMENT).with_pair(stated), alignment=used)
+
+    return _rule(name, summary, change, "alignment")
+
+
+def _absent_rule(name: str, summary: str, required: Callable[["Gguf"], list[str]]) -> Rule:
+    def edits(stored: "Gguf") -> Iterator[Edit]:
+        file = stored.file.name
+        for key in required(stored):
+            if key in stored.metadata:
+                yield _edit(file, stored.parts[file].without(key), key, (key.rpartition(".")[2],))
+
+    return Rule(name, summary, edits)
+
+
+def _quantization_keys(stored: "Gguf") -> list[str]:
+    return [QUANTIZATION_VERSION] if any(tensor.packing for tensor in stored.tensors.values()) else []
+
+
+def _family_keys(stored: "Gguf") -> list[str]:
+    """The two that every architecture in the specification requires."""
+    return [f"{stored.metadata.get(ARCHITECTURE)}.{key}" for key in ("block_count", "embedding_length")]
+
+
+def _duplicate_key(stored: "Gguf") -> Iterator[Edit]:
+    file = stored.file.name
+    for twice in stored.parts[file].pairs[:1]:
+        yield _edit(file, stored.parts[file].with_pair(twice), twice.key, (twice.key,))
+
+
+def _record_rule(name: str, summary: str, change: Callable[[Part, Record], Record | None], *names: str) -> Rule:
+    """A change to the last tensor with data that ``change`` takes."""
+
+    def edits(stored: "Gguf") -> Iterator[Edit]:
+        for file, part in reversed(stored.parts.items()):
+            for old in reversed(part.records):
+                if old.tensor.nbytes and (new := change(part, old)):
+                    records = tuple(new if record is old else record for record in part.records)
+                    shown = new.code if new.code != old.code else None
+                    yield _edit(file, replace(part, records=records), old.name, (old.name, *names), shown)
+                    return
+
+    return Rule(name, summary, edits)
+
+
+def _added_record_rule(name: str, summary: str, tensor_name: Callable[["Gguf"], str], *names: str) -> Rule:
+    def edits(stored: "Gguf") -> Iterator[Edit]:
+        if not stored.tensors:
+            return
+        added, last = tensor_name(stored), list(stored.parts)[-1]
+        parts = {
+            file: part.with_value(SPLIT_TENSORS, len(stored.tensors) + 1) if part.find(SPLIT_TENSORS) else part
+            for file, part in stored.parts.items()
+        }
+        parts[last] = replace(parts[last], records=(*parts[last].records, Record(added, _SPARE.shape, 0, _SPARE)))
+        yield Edit(lambda _: {file: part.content() for file, part in parts.items()}, added, names=(added[:40], *names))
+
+    return Rule(name, summary, edits)
+
+
+def _broken_block(part: Part, record: Record) -> Record | None:
+    if not record.tensor.packing:
+        return None
+    return record._replace(shape=(*record.shape[:-1], record.shape[-1] - 1))
+
+
+def _overlapping(part: Part, record: Record) -> Record | None:
+    earlier = part.records[: part.records.index(record)]
+    is_first = not any(other.tensor.nbytes for other in earlier)
+    return None if is_first else record._replace(shift=-part.alignment)
+
+
+def _past_end(part: Part, record: Record) -> Record:
+    return record._replace(shift=sum(aligned(each.tensor.nbytes, part.alignment) for each in part.records))
+
+
+def _part_absent(stored: "Gguf") -> Iterator[Edit]:
+    if len(stored.parts) > 1:
+        file = list(stored.parts)[-1]
+        yield Edit(lambda _: {file: None}, file, names=("split",), os_errors=(FileNotFoundError,))
+
+
+def _split_rule(name: str, key: str, right: Callable[["Gguf"], int], position: int) -> Rule:
+    def edits(stored: "Gguf") -> Iterator[Edit]:
+        if len(stored.parts) > 1:
+            file, wrong = list(stored.parts)[position], right(stored) + 1
+            edit = _edit(file, stored.parts[file].with_value(key, wrong), file, ("split",), wrong)
+            yield edit._replace(detail=f"it is {wrong}, not {wrong - 1}")
+
+    return Rule(name, f"a part's `{key}` is one too high", edits)
+
+
+HEADER_RULES = (
+    _rule("magic", "the magic is not GGUF", lambda part: replace(part, magic=b"GGUX"), "magic", shown="GGUX"),
+    *map(_version_rule, (0, 1, 4)),
+    _count_rule("key-count-high", "the count of keys is one too high", miscounted_pairs=1),
+    _count_rule("key-count-low", "the count of keys is one too low", miscounted_pairs=-1),
+    _count_rule("tensor-count-high", "the count of tensors is one too high", miscounted_records=1),
+    _count_rule("tensor-count-low", "the count of tensors is one too low", miscounted_records=-1),
+    _pair_rule("string-past-end", "a string runs past the end", Pair(KEY, u32(STRING) + u64(FAR)), "length", shown=FAR),
+    _pair_rule(
+        "array-past-end",
+        "an array runs past the end",
+        Pair(KEY, u32(ARRAY) + u32(UINT8) + u64(FAR)),
+        "length",
+        shown=FAR,
+    ),
+    _pair_rule("value-type", "a value's type is unknown", Pair(KEY, u32(UNKNOWN_TYPE)), "type", shown=UNKNOWN_TYPE),
+    _pair_rule("bool-2", "a bool is 2", Pair(KEY, u32(BOOL) + b"\2"), "bool"),
+    Rule("duplicate-key", "a key is there twice", _duplicate_key),
+    _pair_rule("key-not-ascii", "a key is not ASCII", pair("ckptguard.caf\u00e9", 1), "key"),
+    _pair_rule("key-too-long", "a key has 65,536 bytes", pair(KEY.ljust(2**16, "x"), 1), "key", shown=2**16),
+    _alignment_rule("alignment-zero", "the alignment is 0", pair(ALIGNMENT, 0), 32),
+    _alignment_rule("alignment-type", "the alignment is a uint64", Pair(ALIGNMENT, u32(UINT64) + u64(32)), 32),
+    _alignment_rule("alignment-12", "the alignment is not a multiple of 8", pair(ALIGNMENT, 12), 12),
+    _added_record_rule("name-twice", "two tensors have the same name", lambda stored: list(stored.tensors)[-1]),
+    _added_record_rule("name-too-long", "a tensor's name has 65 bytes", lambda _: LONG_NAME, "name"),
+    _record_rule(
+        "rank-5",
+        "a tensor has five dimensions",
+        lambda _, record: record._replace(shape=((1,) * (MAX_RANK + 1) + record.shape)[-MAX_RANK - 1 :]),
+        "dimension",
+        "rank",
+    ),
+    _record_rule(
+        "shape-overflow",
+        "the element count overflows 64 bits",
+        lambda _, record: record._replace(shape=(2**32, 2**32, *record.shape[-2:])),
+        "shape",
+        "overflow",
+    ),
+    _record_rule("type-unknown", "a tensor's type is unknown", lambda _, r: r._replace(code=UNKNOWN_TYPE), "type"),
+    _record_rule("type-retired", "a tensor's type is retired", lambda _, r: r._replace(code=RETIRED_TYPE), "type"),
+    _record_rule("block-size", "a quantised row is not whole blocks", _broken_block, "block"),
+    _record_rule(
+        "offset-unaligned", "an offset is unaligned", lambda p, r: r._replace(lead=p.alignment // 2), "offset"
+    ),
+    _record_rule("overlap", "two tensors overlap", _overlapping, "offset", "overlap"),
+    _record_rule("offset-past-end", "a tensor lies past the end", _past_end, "offset"),
+    _absent_rule("no-architecture", f"`{ARCHITECTURE}` is absent", lambda _: [ARCHITECTURE]),
+    _absent_rule("no-quantization-version", f"a quantised model has no `{QUANTIZATION_VERSION}`", _quantization_keys),
+    _absent_rule("no-family-key", "a key that the architecture requires is absent", _family_keys),
+)
+INDEX_RULES = (
+    Rule("part-absent", "a part of a split file is absent", _part_absent),
+    _split_rule("split-number", SPLIT_NO, lambda stored: len(stored.parts) - 1, -1),
+    _split_rule("split-count", SPLIT_COUNT, lambda stored: len(stored.parts), 0),
+    _split_rule("split-tensor-count", SPLIT_TENSORS, lambda stored: len(stored.tensors), 0),
+)
+VALID_RULES = (
+    _rule("version-2", "the version is 2", lambda part: replace(part, version=2)),
+    _alignment_rule("alignment-64", "the alignment is 64", pair(ALIGNMENT, 64), 64),
+    _rule("extra-metadata", "there is one more key", lambda part: part.with_value(KEY, ["caf\u00e9", ""])),
+    _rule("header-key-order", "the keys are in reverse order", lambda part: replace(part, pairs=part.pairs[::-1])),
+)
+RULES = {"header": HEADER_RULES, "index": INDEX_RULES, "valid": VALID_RULES}

@@ -1,0 +1,103 @@
+"""Each rule of .npz broken alone, and the forms that it allows."""
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from pytest_ckptguard.formats.archive import NO_DIRECTORY, Member, members_edit, replaced
+from pytest_ckptguard.formats.base import Edit, Rule
+from pytest_ckptguard.formats.json_text import without
+from pytest_ckptguard.formats.npz.npy import SUFFIX, framed, header_of, npy_member
+from pytest_ckptguard.formats.tensor import Tensor
+
+if TYPE_CHECKING:
+    from pytest_ckptguard.formats.npz import Npz
+
+Header = dict[str, Any]
+
+
+def _sample(stored: "Npz") -> str | None:
+    """The last array that has data and an axis."""
+    return next((name for name, tensor in reversed(stored.tensors.items()) if tensor.nbytes and tensor.shape), None)
+
+
+def _member_rule(name: str, summary: str, change: Callable[[Member, Tensor], list[Member]], *names: str) -> Rule:
+    def edits(stored: "Npz") -> Iterator[Edit]:
+        if (array := _sample(stored)) is not None:
+            new = change(stored.members[array + SUFFIX], stored.tensors[array])
+            yield members_edit(stored, replaced(stored, array + SUFFIX, *new), array, array, *names)
+
+    return Rule(name, summary, edits)
+
+
+def _start_rule(name: str, summary: str, start: Callable[[Header], bytes], *names: str) -> Rule:
+    def change(member: Member, tensor: Tensor) -> list[Member]:
+        return [npy_member(member.name.removesuffix(SUFFIX), tensor, member.is_deflated, start(header_of(tensor)))]
+
+    return _member_rule(name, summary, change, *names)
+
+
+def _field_rule(name: str, summary: str, key: str, value: Callable[[Any], Any]) -> Rule:
+    return _start_rule(name, summary, lambda header: framed({**header, key: value(header.get(key))}), key)
+
+
+def _absent_rule(key: str) -> Rule:
+    name = f"{key.replace('_', '-')}-absent"
+    return _start_rule(name, f"an array's header has no `{key}`", lambda header: framed(without(header, key)), key)
+
+
+def _bare_npy(stored: "Npz") -> Iterator[Edit]:
+    if (array := _sample(stored)) is not None:
+        content = stored.members[array + SUFFIX].content
+        yield Edit(lambda _: {stored.file.name: content()}, stored.file.name, names=("zip", "archive", "npy", "npz"))
+
+
+def _other_compression(stored: "Npz") -> Iterator[Edit]:
+    members = [member._replace(is_deflated=not stored.is_deflated) for member in stored.members.values()]
+    yield members_edit(stored, members)._replace(detail="it is stored" if stored.is_deflated else "it is deflated")
+
+
+def _reversed(stored: "Npz") -> Iterator[Edit]:
+    if len(stored.members) > 1:
+        yield members_edit(stored, list(stored.members.values())[::-1])
+
+
+def _fortran_order(stored: "Npz") -> Iterator[Edit]:
+    matrices = [name for name, tensor in stored.tensors.items() if sum(size > 1 for size in tensor.shape) > 1]
+    if matrices:
+        name = matrices[-1]
+        tensor = stored.tensors[name]
+        by_column = Tensor(tensor.dtype, tensor.shape, lambda: tensor.array().tobytes("F"))
+        member = npy_member(name, by_column, stored.is_deflated, framed({**header_of(tensor), "fortran_order": True}))
+        yield members_edit(stored, replaced(stored, member.name, member), name)
+
+
+HEADER_RULES = (
+    NO_DIRECTORY,
+    Rule("bare-npy", "the file is one array and no archive", _bare_npy),
+    _member_rule(
+        "bad-crc", "a bit is flipped in an array", lambda m, _: [m._replace(is_deflated=False, is_spoiled=True)], "crc"
+    ),
+    _member_rule("member-twice", "an array is there twice", lambda member, _: [member, member]),
+    _start_rule("magic", "an array's magic is wrong", lambda header: framed(header, magic=b"\x93NUMPX"), "magic"),
+    _start_rule("version", "an array's version is 9", lambda header: framed(header, version=9), "version"),
+    _start_rule("not-dict", "an array's header is a list", lambda header: framed([header]), "header"),
+    *map(_absent_rule, ("descr", "fortran_order", "shape")),
+    _field_rule("key-unknown", "an array's header has a fourth key", "ckptguard", lambda _: 1),
+    _field_rule("descr-unknown", "an array's `descr` is unknown", "descr", lambda _: "<f33"),
+    _field_rule("order-string", "an array's `fortran_order` is a string", "fortran_order", lambda _: ""),
+    _field_rule("shape-string", "an array's shape is a string", "shape", str),
+    _field_rule("shape-negative", "two dimensions are -1", "shape", lambda shape: (*shape, -1, -1)),
+    _member_rule(
+        "data-short", "an array lacks an element", lambda m, tensor: [m.cut_to(m.size - tensor.dtype.itemsize)]
+    ),
+    _member_rule(
+        "data-long", "an array has an element too many", lambda m, tensor: [m.followed_by(bytes(tensor.dtype.itemsize))]
+    ),
+)
+VALID_RULES = (
+    Rule("compression", "a stored archive is deflated, or a deflated one is stored", _other_compression),
+    Rule("member-order", "the arrays are in reverse order", _reversed),
+    Rule("fortran-order", "an array is stored by column", _fortran_order),
+    _start_rule("header-v2", "an array's header is of version 2", lambda header: framed(header, version=2)),
+)
+RULES = {"header": HEADER_RULES, "valid": VALID_RULES}

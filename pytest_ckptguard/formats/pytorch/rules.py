@@ -1,0 +1,120 @@
+"""Each rule of PyTorch's zip checkpoint broken alone, and the forms that it allows."""
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from pytest_ckptguard.formats.archive import NO_DIRECTORY, Member, members_edit, replaced
+from pytest_ckptguard.formats.base import Edit, Rule
+
+if TYPE_CHECKING:
+    from pytest_ckptguard.formats.pytorch import PyTorch
+
+PICKLE = "data.pkl"
+# A whole number of elements of any type, so that a reader which counts elements sees the fault too.
+_ELEMENT = 16
+
+Pick = Callable[["PyTorch"], Member | None]
+
+
+def _named(*names: str) -> Pick:
+    return lambda stored: next(filter(None, (stored.members.get(f"{stored.top}/{name}") for name in names)), None)
+
+
+def _storage(stored: "PyTorch") -> Member | None:
+    storages = (member for name, member in stored.members.items() if name.startswith(f"{stored.top}/data/"))
+    return next((member for member in storages if member.size > _ELEMENT), None)
+
+
+def _little_endian(stored: "PyTorch") -> Member | None:
+    """Without the record a reader assumes little-endian, so only that one may go."""
+    member = _byteorder(stored)
+    return member if member and member.size == len("little") else None
+
+
+def _member_rule(name: str, summary: str, pick: Pick, change: Callable[[Member], Member | None], *names: str) -> Rule:
+    def edits(stored: "PyTorch") -> Iterator[Edit]:
+        if old := pick(stored):
+            inner, new = old.name.partition("/")[2], change(old)
+            yield members_edit(stored, replaced(stored, old.name, *([new] if new else [])), inner, inner, *names)
+
+    return Rule(name, summary, edits)
+
+
+def _saved_edit(stored: "PyTorch", root: Callable[[], Any], target: str, *names: str) -> Edit:
+    return Edit(lambda _: {stored.file.name: stored.saved(root())}, target, names=names)
+
+
+def _root_list(stored: "PyTorch") -> Iterator[Edit]:
+    yield _saved_edit(stored, lambda: list(stored.root.values()), stored.file.name, "dict", "mapping", "list")
+
+
+def _renamed_top(stored: "PyTorch") -> Iterator[Edit]:
+    members = stored.members.values()
+    yield members_edit(stored, [each._replace(name=f"ckptguard/{each.name.partition('/')[2]}") for each in members])
+
+
+def _rezipped(stored: "PyTorch") -> Iterator[Edit]:
+    yield members_edit(stored, list(stored.members.values()))
+
+
+def _untied(stored: "PyTorch") -> list[str]:
+    """The tensors with data and a storage of their own: to store one differently unties nothing."""
+    sharing: dict[int, list[str]] = {}
+    for name, tensor in stored.tensors.items():
+        if tensor.nbytes:
+            sharing.setdefault(stored.loaded(name).untyped_storage().data_ptr(), []).append(name)
+    return [names[0] for names in sharing.values() if len(names) == 1]
+
+
+def _like(old: Any, value: Any) -> Any:
+    """A parameter stays one."""
+    value = value.detach().requires_grad_(old.requires_grad)
+    return value if type(old) is type(value) else type(old)(value, old.requires_grad)
+
+
+def _shared_storage(stored: "PyTorch") -> Iterator[Edit]:
+    def root() -> Any:
+        old = [stored.loaded(name) for name in pair]
+        views = stored.torch.cat([each.detach().reshape(-1) for each in old]).split([each.numel() for each in old])
+        return stored.root_with(
+            {name: _like(each, view.view(each.shape)) for name, each, view in zip(pair, old, views, strict=True)}
+        )
+
+    by_type: dict[str, list[str]] = {}
+    for name in _untied(stored):
+        by_type.setdefault(stored.tensors[name].type_name, []).append(name)
+    pair = max(by_type.values(), key=len, default=[])[-2:]
+    if len(pair) == 2:
+        yield _saved_edit(stored, root, pair[-1])
+
+
+def _not_contiguous(stored: "PyTorch") -> Iterator[Edit]:
+    matrices = [name for name in _untied(stored) if sum(size > 1 for size in stored.tensors[name].shape[-2:]) == 2]
+    if matrices:
+        name, old = matrices[-1], stored.loaded(matrices[-1])
+        yield _saved_edit(stored, lambda: stored.root_with({name: _like(old, old.mT.contiguous().mT)}), name)
+
+
+_version, _byteorder, _pickle = _named(".data/version", "version"), _named("byteorder"), _named(PICKLE)
+HEADER_RULES = (
+    NO_DIRECTORY,
+    _member_rule("pickle-absent", "`data.pkl` is absent", _pickle, lambda _: None),
+    _member_rule("pickle-cut", "`data.pkl` is cut", _pickle, lambda member: member.cut_to(member.size // 2), "pickle"),
+    _member_rule("version-absent", "`version` is absent", _version, lambda _: None, "version"),
+    _member_rule("version-too-new", "`version` is 999", _version, lambda member: member.holding(b"999\n"), "version"),
+    _member_rule("byteorder-unknown", "`byteorder` is unknown", _byteorder, lambda m: m.holding(b"middle"), "middle"),
+    _member_rule("storage-absent", "a storage is absent", _storage, lambda _: None, "storage"),
+    _member_rule("storage-short", "a storage is too short", _storage, lambda m: m.cut_to(m.size - _ELEMENT), "storage"),
+    _member_rule(
+        "storage-long", "a storage is too long", _storage, lambda m: m.followed_by(bytes(_ELEMENT)), "storage"
+    ),
+    Rule("root-list", "what was saved is a list, not a mapping", _root_list),
+)
+VALID_RULES = (
+    Rule("rezipped", "the archive is written again with no alignment", _rezipped),
+    _member_rule("no-byteorder", "`byteorder` is absent, as in older files", _little_endian, lambda _: None),
+    Rule("top-folder", "the archive's top folder has another name", _renamed_top),
+    Rule("shared-storage", "two tensors are views of one storage", _shared_storage),
+    Rule("not-contiguous", "a tensor is stored by column", _not_contiguous),
+)
+RULES = {"header": HEADER_RULES, "valid": VALID_RULES}
