@@ -8,6 +8,7 @@ from typing import Any
 from pytest_ckptguard.faults import file
 from pytest_ckptguard.faults.case import Case, Fault
 from pytest_ckptguard.faults.config_case import setting_case
+from pytest_ckptguard.faults.config_fields import NOT_A_SIZE
 from pytest_ckptguard.faults.config_ties import Setting
 from pytest_ckptguard.faults.private_copy import PrivateCopy
 from pytest_ckptguard.formats.base import Extent
@@ -59,7 +60,11 @@ def cases(copy: PrivateCopy, exhaustive: bool) -> Iterator[Case]:
 
 def _size_cases(copy: PrivateCopy, setting: Setting) -> Iterator[Case]:
     size = setting.value
-    wrong = {f.name: f.how(size) for f in SIZE_FAULTS if setting.is_confirmed or f.name in setting.field.always}
+    always = NOT_A_SIZE if setting.must_divide else setting.field.always
+    wrong = {fault.name: fault.how(size) for fault in SIZE_FAULTS if setting.is_confirmed or fault.name in always}
+    places = copy.anatomy.places.values()
+    if setting.stacks and any(place.stack in setting.stacks and place.numbers[0] == size for place in places):
+        del wrong["plus-one"]  # a stored prediction layer could serve as one more layer
     if whole := setting.must_divide:
         wrong[INDIVISIBLE.name] = next(heads for heads in count(size + 1) if whole % heads)
     for fault, value in wrong.items():
@@ -93,9 +98,10 @@ def _text_cases(copy: PrivateCopy, name: str) -> Iterator[Case]:
         words = ("model_type", "model type")
         yield Case(GROUP, MODEL_TYPE.name, "model_type", description, write, words, (UNKNOWN,), role="model_type")
     sizes = [setting.name for setting in copy.anatomy.settings if type(config.get(setting.name)) is int]
-    for key in (sizes or sorted(config))[:1]:
+    if config:
+        key = sizes[0] if sizes else min(config)
         first = config[key] + 1 if sizes else UNKNOWN
-        write = copy.writer(lambda: {name: dump(with_duplicate(config, key, first))})  # noqa: B023 (one round)
+        write = copy.writer(lambda: {name: dump(with_duplicate(config, key, first))})
         yield Case(GROUP, DUPLICATE.name, key, f"{name} has {key} twice, first as {first}", write, (*names, key))
     for fault in TEXT_FAULTS:
         write = copy.writer(_rewriting(name, fault.how, config))

@@ -13,7 +13,7 @@ class Field:
     words: tuple[str, ...]  # what else an error message may call it
     tensors: str = ""  # a pattern for the names of the tensors that it sizes
     always: tuple[str, ...] = ()  # the faults that it gets even where no tensor confirms it
-    unless: tuple[str, ...] = ()  # beside one of these keys, it confirms nothing
+    unless: tuple[str, ...] = ()  # beside one of these keys it may be unused, and gets no fault
 
 
 def _field(
@@ -42,18 +42,20 @@ ENCODER_LAYERS = _field("encoder layers", "encoder_layers num_encoder_layers", "
 DECODER_LAYERS = _field("decoder layers", "decoder_layers num_decoder_layers", "layer", "decoder")
 HEADS = _field(
     "attention heads",
-    "num_attention_heads n_head n_heads num_heads attention_heads encoder_attention_heads attention.head_count",
+    "num_attention_heads n_head n_heads num_heads attention_heads attention.head_count",
     "heads",
     _ATTENTION,
     NOT_A_SIZE,
 )
+ENCODER_HEADS = _field("encoder heads", "encoder_attention_heads", "heads", "encoder.*att")
+DECODER_HEADS = _field("decoder heads", "decoder_attention_heads", "heads", "decoder.*att")
 KV_HEADS = _field(
     "key and value heads",
     "num_key_value_heads num_kv_heads n_kv_heads n_head_kv attention.head_count_kv",
     "heads",
     r"k_proj|attn_k[./]|(^|[./])(key|wk|k)([./]|$)",
     WRONG_TYPE,
-    unless="kv_lora_rank attention.kv_lora_rank",
+    unless="kv_lora_rank attention.kv_lora_rank multi_query",
 )
 HEAD_SIZE = _field(
     "head size",
@@ -76,7 +78,6 @@ POSITIONS = _field(
     "max_position_embeddings n_positions max_seq_len block_size n_ctx context_length",
     "position",
     r"wpe|pos_?emb|position_emb|embed_positions|positions_embed|(^|[./])pos(itions?)?([./]|$)",
-    WRONG_TYPE,
 )
 SIZES = (
     VOCABULARY,
@@ -85,6 +86,8 @@ SIZES = (
     ENCODER_LAYERS,
     DECODER_LAYERS,
     HEADS,
+    ENCODER_HEADS,
+    DECODER_HEADS,
     KV_HEADS,
     HEAD_SIZE,
     FEED_FORWARD,
@@ -94,6 +97,8 @@ SIZES = (
     EXPERT_SIZE,
     _field("shared expert size", "shared_expert_intermediate_size", "intermediate", r"shared_expert\."),
     POSITIONS,
+    _field("encoder positions", "max_source_positions", "position", "encoder.*position"),
+    _field("decoder positions", "max_target_positions", "position", "decoder.*position"),
     _field("token types", "type_vocab_size", "token type,token_type", "token_type"),
     _field("embedding size", "embedding_size word_embed_proj_dim", "embedding", r"word_embeddings|embed_tokens"),
     _field("rank of the query", "q_lora_rank attention.q_lora_rank", "rank", r"q_a[_.]"),

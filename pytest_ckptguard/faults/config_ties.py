@@ -2,13 +2,13 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from pytest_ckptguard.faults import config_fields as fields
 from pytest_ckptguard.faults.config_fields import Field
-from pytest_ckptguard.faults.tensor_names import Place
+from pytest_ckptguard.faults.tensor_names import EMBEDDING, HEAD, Place
 from pytest_ckptguard.formats.base import Config
 from pytest_ckptguard.formats.tensor import Shape
 
@@ -16,6 +16,7 @@ KeyPath = tuple[str, ...]
 _TEXT_PARTS = ("text", "llm", "language", "lm", "text_model", "model")
 _TENSORS_OF_PART = {"vision": "vis|image|img|vit", "audio": "audio|speech"}
 _LAYER_COUNTS = (fields.LAYERS, fields.ENCODER_LAYERS, fields.DECODER_LAYERS)
+_HEAD_COUNTS = (fields.HEADS, fields.ENCODER_HEADS, fields.DECODER_HEADS)
 _SEPARATE_HEAD_SIZES = (*fields.HEAD_SIZE.names, "v_head_dim", "kv_channels", "attention_head_dim", "head_size")
 
 
@@ -56,19 +57,22 @@ class _Part:
 
     def __init__(self, values: Config, path: KeyPath, shapes: Mapping[str, Shape], places: Mapping[str, Place]) -> None:
         self.values, self.path = values, path
+        # A vision or audio part often carries a vocabulary size that it has no use for.
+        self._is_tower = bool(path) and path[-1].removesuffix("_config") in _TENSORS_OF_PART
         prefix = f"{values.get('general.architecture')}."
         self.keys = {key.removeprefix(prefix): key for key in values}
         stems = {key: key.removesuffix("_config") for key, value in values.items() if isinstance(value, dict)}
         texts = [key for key, stem in stems.items() if stem in _TEXT_PARTS]
-        self.others, self.shapes = [], dict(shapes)
+        self.all_names: Collection[str] = shapes.keys()
+        self.others: list[_Part] = []
+        self.shapes = dict(shapes)
         for key in sorted(stems.keys() - texts):
             pattern = _TENSORS_OF_PART.get(stems[key], re.escape(stems[key]))
             part = _Part(values[key], (*path, key), _matching(shapes, rf"(^|[./_])({pattern})"), places)
             self.others.append(part)
             if part.others or part.texts or part.size(fields.HIDDEN) or part.size(fields.LAYERS):
                 self.shapes = {name: shape for name, shape in self.shapes.items() if name not in part.all_names}
-        self.all_names = shapes.keys()
-        self.texts = [_Part(values[key], (*path, key), self.shapes, places) for key in sorted(texts)]
+        self.texts: list[_Part] = [_Part(values[key], (*path, key), self.shapes, places) for key in sorted(texts)]
         self.places = {name: places[name] for name in self.shapes}
 
     def settings(self) -> Iterator[Setting]:
@@ -90,11 +94,13 @@ class _Part:
             (*self.path, self.keys[name]): self.values[self.keys[name]] for name in field.names if name in self.keys
         }
 
-    def _is_overruled(self, field: Field) -> bool:
-        return any(self.values[self.keys[name]] for name in field.unless if name in self.keys)
+    def _is_in_use(self, field: Field) -> bool:
+        if field is fields.VOCABULARY and self._is_tower:
+            return any(EMBEDDING.search(name) or HEAD.search(name) for name in self.shapes)
+        return not any(self.values[self.keys[name]] for name in field.unless if name in self.keys)
 
     def _own_settings(self) -> Iterator[Setting]:
-        for field in fields.SIZES:
+        for field in filter(self._is_in_use, fields.SIZES):
             stated = self._stated(field)
             found = [
                 self._size_setting(field, {path: value for path, value in stated.items() if value == size}, size)
@@ -103,7 +109,7 @@ class _Part:
             yield from [setting for setting in found if setting.is_confirmed] or found[:1]
             if lists := self._per_layer(field, list):
                 yield Setting(field, lists)
-        for field in fields.PER_LAYER:
+        for field in filter(self._is_in_use, fields.PER_LAYER):
             if lists := self._per_layer(field, (list, str)):
                 yield Setting(field, lists)
 
@@ -112,21 +118,19 @@ class _Part:
         return {
             path: value
             for path, value in self._stated(field).items()
-            if isinstance(value, kinds)
-            and not self._is_overruled(field)
-            and (len(value) == count if count else self._stacks_of(len(value), ""))  # type: ignore[arg-type]
+            if isinstance(value, kinds) and (len(value) == count if count else self._stacks_of(len(value), ""))  # type: ignore[arg-type]
         }
 
     def _size_setting(self, field: Field, values: dict[KeyPath, Any], size: int) -> Setting:
         hidden, heads = self.size(fields.HIDDEN), self.size(fields.HEADS)
-        if self._is_overruled(field):
-            return Setting(field, values)
         if field in _LAYER_COUNTS:
             stacks = self._stacks_of(size, field.tensors)
             is_derivable = any(self._per_layer(listed, (list, str)) for listed in fields.PER_LAYER)
             return Setting(field, values, bool(stacks), is_derivable, stacks=stacks)
-        if field is fields.HEADS and not self._head_sizes():
-            return Setting(field, values, must_divide=hidden if hidden and hidden % size == 0 else None)
+        if field in _HEAD_COUNTS and not self._head_sizes():
+            divides = hidden and hidden % size == 0 and (field is fields.HEADS or _matching(self.shapes, field.tensors))
+            # ConvBERT divides the count by `head_ratio` first.
+            return Setting(field, values, must_divide=hidden if divides and "head_ratio" not in self.keys else None)
         usual = {
             fields.KV_HEADS: heads,
             fields.HEAD_SIZE: hidden and heads and hidden // heads,
@@ -149,7 +153,7 @@ class _Part:
     def _confirms(self, field: Field, size: int) -> bool:
         hidden, heads = self.size(fields.HIDDEN), self.size(fields.HEADS)
         named = _matching(self.shapes, field.tensors)
-        if field is fields.HEADS:
+        if field in _HEAD_COUNTS:
             return any(
                 self._is_projection(named, size * head_size, size, head_size) for head_size in self._head_sizes()
             )

@@ -6,7 +6,7 @@ import stat
 import zlib
 from pathlib import Path
 
-from pytest_ckptguard.formats.content import Span, chunks
+from pytest_ckptguard.formats.content import CHUNK
 
 # Any write moves a file's time away from this one (2020), however coarse the clock is.
 _LONG_AGO_NS = 1_600_000_000 * 10**9
@@ -22,8 +22,8 @@ class Stamp:
         self._path = os.fspath(path)
         self._mode = status.st_mode
         self._state = status.st_size, status.st_mtime_ns
-        self._span = Span(path, 0, status.st_size)
-        self._checksum = None if trust_time and status.st_size >= _ALWAYS_READ_BELOW else _checksum(self._span)
+        # Reading a small file costs little, and also finds a loader that sets the time back.
+        self._checksum = None if trust_time and status.st_size >= _ALWAYS_READ_BELOW else self._read_checksum()
 
     def holds(self) -> bool:
         """Whether the bytes are as they were. A changed mode is put back."""
@@ -33,9 +33,19 @@ class Stamp:
                 os.chmod(self._path, stat.S_IMODE(self._mode))
             if (status.st_size, status.st_mtime_ns) != self._state:
                 return False
-            return self._checksum is None or self._checksum == _checksum(self._span)
+            return self._checksum is None or self._checksum == self._read_checksum()
         except OSError:
             return False
+
+    def _read_checksum(self) -> int:
+        checksum, size = 0, self._state[0]
+        descriptor = os.open(self._path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+        try:
+            for start in range(0, size, CHUNK):
+                checksum = zlib.crc32(os.read(descriptor, min(CHUNK, size - start)), checksum)
+        finally:
+            os.close(descriptor)
+        return checksum
 
 
 def time_shows_mapped_writes(folder: Path) -> bool:
@@ -52,10 +62,3 @@ def time_shows_mapped_writes(folder: Path) -> bool:
         return False
     finally:
         path.unlink()
-
-
-def _checksum(span: Span) -> int:
-    checksum = 0
-    for chunk in chunks(span):
-        checksum = zlib.crc32(chunk, checksum)
-    return checksum

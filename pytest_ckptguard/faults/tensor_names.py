@@ -11,14 +11,16 @@ HEAD = re.compile(
     r"(^|[./])(lm_head|head|output|embed_out|decoder|vocab_projector|lm_loss|proj_out|output_projection|unembed"
     r"|generator_lm_head)([./]weight)?$"
 )
-# State that a model computes for itself. Some checkpoints store it, and no loader has to read it.
+# State that a model computes for itself, or has stopped using. Some checkpoints store it, and no loader has to read it.
 BUFFERS = (
+    "EncDecAttention.relative_attention_bias.weight",
     "_extra_state",
     "_float_tensor",
     "attn_mask",
     "causal_mask",
     "cos_cached",
     "embed_positions.weights",
+    "final_logits_bias",
     "freqs_cis",
     "inv_freq",
     "masked_bias",
