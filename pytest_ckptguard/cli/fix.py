@@ -39,16 +39,16 @@ def fix(arguments: Sequence[str], error_name: str, only_diff: bool) -> int:
         name = display_path(region.path, target.working_folder)
         try:
             change = plan_change(region, error, width)
-            if change.fixed and only_diff:
+            if change.result.fixed and only_diff:
                 sys.stdout.buffer.writelines(_diff(name, change))
-            elif change.fixed:
+            elif change.result.fixed:
                 write_change(change)
         except CannotFix as failure:
             notes.append(f"{name}: left alone, because {failure}")
             continue
-        if change.fixed:
+        if change.result.fixed:
             changes.append(change)
-        notes += [f"{name}:{line}: assert left alone, because {reason}" for line, reason in change.left]
+        notes += [f"{name}:{line}: assert left alone, because {reason}" for line, reason in change.result.left]
     if changes and not only_diff:
         scan = target.scan()
     notes += _describe_changes(changes, target, error, only_diff)
@@ -65,15 +65,16 @@ def _describe_changes(changes: Sequence[Change], target: Target, error: ErrorCla
         return
     verb = "Would fix" if only_diff else "Fixed"
     for change in changes:
-        yield f"{display_path(change.path, target.working_folder)}: {verb.lower()} {counted(change.fixed, 'assert')}"
-    affected = [catcher for change in changes for catcher in change.new_catchers]
+        name = display_path(change.path, target.working_folder)
+        yield f"{name}: {verb.lower()} {counted(change.result.fixed, 'assert')}"
+    affected = [catcher for change in changes for catcher in change.result.new_catchers]
     if error.name != "AssertionError":
         affected += find_uses_of_assertion_error(_project_folders(target))
     if affected:
         yield f"These checks raise {error.name} in place of AssertionError. Review the code that may depend on that:"
     for path, line, effect in sorted(affected):
         yield f"  {display_path(path, target.working_folder)}:{line}: {effect}"
-    total = sum(change.fixed for change in changes)
+    total = sum(change.result.fixed for change in changes)
     yield f"{verb} {counted(total, 'assert')} in {counted(len(changes), 'file')}."
 
 

@@ -156,13 +156,14 @@ def _next_steps(settings: Settings, starter: str) -> Iterator[str]:
     if settings.boundary:
         boundary = Boundary.resolve(settings)
         findings = scan_boundary(boundary).findings
-        yield f"Review `boundary`: it has {counted(len(boundary.files), 'file')} and {counted(len(findings), 'finding')}."
+        files = counted(len(boundary.files), "file")
+        yield f"Review `boundary`: it has {files}, with {counted(len(findings), 'finding')}."
         if findings:
             yield "See the findings with `ckptguard check`, and turn the asserts into raises with `ckptguard fix`."
     else:
         yield "Set `boundary` to the files that read checkpoints. Until then no source is checked."
     if settings.checkpoints and "{family}" in settings.checkpoints:
-        yield f'Have a small valid checkpoint at {settings.checkpoints} for each family, or per-family.NAME.skip = "why".'
+        yield f'Give each family a small valid checkpoint at {settings.checkpoints}, or per-family.NAME.skip = "why".'
     else:
         yield f"Have a small valid checkpoint at {settings.checkpoints or 'the path that you set as `checkpoints`'}."
     yield f"Fill in load() in {starter}. Its test fails until you do."

@@ -19,7 +19,7 @@ class Affected(NamedTuple):
 
 
 def find_uses_of_assertion_error(folders: Iterable[str]) -> list[Affected]:
-    affected = set()
+    affected: set[Affected] = set()
     for match in (match for folder in folders for match in sources_under(folder)):
         try:
             data = read_bytes(match.path)
@@ -30,13 +30,13 @@ def find_uses_of_assertion_error(folders: Iterable[str]) -> list[Affected]:
     return sorted(affected)
 
 
-def find_new_catchers(path: str, tree: ast.Module, fixed: Collection[ast.Assert], error: str) -> Iterator[Affected]:
-    """Handlers around a fixed assert that let its AssertionError pass, and will catch the new class."""
+def find_new_catchers(path: str, tree: ast.Module, checks: Collection[ast.stmt], error: str) -> Iterator[Affected]:
+    """Handlers around the fixed checks that let their AssertionError pass, and will catch the new class."""
     for statement, _ in walk_statements(tree):
         for handler in getattr(statement, "handlers", ()):
-            if handler.type and list(_named(handler.type, error)) and not list(_named(handler.type, "AssertionError")):
+            if handler.type and any(_named(handler.type, error)) and not any(_named(handler.type, "AssertionError")):
                 body = vars(statement)["body"]
-                if any(body[0].lineno <= node.lineno <= last_line(body[-1]) for node in fixed):
+                if any(body[0].lineno <= check.lineno <= last_line(body[-1]) for check in checks):
                     yield Affected(path, handler.lineno, f"catches {error}, which a check in its `try` now raises")
 
 

@@ -16,7 +16,7 @@ def code_of(node: cst.CSTNode) -> str:
 
 
 def count_comments(node: cst.CSTNode) -> int:
-    return len(matchers.findall(node, matchers.Comment()))
+    return len(matchers.findall(node, matchers.Comment())) if "#" in code_of(node) else 0
 
 
 def owns_parentheses(node: cst.BaseExpression) -> bool:

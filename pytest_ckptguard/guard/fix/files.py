@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 from pytest_ckptguard.files import write_atomically
 from pytest_ckptguard.guard.boundary import Region
-from pytest_ckptguard.guard.fix.affected import Affected, find_new_catchers
 from pytest_ckptguard.guard.fix.error_class import ErrorClass
-from pytest_ckptguard.guard.fix.rewrite import rewrite
+from pytest_ckptguard.guard.fix.rewrite import Rewrite, rewrite
 from pytest_ckptguard.guard.fix.verify import CannotFix
 from pytest_ckptguard.guard.source import TOO_DEEP, Source, Unreadable, decode, encoding_of, read_bytes
 
@@ -20,9 +19,7 @@ class Change(NamedTuple):
     path: str
     before: bytes
     after: bytes
-    fixed: int
-    left: list[tuple[int, str]]
-    new_catchers: list[Affected]
+    result: Rewrite
 
 
 def line_width(root: Path) -> int:
@@ -49,8 +46,7 @@ def plan_change(region: Region, error: ErrorClass, width: int) -> Change:
         raise CannotFix(str(failure)) from None
     except RecursionError:
         raise CannotFix(TOO_DEEP) from None
-    catchers = list(find_new_catchers(region.path, source.tree, result.fixed, error.name))
-    return Change(region.path, before, after, len(result.fixed), result.left, catchers)
+    return Change(region.path, before, after, result)
 
 
 def write_change(change: Change) -> None:
@@ -72,13 +68,13 @@ def write_change(change: Change) -> None:
 def _write_in_place(path: Path, change: Change) -> None:
     """Replacing the file would cut its hard links or change its owner, so a copy guards the write instead."""
     backup = path.with_name(path.name + ".ckptguard-backup")
-    with open(backup, "xb", buffering=0) as file:
-        file.write(change.before)
-        os.fsync(file.fileno())
+    if os.path.lexists(backup):
+        raise CannotFix(f"{backup.name} is left from an interrupted run; compare the two, then delete it")
+    write_atomically(backup, change.before)
     try:
         path.write_bytes(change.after)
     except BaseException:
-        path.write_bytes(change.before)
+        path.write_bytes(change.before)  # if this fails too, the copy stays
         backup.unlink()
         raise
     backup.unlink()

@@ -26,8 +26,7 @@ class Message:
         self._values: list[str] = []
         self.test = self._keep_results(test)  # the condition, with := where the message needs it
         if self.test is test:
-            self._has_effects = not all(map(self._is_plain_read, matchers.findall(test, _ACTIONS)))
-            self._values = [field for node in self._operands(test, True) if (field := _field(node))]
+            self._show(test, has_effects=not all(map(self._is_plain_read, matchers.findall(test, _ACTIONS))))
         self._values = list(dict.fromkeys(self._values))[:_MAX_VALUES]
 
     def literals(self, width: int) -> list[str]:
@@ -57,6 +56,10 @@ class Message:
             rows[-1] += value
         return [f'"{_escaped(line)}"' for line in lines] + [f'f"{row}"' for row in rows]
 
+    def _show(self, node: cst.BaseExpression, has_effects: bool) -> None:
+        self._has_effects = has_effects
+        self._values += filter(None, map(_field, self._operands(node, is_sure=True)))
+
     def _keep_results(self, test: cst.BaseExpression) -> cst.BaseExpression:
         if not isinstance(test, cst.Comparison) or len(test.comparisons) > 1:
             return test
@@ -64,7 +67,7 @@ class Message:
         right = target.comparator
         keeps_right = not isinstance(target.operator, cst.In | cst.NotIn) and self._needs_keeping(right)
         keeps_left = self._needs_keeping(left) or (
-            self._needs_keeping(right) and not isinstance(left, cst.Name) and not _is_literal(left)
+            self._needs_keeping(right) and not isinstance(left, cst.Name | cst.NamedExpr) and not _is_literal(left)
         )
         if not (keeps_left or keeps_right) or _is_not_none(test):
             return test
@@ -74,18 +77,19 @@ class Message:
         if keeps_left:
             self._values.append(f"{{{first}!r}}")
             left = _kept(first, left)
-        elif isinstance(left, cst.Name) and (field := _field(left)):
-            self._values.append(field)
+        else:
+            self._show(left, has_effects=True)
         if keeps_right:
             second = (self._scope.new_local("expected") or first) if keeps_left else first
             self._values.append(f"{{{second}!r}}")
             target = target.with_changes(comparator=_kept(second, right))
         elif not isinstance(target.operator, cst.In | cst.NotIn):
-            self._has_effects = False  # whatever the left side did, the right was read after it
-            self._values += [field for node in self._operands(right, True) if (field := _field(node))]
+            self._show(right, has_effects=False)  # whatever the left side did, the right was read after it
         return test.with_changes(left=left, comparisons=[target])
 
     def _needs_keeping(self, node: cst.BaseExpression) -> bool:
+        if isinstance(node, cst.Attribute | cst.Subscript | cst.Call) and _field(node) is None:
+            return True
         return not isinstance(node, cst.NamedExpr) and not self._is_plain_read(node)
 
     def _operands(self, node: cst.BaseExpression, is_sure: bool) -> Iterator[cst.BaseExpression]:
@@ -103,6 +107,10 @@ class Message:
                 yield from self._operands(node.right, is_sure and isinstance(node, cst.BinaryOperation))
             case cst.Comparison():
                 yield from self._compared(node, is_sure)
+            case cst.FormattedString(parts=parts):
+                for piece in parts:
+                    if isinstance(piece, cst.FormattedStringExpression):
+                        yield from self._operands(piece.expression, is_sure)
             case cst.Tuple() | cst.List() | cst.Set():
                 for element in node.elements:
                     yield from self._operands(element.value, is_sure)
@@ -110,8 +118,8 @@ class Message:
                 yield node
             case cst.Call(func=cst.Name(value="isinstance"), args=[cst.Arg(value=value, star=""), _]):
                 kind = cst.Call(cst.Name("type"), [cst.Arg(flattened(value))])
-                if self._is_plain_read(kind):
-                    yield from (kind for part in self._operands(value, is_sure) if part is value)
+                for part in self._operands(value, is_sure):
+                    yield kind if part is value and self._scope.module.is_builtin("type") else part
             case cst.Call(func=function, args=arguments):
                 if isinstance(function, cst.Attribute) and isinstance(function.value, cst.Name):
                     yield from self._operands(function.value, is_sure)
@@ -119,8 +127,13 @@ class Message:
                     yield from self._operands(argument.value, is_sure)
 
     def _compared(self, node: cst.Comparison, is_sure: bool) -> Iterator[cst.BaseExpression]:
-        if not _is_not_none(node):  # there the value is plain from the condition
+        if not _is_not_none(node):
             yield from self._operands(node.left, is_sure)
+        elif isinstance(node.left, cst.Call | cst.Subscript):  # the value is None; what matters is the key
+            keys = node.left.args if isinstance(node.left, cst.Call) else [part.slice for part in node.left.slice]
+            for key in keys:
+                if isinstance(key, cst.Arg | cst.Index):
+                    yield from self._operands(key.value, is_sure)
         for index, target in enumerate(node.comparisons):
             # A container that is searched may be the whole checkpoint.
             if not isinstance(target.operator, cst.In | cst.NotIn) or isinstance(target.comparator, _DISPLAYS):
@@ -171,7 +184,7 @@ def _field(node: cst.BaseExpression) -> str | None:
 
 
 def _spelled(node: cst.BaseExpression) -> str:
-    return code_of(cst.ensure_type(flattened(bare(node)).visit(_SingleQuotes()), cst.BaseExpression))
+    return code_of(cst.ensure_type(flattened(bare(node)).visit(_SingleQuotes()), type(node)))
 
 
 def _escaped(text: str) -> str:

@@ -28,7 +28,8 @@ def _opposite(test: cst.BaseExpression, scope: Scope) -> cst.BaseExpression:
             return inner.with_changes(lpar=[*test.lpar, *inner.lpar], rpar=[*inner.rpar, *test.rpar])
         case cst.Comparison(left=left, comparisons=[target]):
             pairs = _FOR_INTEGERS if _is_integer(left, scope) and _is_integer(target.comparator, scope) else _EXACT
-            if flipped := {**dict(pairs), **{second: first for first, second in pairs}}.get(type(target.operator)):
+            opposites = dict(pairs) | {second: first for first, second in pairs}
+            if flipped := opposites.get(type(target.operator)):
                 return test.with_changes(
                     comparisons=[target.with_changes(operator=_respelled(target.operator, flipped))]
                 )

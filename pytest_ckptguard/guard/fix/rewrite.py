@@ -8,6 +8,7 @@ from typing import NamedTuple
 import libcst as cst
 
 from pytest_ckptguard.guard.boundary import Region
+from pytest_ckptguard.guard.fix.affected import Affected, find_new_catchers
 from pytest_ckptguard.guard.fix.error_class import ErrorClass
 from pytest_ckptguard.guard.fix.scope import ModuleNames, Scope
 from pytest_ckptguard.guard.fix.splice import Edit, Splicer
@@ -24,8 +25,9 @@ _BEFORE_INLINE_BODY = re.compile(r":((?:[ \t\f]|\\(?:\r\n?|\n))*)\Z")
 
 class Rewrite(NamedTuple):
     text: str
-    fixed: list[ast.Assert]
+    fixed: int
     left: list[tuple[int, str]]  # the line of an assert that stays, and why
+    new_catchers: list[Affected]
 
 
 class _Place(NamedTuple):
@@ -41,7 +43,7 @@ def rewrite(source: Source, region: Region, error: ErrorClass, width: int) -> Re
         found.statement for found in offences if found.rule == ASSERT and isinstance(found.statement, ast.Assert)
     ]
     if not asserts:
-        return Rewrite(source.text, [], [])
+        return Rewrite(source.text, 0, [], [])
     mode_reads = {found.statement for found in offences if found.rule == DEBUG_ONLY}
     names = ModuleNames(source.tree)
     spelling, import_line = error.spelling_in(region.path, source.tree, names, asserts[0].lineno)
@@ -60,12 +62,12 @@ def rewrite(source: Source, region: Region, error: ErrorClass, width: int) -> Re
         else:
             fixed.append(statement)
     if not fixed:
-        return Rewrite(source.text, [], left)
+        return Rewrite(source.text, 0, left, [])
     if import_line:
         edits.append(planner.import_edit(import_line, fixed[0].lineno))
     text = planner.apply(edits)
-    check_rewrite(source.tree, text, fixed, spelling, import_line)
-    return Rewrite(text, fixed, left)
+    tree, checks = check_rewrite(source.tree, text, fixed, spelling, import_line)
+    return Rewrite(text, len(fixed), left, list(find_new_catchers(region.path, tree, checks, spelling)))
 
 
 def _obstacle(statement: ast.Assert) -> str | None:

@@ -25,7 +25,7 @@ class ModuleNames:
                 if isinstance(node, ast.ExceptHandler) or isinstance(getattr(node, "ctx", None), ast.Del):
                     self.unbound.add(name)
         self.used.update(self.bindings)
-        self._added: dict[ast.stmt, set[str]] = {}
+        self._added: dict[ast.stmt, set[str] | None] = {}
 
     def is_builtin(self, name: str) -> bool:
         return hasattr(builtins, name) and name not in self.bindings
@@ -40,8 +40,11 @@ class ModuleNames:
         nodes = self.bindings.get(name, ())
         return name.isupper() or not nodes or not all(isinstance(node, (ast.alias, *DEFINITIONS)) for node in nodes)
 
-    def new_local(self, stem: str, function: ast.stmt) -> str:
-        added = self._added.setdefault(function, set())
+    def new_local(self, stem: str, function: ast.stmt) -> str | None:
+        if function not in self._added:
+            self._added[function] = None if any(map(_lists_locals, ast.walk(function))) else set()
+        if (added := self._added[function]) is None:
+            return None
         names = (stem if number == 1 else f"{stem}_{number}" for number in count(1))
         name = next(name for name in names if name not in self.used and name not in added)
         added.add(name)
@@ -66,9 +69,7 @@ class Scope:
 
     def new_local(self, stem: str) -> str | None:
         """None where a new name would show: as an attribute of the class or module, or in ``locals()``."""
-        if self._function is None or any(map(_lists_locals, ast.walk(self._function))):
-            return None
-        return self.module.new_local(stem, self._function)
+        return self._function and self.module.new_local(stem, self._function)
 
 
 def _lists_locals(node: ast.AST) -> bool:

@@ -17,12 +17,16 @@ class CannotFix(CkptguardError):
 
 def check_rewrite(
     before: ast.Module, text: str, fixed: Collection[ast.Assert], error: str, import_line: str | None
-) -> None:
-    """Each fixed assert must have become its equivalent, and all else must be the same program."""
+) -> tuple[ast.Module, list[ast.stmt]]:
+    """Each fixed assert must have become its equivalent, and all else must be the same program.
+
+    Returns the new tree, and the statements in it that replace the asserts.
+    """
     try:
-        after = list(Source(text).tree.body)
+        tree = Source(text).tree
     except Unreadable as failure:
         raise CannotFix(f"the result would be unreadable ({failure})") from None
+    after, checks = list(tree.body), []
     imports = [node for node in after if isinstance(node, ast.ImportFrom) and ast.unparse(node) == import_line]
     if import_line and not imports:
         raise CannotFix("no place was found for the import")
@@ -37,10 +41,12 @@ def check_rewrite(
         for old, new in zip(old_block, new_block, strict=True):
             if isinstance(old, ast.Assert) and old in replaced:
                 is_same = _replaces(old, new, error)
+                checks.append(new)
             elif is_same := _outline(old) == _outline(new):
                 pending += zip(blocks(old), blocks(new), strict=True)
             if not is_same:
                 raise CannotFix(f"the result would change the meaning of line {old.lineno}")
+    return tree, checks
 
 
 def _outline(statement: ast.stmt) -> list[object]:

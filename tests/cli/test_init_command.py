@@ -1,0 +1,109 @@
+import os
+import subprocess
+import sys
+
+import pytest
+from guard_projects import run_command, write
+
+from pytest_ckptguard import Checkpoint
+from pytest_ckptguard.settings.parse import load_settings
+
+LOADER = "import torch\ndef read(path):\n    return torch.load(path)\n"
+needs_pytest_9 = pytest.mark.skipif(pytest.version_tuple < (9,), reason="pytest 8 does not read this form")
+
+
+def snapshot(root):
+    return {path: path.read_bytes() for path in root.rglob("*") if path.is_file()}
+
+
+def run_pytest(root, *arguments):
+    command = [sys.executable, "-m", "pytest", *arguments]
+    environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    return subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
+
+
+def test_it_proposes_a_boundary_and_families_and_a_second_run_changes_nothing(tmp_path):
+    write(
+        tmp_path,
+        {
+            "pyproject.toml": "[project]\nname = 'zoo'",
+            **{f"src/zoo/families/{name}/loader.py": LOADER for name in ("bert", "gpt")},
+            "src/zoo/families/gpt/layers.py": "# torch.load(path)\n",
+            "src/zoo/engine.py": "def load_weights(path): pass",
+            "examples/demo.py": LOADER,
+            "tests/test_old.py": LOADER,
+            "tests/data/models/gpt/model.safetensors": "",
+        },
+    )
+    assert run_command(tmp_path, "init").status == 0
+    settings = load_settings([], tmp_path)
+    assert settings.file == tmp_path / "pyproject.toml"
+    assert settings.boundary == ("src/zoo/engine.py", "src/zoo/families/*/loader.py")
+    assert (settings.families, settings.checkpoints) == ("src/zoo/families/*/loader.py", "tests/data/models/{family}")
+    write(tmp_path, {"tests/test_ckptguard.py": "# mine"})
+    before = snapshot(tmp_path)
+    assert run_command(tmp_path, "init").status == 0
+    assert snapshot(tmp_path) == before
+
+
+def test_with_no_loader_it_says_that_no_source_is_checked(tmp_path):
+    assert "Until then no source is checked" in run_command(tmp_path, "init").output
+
+
+def test_the_starter_goes_where_pytest_looks(tmp_path):
+    write(tmp_path, {"pytest.ini": "[pytest]\ntestpaths = qa\npython_files = *_check.py", "qa/a": "", "tests/a": ""})
+    run_command(tmp_path, "init")
+    assert (tmp_path / "qa/ckptguard_check.py").is_file()
+
+
+def test_the_starter_fails_until_it_is_filled_in(tmp_path):
+    write(tmp_path, {"model.py": LOADER})
+    run_command(tmp_path, "init")
+    assert "Missing required plugins: pytest-ckptguard" in run_pytest(tmp_path).stderr
+    Checkpoint.synthetic(config={"vocab_size": 7}, tensors={"embed.weight": (7, 3)}).write(
+        tmp_path / "tests/checkpoint"
+    )
+    result = run_pytest(tmp_path, "-p", "ckptguard", "tests/test_ckptguard.py")
+    assert result.returncode == 1
+    assert "fill in load() in tests/test_ckptguard.py" in result.stdout
+    assert "passed" not in result.stdout.splitlines()[-1]
+
+
+# The file after the change, with the addition between < and >.
+@pytest.mark.parametrize(
+    ("name", "marked"),
+    [
+        ("pytest.ini", "<[pytest]\nrequired_plugins = pytest-ckptguard\n>"),
+        ("pytest.ini", "# [pytest]\r\n[pytest]<\r\nrequired_plugins = pytest-ckptguard>\r\naddopts = -q ; é\r\n"),
+        (".pytest.ini", "[pytest]\n# required_plugins = x\nrequired_plugins = <pytest-ckptguard >pytest-cov\n"),
+        ("tox.ini", "[tox]\n[pytest]\nrequired_plugins =<\n  pytest-ckptguard>\n  pytest-cov\n"),
+        ("setup.cfg", "[tool:pytest]<\nrequired_plugins = pytest-ckptguard>\nx = 1"),
+        ("pyproject.toml", '[a]\nb = 1<\n\n[tool.pytest.ini_options]\nrequired_plugins = ["pytest-ckptguard"]\n>'),
+        ("pyproject.toml", '[tool.pytest.ini_options]  # why<\nrequired_plugins = ["pytest-ckptguard"]>\nx = 1\n'),
+        ("pyproject.toml", "[tool.pytest.ini_options]\nrequired_plugins = [<\n  \"pytest-ckptguard\",>\n  'a', # b\n]"),
+        ("pyproject.toml", '[tool.pytest.ini_options]\nrequired_plugins = "<pytest-ckptguard >pytest-cov"'),
+        ("pyproject.toml", '[tool.pytest]\n<ini_options.required_plugins = ["pytest-ckptguard"]\n>ini_options.x = 1'),
+        ("pyproject.toml", '[tool.pytest]\nini_options = {< required_plugins = ["pytest-ckptguard"],> x = 1 }'),
+        ("pyproject.toml", '[tool.pytest.ini_options]\nrequired_plugins = ["pytest-ckptguard==0.1"]'),
+        pytest.param(
+            "pyproject.toml", '[tool.pytest]<\nrequired_plugins = ["pytest-ckptguard"]>\nx = 1', marks=needs_pytest_9
+        ),
+        pytest.param("pytest.toml", '[pytest]\nrequired_plugins = [<"pytest-ckptguard", >"a"]', marks=needs_pytest_9),
+    ],
+)
+def test_the_plugin_becomes_required_and_nothing_is_lost(tmp_path, name, marked):
+    head, _, rest = marked.partition("<")
+    addition, _, tail = rest.partition(">")
+    write(tmp_path, {"ckptguard.toml": "", "pyproject.toml": "", name: (head + tail).encode()})
+    others = {path: data for path, data in snapshot(tmp_path).items() if path.name != name}
+    run_command(tmp_path, "init")
+    assert (tmp_path / name).read_bytes().decode() == head + addition + tail
+    assert others.items() <= snapshot(tmp_path).items()
+
+
+def test_a_config_that_pytest_cannot_read_stops_it_before_any_write(tmp_path):
+    write(tmp_path, {"pytest.ini": "[pytest]\nnonsense"})
+    before = snapshot(tmp_path)
+    status, _, errors = run_command(tmp_path, "init")
+    assert (status, snapshot(tmp_path)) == (2, before)
+    assert "pytest.ini:2" in errors

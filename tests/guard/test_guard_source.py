@@ -1,0 +1,93 @@
+import os
+
+import pytest
+from guard_projects import findings_in, needs_posix, rewritten, scan
+
+from pytest_ckptguard.guard.source import MAX_BYTES, MAX_TOKENS
+
+SOURCE = "# a\ndef läd(x):\n    assert x, 'é'\n    assert x  # ckptguard: allow known\n"
+NEWER = """\
+type Shape[T = int] = tuple[T, ...]
+lazy import json
+class Reader[
+    T,
+
+    *Ts,
+]:
+    def load[É](self, d, *rest: *Ts): assert d[*rest], f"{d["é"]}"
+try: pass
+except* OSError: assert t"{d}"
+try: pass
+except KeyError, OSError:
+    x = [*row for row in d], {**row for row in d}, f"{
+        d  # a comment
+    }" "é"; assert x
+assert d  # ckptguard: allow known
+y = f"{"a" if __debug__ else "b"}"
+"""
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        SOURCE.encode("utf-8-sig"),
+        SOURCE.replace("\n", "\r\n").encode(),
+        SOURCE.replace("\n", "\r").encode(),
+        SOURCE.replace("# a", "# -*- coding: latin-1 -*-").encode("latin-1"),
+        SOURCE.replace("# a", "# coding: utf-8-unix").encode(),
+        SOURCE.replace("    ", "\t").encode(),
+        SOURCE.replace("# a", "\f").replace("    assert x,", "\f    assert x,").encode(),
+        SOURCE.replace("# a", "# \u2028\x85\x0b").encode(),
+        SOURCE.replace("'é'", r"'\d'").rstrip().encode(),
+    ],
+    ids=["bom", "crlf", "cr", "latin-1", "emacs", "tabs", "form-feeds", "odd-breaks", "bad-escape"],
+)
+@pytest.mark.filterwarnings("error")
+def test_source_as_people_save_it(tmp_path, data):
+    assert [(found.line, found.rule, found.function) for found in findings_in(tmp_path, data)] == [(3, "assert", "läd")]
+
+
+def test_syntax_newer_than_this_python(tmp_path):
+    assert [(found.line, found.column, found.rule, found.function) for found in findings_in(tmp_path, NEWER)] == [
+        (8, 39, "assert", "Reader.load"),
+        (10, 18, "assert", None),
+        (15, 13, "assert", None),
+        (17, 1, "debug-only", None),
+    ]
+
+
+def test_newer_syntax_is_fixed_in_place():
+    source = 'def load[É](d): assert d, f"{d["é"]}"  # why\n'
+    assert rewritten(source).text == 'def load[É](d):\n    if not d:\n        raise ValueError(f"{d["é"]}")  # why\n'
+
+
+UNREADABLE = {
+    "syntax": (b"assert x\ndef (:\n", "cannot parse it"),
+    "not-utf-8": (b"assert x, '\xe9'\n", "not utf-8 text"),
+    "utf-16": ("assert x\n".encode("utf-16"), "NUL bytes"),
+    "coding": (b"# coding: nonsense\nassert x\n", "no text encoding"),
+    "bytes": (b"#" * (MAX_BYTES + 1), "larger than 2 MiB"),
+    "tokens": (b"assert x\n" + b"1," * MAX_TOKENS, "more than 200,000 tokens"),
+    "brackets": (b"assert " + b"(" * 5000 + b")" * 5000, "nested more deeply"),
+    "indents": (b"".join(b" " * n + b"if x:\n" for n in range(200)) + b" " * 200 + b"assert x", "nested more deeply"),
+    "operators": (b"assert " + b"-" * 50_000 + b"x", "nested more deeply"),
+    "overflows-libcst": (b"assert x\nlazy lazy\n" + b"x=" + b"a+" * 30_000 + b"a", "cannot parse it"),
+}
+
+
+@pytest.mark.parametrize("name", UNREADABLE)
+def test_a_file_that_cannot_be_checked_is_a_finding(tmp_path, name):
+    data, reason = UNREADABLE[name]
+    [finding] = findings_in(tmp_path, data)
+    assert finding.rule == "unreadable"
+    assert reason in finding.detail
+
+
+@needs_posix
+def test_a_pipe_and_a_dangling_link_are_findings(tmp_path):
+    os.mkfifo(tmp_path / "a.py")
+    (tmp_path / "b.py").symlink_to("gone.py")
+    assert [found.detail for found in scan(tmp_path, ["."]).findings] == [
+        "it is not a regular file",
+        "it is a link to nothing",
+    ]
