@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator
 from functools import cached_property
 
-from pytest_ckptguard.faults.config_ties import Setting, find_settings
+from pytest_ckptguard.faults.config_fields import VOCABULARY
+from pytest_ckptguard.faults.config_ties import GGUF_ARCHITECTURE, GGUF_TOKENS, Setting, find_settings
 from pytest_ckptguard.faults.tensor_names import is_buffer, place_of
 from pytest_ckptguard.faults.ties import find_ties
 from pytest_ckptguard.formats.base import Config
@@ -39,6 +40,16 @@ class Anatomy:
         names = [name for name in self.weights if name not in self.ties and is_fit(name)]
         names.sort(key=lambda name: self.places[name][:2])
         return names if exhaustive else list({self.places[name].role: name for name in names}.values())
+
+    def has_free_rows(self, name: str) -> bool:
+        """Whether this is the embedding of a GGUF file in which nothing else gives the size of the vocabulary."""
+        return (
+            name == "token_embd.weight"
+            and GGUF_ARCHITECTURE in self.config
+            and GGUF_TOKENS not in self.config
+            and "output.weight" not in self.tensors
+            and all(setting.field is not VOCABULARY for setting in self.settings)
+        )
 
     def _is_prediction_layer(self, name: str, depths: set[int]) -> bool:
         """Layers that predict further tokens follow the model's own, and only speculative decoding needs them."""

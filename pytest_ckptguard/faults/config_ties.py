@@ -13,6 +13,8 @@ from pytest_ckptguard.formats.base import Config
 from pytest_ckptguard.formats.tensor import Shape
 
 KeyPath = tuple[str, ...]
+GGUF_ARCHITECTURE = "general.architecture"
+GGUF_TOKENS = "tokenizer.ggml.tokens"
 _TEXT_PARTS = ("text", "llm", "language", "lm", "text_model", "model")
 _TENSORS_OF_PART = {"vision": "vis|image|img|vit", "audio": "audio|speech"}
 _LAYER_COUNTS = (fields.LAYERS, fields.ENCODER_LAYERS, fields.DECODER_LAYERS)
@@ -56,10 +58,11 @@ class _Part:
     """The config's root or an object in it, with the tensors that it describes."""
 
     def __init__(self, values: Config, path: KeyPath, shapes: Mapping[str, Shape], places: Mapping[str, Place]) -> None:
+        values = {key: value for key, value in values.items() if isinstance(key, str)}  # a pickle may have others
         self.values, self.path = values, path
         # A vision or audio part often carries a vocabulary size that it has no use for.
         self._is_tower = bool(path) and path[-1].removesuffix("_config") in _TENSORS_OF_PART
-        prefix = f"{values.get('general.architecture')}."
+        prefix = f"{values.get(GGUF_ARCHITECTURE)}."
         self.keys = {key.removeprefix(prefix): key for key in values}
         stems = {key: key.removesuffix("_config") for key, value in values.items() if isinstance(value, dict)}
         texts = [key for key, stem in stems.items() if stem in _TEXT_PARTS]
@@ -135,6 +138,7 @@ class _Part:
             fields.KV_HEADS: heads,
             fields.HEAD_SIZE: hidden and heads and hidden // heads,
             fields.FEED_FORWARD: hidden and 4 * hidden,
+            fields.VOCABULARY: len(self.values.get(GGUF_TOKENS, ())),
         }
         is_derivable = size == usual.get(field) or (field is not fields.HIDDEN and size == hidden)
         return Setting(field, values, self._confirms(field, size), is_derivable)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from pytest_ckptguard.faults.case import Case, Fault
-from pytest_ckptguard.faults.config_ties import layers_by_stack
+from pytest_ckptguard.faults.config_ties import GGUF_ARCHITECTURE, layers_by_stack
 from pytest_ckptguard.faults.private_copy import PrivateCopy
 from pytest_ckptguard.faults.tensor_case import removing, tensor_case
 from pytest_ckptguard.faults.tensor_names import spoken_names
@@ -16,7 +16,7 @@ FAULTS = (TENSOR, LAYER)
 
 def cases(copy: PrivateCopy, exhaustive: bool) -> Iterator[Case]:
     optional = set(copy.anatomy.ties.values())
-    if "general.architecture" in copy.anatomy.config:
+    if GGUF_ARCHITECTURE in copy.anatomy.config:
         optional.add("output.weight")  # leaving it out is how a GGUF file says that the head is tied
     for name in copy.anatomy.targets(exhaustive, lambda name: name not in optional):
         yield tensor_case(copy, GROUP, TENSOR.name, name, "is missing", removing(copy, name))

@@ -53,12 +53,15 @@ def cases(copy: PrivateCopy, exhaustive: bool) -> Iterator[Case]:
     for name in copy.anatomy.targets(exhaustive):
         valid = stored.tensors[name]
         block = valid.packing.elements if valid.packing else 1
+        has_free_rows = copy.anatomy.has_free_rows(name)
         seen = {valid.shape}
         for fault in FAULTS:
             shape = fault.how(valid.shape, block)
             if shape in seen or (shape[-1] if shape else 1) % block:
                 continue
             seen.add(shape)
+            if has_free_rows and shape[1:] == valid.shape[1:] and all(shape):
+                continue
             tensor = valid.resized(shape)
             if stored.can_store(name, tensor):
                 detail = f"has the shape {shape}, not {valid.shape}"

@@ -16,16 +16,22 @@ _FLAGS = ("tie_word_embeddings", "tie_embeddings", "tie_weights", "weight_tying"
 def find_ties(tensors: Mapping[str, Tensor], config: Config) -> dict[str, str]:
     """Each tensor that repeats another, with the name of that other. ``tensors`` are those outside the layers."""
     is_tied = _flag(config)
-    embeddings = [name for name in tensors if EMBEDDING.search(name)]
-    heads = [name for name in tensors if HEAD.search(name)]
-    # The half that loaders read comes first: an embedding before a head, "shared" before "encoder.embed_tokens".
-    ordered = sorted(embeddings, key=lambda name: (len(name), name)) + sorted(heads)
+    embeddings = sorted(filter(EMBEDDING.search, tensors), key=lambda name: (len(name), name))
+    heads = sorted(filter(HEAD.search, tensors))
+    # Under other names, only equal matrices are a tie, and not those that are all zeros or ones.
+    others = [
+        name
+        for name in sorted(tensors.keys() - {*embeddings, *heads})
+        if len(tensors[name].shape) == 2 and _varies(tensors[name])
+    ]
     ties: dict[str, str] = {}
-    for first, second in combinations(ordered, 2):
+    # The half that loaders read comes first: an embedding before a head, "shared" before "encoder.embed_tokens".
+    for first, second in combinations([*embeddings, *others, *heads], 2):
         if second in ties or first in ties or tensors[first].shape != tensors[second].shape:
             continue
-        is_declared = is_tied is not None and second in heads
-        if (is_tied and first in embeddings) if is_declared else _same_bytes(tensors[first], tensors[second]):
+        if second in heads and is_tied is False:
+            continue
+        if (is_tied and first in embeddings and second in heads) or _same_bytes(tensors[first], tensors[second]):
             ties[second] = first
     for name, tensor in tensors.items():
         # A masked language model keeps its head's bias as "predictions.bias" and "predictions.decoder.bias".
@@ -43,8 +49,16 @@ def _flag(config: Config) -> bool | None:
 
 
 def _same_bytes(first: Tensor, second: Tensor) -> bool:
-    starts = {read_all(first_bytes(tensor.content(), 256)) for tensor in (first, second)}
-    return len(starts) == 1 and _digest(first) == _digest(second)
+    return _start(first) == _start(second) and _digest(first) == _digest(second)
+
+
+def _varies(tensor: Tensor) -> bool:
+    width = tensor.dtype.itemsize
+    return any(chunk[width:] != chunk[:-width] for chunk in chunks(tensor.content()))
+
+
+def _start(tensor: Tensor) -> bytes:
+    return read_all(first_bytes(tensor.content(), 256))
 
 
 def _digest(tensor: Tensor) -> bytes:

@@ -10,9 +10,10 @@ from strict_transformers import load_strictly
 from pytest_ckptguard import Checkpoint
 from pytest_ckptguard.errors import CannotBuild
 
-pytestmark = pytest.mark.skipif(
-    not (find_spec("torch") and find_spec("transformers")), reason="needs torch and transformers"
-)
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:Initializing zero-element"),
+    pytest.mark.skipif(not (find_spec("torch") and find_spec("transformers")), reason="needs torch and transformers"),
+]
 ARCHITECTURES = (
     *("llama", "gpt2", "gpt_neox", "phi3", "mpt", "smollm3"),
     *("granitemoe", "mamba", "modernbert", "distilbert"),

@@ -84,7 +84,7 @@ def test_each_wrong_shape_comes_once_in_a_sound_container(tmp_path, shape, expec
         ({"tie_word_embeddings": True}, -TABLE, True),
         ({"text_config": {"tie_word_embeddings": True}}, -TABLE, True),
         ({}, TABLE, True),
-        ({}, np.where(TABLE == TABLE.max(), 0, TABLE), False),
+        ({}, np.where(TABLE.max() == TABLE, 0, TABLE), False),
         ({"tie_word_embeddings": False}, TABLE, False),
     ],
 )
@@ -93,6 +93,11 @@ def test_neither_half_of_a_tied_pair_is_removed_and_the_repeat_is_left_alone(tmp
     everything = set(copy.layout.format.tensors)
     assert targets(copy, "tensor-missing") == ({"norm.weight"} if is_tied else everything)
     assert targets(copy, "tensor-shape") == everything - ({"lm_head.weight"} if is_tied else set())
+
+
+def test_equal_matrices_are_tied_under_any_name_unless_they_are_constant(tmp_path):
+    tensors = {"tok": TABLE, "logits": TABLE, "a": np.ones((2, 3)), "b": np.ones((2, 3))}
+    assert targets(synthetic(tmp_path, None, tensors), "tensor-missing") == {"a", "b"}
 
 
 def test_shared_embeddings_and_a_bias_stored_twice_are_tied(tmp_path):
