@@ -9,12 +9,12 @@ class Weights:
     def __init__(self, tensors):
         self._left = dict(tensors)
 
-    def take(self, name, *shape):
+    def take(self, name, *shape, sized_by="the config"):
         if name not in self._left:
             raise CheckpointError(f"{name} is missing")
         array = self._left.pop(name)
         if array.shape != shape:
-            raise CheckpointError(f"{name} has the shape {array.shape}, and the config needs {shape}")
+            raise CheckpointError(f"{name} has the shape {array.shape}, but {shape} follows from {sized_by}")
         if not np.isfinite(array).all():
             raise CheckpointError(f"{name} holds NaN or infinity")
         return array.astype(np.float32)
