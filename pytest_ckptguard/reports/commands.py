@@ -27,7 +27,7 @@ def next_steps(run: Run) -> list[Step]:
     gaps = new_gaps(run.cases)
     if any(finding.rule == "assert" for finding in findings):
         steps.append(Step("Turn the boundary's asserts into raises", _on_folder("ckptguard fix", run.test_prefix)))
-    elif not run.coverage_ran and not run.guard and any(case.verdict == "assert" for case in gaps):
+    elif run.guard_ran and not (run.guard or run.coverage_ran) and any(case.verdict == "assert" for case in gaps):
         steps.append(Step("Find the asserts that lie outside the boundary", again(run, "--ckptguard-coverage")))
     if gaps and (example := top_causes(gaps).rows[0].example):
         steps.append(Step("Rerun one case of the largest cause", rerun(example, run)))

@@ -6,6 +6,7 @@ from pytest_ckptguard.results import NORMAL, OPTIMIZED, CaseResult
 
 MODE_NAMES = {NORMAL: "python", OPTIMIZED: "python -O"}
 ELLIPSIS = "..."
+DEFAULT_FAMILY = "default"  # of a project that has no families, where the name would only puzzle
 MAX_NAMES = 3  # a longer list is given as a count
 
 
@@ -31,8 +32,11 @@ def some_of(names: Iterable[str], noun: str, plural: str = "") -> str:
 
 
 def families(names: Iterable[str]) -> str:
-    return some_of(names, "family", "families")
+    """Empty for the default family alone."""
+    distinct = set(names)
+    return "" if distinct == {DEFAULT_FAMILY} else some_of(distinct, "family", "families")
 
 
 def example_in_words(case: CaseResult) -> str:
-    return f"e.g. {case.family}: {case.description}"
+    family = "" if case.family == DEFAULT_FAMILY else f"{case.family}: "
+    return f"e.g. {family}{case.description}"

@@ -45,5 +45,6 @@ def _verdict(case: CaseResult) -> str:
 
 def _row(place: str, what: str, members: Sequence[CaseResult]) -> Row:
     example = example_of(members)
-    text = f"{what} in {families(case.family for case in members)}"
+    where = families(case.family for case in members)
+    text = f"{what} in {where}" if where else what
     return Row(place, text, example_in_words(example), members, example, example.known)

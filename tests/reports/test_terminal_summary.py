@@ -100,6 +100,10 @@ def test_a_narrow_terminal_still_tells_gaps_from_passes():
     assert "rejected 1 1\naccepted 2 3 gaps\n" in summary(day_one_run(), 80)
 
 
+def test_a_project_with_no_families_is_not_told_of_one():
+    assert "1 embed.weight: accepted\ne.g. embed.weight has 38" in summary(run_of(both("accepted", family="default")))
+
+
 def test_known_gaps_are_counted_and_not_listed():
     text = summary(day_one_run(known=True))
     assert "none new, 3 cases known" in text
@@ -182,6 +186,7 @@ def test_the_next_commands_work_from_where_pytest_started():
 
 def test_an_assert_that_the_guard_missed_suggests_coverage():
     assert commands(day_one_run()._replace(guard=[]))[0][-1] == "--ckptguard-coverage"
+    assert "--ckptguard-coverage" not in summary(day_one_run()._replace(guard=[], guard_ran=False))
 
 
 def test_a_case_with_an_unprintable_name_is_rerun_by_wildcard():
