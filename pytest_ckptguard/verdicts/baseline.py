@@ -67,7 +67,7 @@ class Baseline:
     ) -> tuple[list[Finding], list[str]]:
         """Mark the known findings, and describe the entries of scanned files that are found no more."""
         left = self.findings.copy()
-        marked = []
+        marked: list[Finding] = []
         for finding in findings:
             entry = KnownFinding.of(finding)
             marked.append(finding._replace(known=left[entry] > 0))
@@ -76,12 +76,13 @@ class Baseline:
             f"{known.path}: the baseline lists `{known.entry}` in {known.function}, which is gone; "
             "take it out with `pytest --ckptguard-update-baseline`"
             for known in sorted(left.elements())
-            if was_scanned(known.path)
+            if was_scanned(known.path) and not _is_hidden(known, marked)
         ]
         return marked, fixed
 
     def replace_findings(self, findings: Sequence[Finding]) -> None:
-        self.findings = Counter(map(KnownFinding.of, findings))
+        hidden = (known for known in self.findings.elements() if _is_hidden(known, findings))
+        self.findings = Counter([*map(KnownFinding.of, findings), *hidden])
 
     def write(self, path: Path) -> None:
         guard: dict[str, Any] = {}
@@ -92,9 +93,7 @@ class Baseline:
             for case, verdict in gaps.items():
                 family = cases.setdefault(scope.function, {}).setdefault(scope.family, {})
                 family.setdefault(case, {})[scope.mode] = verdict
-        text = (
-            f'{{\n "version": {VERSION},\n "guard": {_lines(guard, 3)},\n "cases": {_lines(cases, 3)}\n}}\n'
-        )
+        text = f'{{\n "version": {VERSION},\n "guard": {_lines(guard, 3)},\n "cases": {_lines(cases, 3)}\n}}\n'
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(path, text.encode("utf-8", "backslashreplace"))
@@ -120,6 +119,12 @@ class Baseline:
                             raise ValueError(f"{case!r} has an unknown mode or verdict in {entry!r}")
                         scope = Scope(function, family, case.partition("/")[0], mode)
                         self.gaps.setdefault(scope, {})[case] = verdict
+
+
+def _is_hidden(known: KnownFinding, findings: Iterable[Finding]) -> bool:
+    """Its file cannot be read today, so it may well be there still."""
+    is_unreadable = any(finding.rule == "unreadable" and finding.path == known.path for finding in findings)
+    return is_unreadable and not known.entry.startswith("unreadable:")
 
 
 def _object(value: Any, name: str) -> dict[str, Any]:

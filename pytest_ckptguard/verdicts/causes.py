@@ -84,4 +84,5 @@ def rerun_command(case: CaseResult, command: str, test_prefix: str) -> str:
 
 
 def quote(argument: str) -> str:
-    return f'"{argument}"' if os.name == "nt" else shlex.quote(argument)
+    quoted = shlex.quote(argument)
+    return f'"{argument}"' if os.name == "nt" and quoted != argument else quoted

@@ -1,0 +1,100 @@
+"""Settings and baseline entries that nothing uses any more. Only a whole run can tell."""
+
+from collections.abc import Iterator, Sequence
+
+from pytest_ckptguard.errors import CkptguardError
+from pytest_ckptguard.plugin.ledger import Entry
+from pytest_ckptguard.plugin.state import State
+from pytest_ckptguard.plugin.survey import Survey
+from pytest_ckptguard.settings.parse import closest
+from pytest_ckptguard.verdicts.baseline import Scope
+
+
+class Audit:
+    def __init__(self, state: State, survey: Survey, entries: Sequence[Entry], is_complete: bool) -> None:
+        self._state = state
+        self._survey = survey
+        self._entries = entries
+        self._is_complete = is_complete
+        option = state.config.option
+        is_selection = any(getattr(option, name, None) for name in ("keyword", "markexpr", "deselect", "lf"))
+        expected = {scope for scope in survey.scopes if scope[3] in state.modes}
+        self._ran_all = (
+            is_complete
+            and state.covers_folders
+            and not state.case_patterns
+            and (bool(expected) or not is_selection)
+            and expected <= {entry.scope for entry in entries}
+        )
+
+    def problems(self) -> Iterator[str]:
+        state = self._state
+        has_case = any(entry.findings and entry.findings.cases for entry in self._entries)
+        if state.case_patterns and self._is_complete and not has_case and not self._has_failures():
+            yield f"--ckptguard-case={' and '.join(state.case_patterns)} matches no case of the selected tests"
+        yield from self._unknown_families()
+        yield from self._idle_ignores()
+        if not state.updates_baseline:
+            for function, family in sorted({scope[:2] for scope in self.stale_scopes()}):
+                yield (
+                    f"the baseline lists gaps of {family} in {function}, which does not test them any more; "
+                    "take them out with --ckptguard-update-baseline"
+                )
+
+    def stale_scopes(self) -> list[Scope]:
+        """The baseline's entries for a test, family or group that is gone."""
+        if not self._ran_all:
+            return []
+        files, scopes = set(self._survey.files), set(self._survey.scopes)
+        return [
+            scope
+            for scope, gaps in self._state.baseline.gaps.items()
+            if gaps and scope.mode in self._state.modes and scope not in scopes
+            if (file := scope.function.partition("::")[0]) in files or not (self._state.settings.root / file).exists()
+        ]
+
+    def _has_failures(self) -> bool:
+        return any(entry.result.outcome == "failed" for entry in self._entries)
+
+    def _unknown_families(self) -> Iterator[str]:
+        state = self._state
+        if not state.settings.per_family or not self._survey.scopes:
+            return
+        try:
+            families = state.families
+        except CkptguardError:  # collection has failed with it
+            return
+        tested = sorted({scope[1] for scope in self._survey.scopes})
+        unknown = [name for name in state.settings.per_family if name not in (families or tested)]
+        if unknown and (families or self._is_full()):
+            for name in unknown:
+                hint = closest(name, families or tested)
+                yield f"{self._file_name()}: per-family.{name} is for a family that does not exist{hint}"
+
+    def _idle_ignores(self) -> Iterator[str]:
+        settings = self._state.settings
+        tested = {scope[1] for scope in self._survey.scopes if not settings.family(scope[1]).skip}
+        tables = [("ignore", settings.ignore, tested)]
+        tables += [
+            (f"per-family.{name}.ignore", own.ignore, {name} & tested) for name, own in settings.per_family.items()
+        ]
+        idle = []
+        for key, patterns, families in tables:
+            found = [entry.findings for entry in self._entries if entry.scope.family in families]
+            if found and all(findings is not None for findings in found):
+                matched = {pattern for findings in found if findings for pattern in findings.ignored}
+                idle += [(key, pattern) for pattern in patterns if pattern not in matched]
+        if idle and self._is_full():
+            for key, pattern in idle:
+                yield f"{self._file_name()}: {pattern!r} in `{key}` matches no case; correct it or take it out"
+
+    def _is_full(self) -> bool:
+        reported = {entry.scope[:3] for entry in self._entries}
+        return (
+            self._ran_all
+            and all(scope[:3] in reported for scope in self._survey.scopes)
+            and not self._survey.misses_checkpoint_tests(self._state)
+        )
+
+    def _file_name(self) -> str:
+        return self._state.settings.file.name if self._state.settings.file else "settings"

@@ -1,0 +1,77 @@
+"""The hooks of checkpoint items, in whichever process runs them."""
+
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from pytest_ckptguard.errors import CkptguardError
+from pytest_ckptguard.plugin import CHECKPOINT_MARKERS
+from pytest_ckptguard.plugin.assignment import assignment_of
+from pytest_ckptguard.plugin.state import State
+
+if TYPE_CHECKING:
+    from pytest_ckptguard.plugin.examiner import Examiner
+
+FINDINGS = pytest.StashKey[str]()
+FINDINGS_ATTRIBUTE = "ckptguard_findings"  # of a call report, which is all that reaches xdist's controller
+
+
+class CheckpointCalls:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._examiner: Examiner | None = None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        mark = next((mark for mark in item.iter_markers() if mark.name in CHECKPOINT_MARKERS), None)
+        if mark and not assignment_of(item):
+            pytest.fail(
+                f"{mark.name} has no effect here, so no checkpoint was tested. Put it on a plain pytest function, "
+                "class or module: not on a unittest class or a parameter, nor added after collection",
+                pytrace=False,
+            )
+
+    # A wrapper, so that no plugin for async tests can call the body first, with the parameter in place of a path.
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> Generator[None, object, object]:
+        if assignment_of(pyfuncitem) is None:
+            return (yield)
+        body = pyfuncitem.obj
+        pyfuncitem.obj = lambda **arguments: self._examine(pyfuncitem, body, arguments)
+        try:
+            return (yield)
+        finally:
+            pyfuncitem.obj = body
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if report.when == "call" and FINDINGS in item.stash:
+            setattr(report, FINDINGS_ATTRIBUTE, item.stash[FINDINGS])
+            del item.stash[FINDINGS]
+        return report
+
+    @pytest.hookimpl(tryfirst=True, optionalhook=True)
+    def pytest_timeout_set_timer(self, item: pytest.Item) -> bool | None:
+        """Each case has its own limit. One for the whole item would strike a case at random."""
+        return True if assignment_of(item) else None
+
+    def pytest_unconfigure(self) -> None:
+        if self._examiner:
+            self._examiner.close()
+
+    def _examine(self, item: pytest.Function, body: Any, arguments: dict[str, Any]) -> None:
+        __tracebackhide__ = True
+        from pytest_ckptguard.plugin.examiner import Examiner
+        from pytest_ckptguard.plugin.item_outcome import conclude
+
+        self._examiner = self._examiner or Examiner(self._state)
+        try:
+            examination = self._examiner.examine(item, body, arguments)
+        except CkptguardError as error:
+            problem = str(error)
+        else:
+            item.stash[FINDINGS] = examination.findings.to_text()
+            return conclude(examination, self._state)
+        pytest.fail(problem, pytrace=False)

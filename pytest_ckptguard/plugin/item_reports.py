@@ -1,0 +1,60 @@
+"""Label the reports of checkpoint items, and add a failed subtest for each cause."""
+
+import json
+from collections.abc import Generator
+
+import pytest
+
+from pytest_ckptguard import pytest_internals
+from pytest_ckptguard.plugin.assignment import assignment_of, function_of
+from pytest_ckptguard.plugin.checkpoint_calls import FINDINGS_ATTRIBUTE
+from pytest_ckptguard.plugin.rerun import run_for_commands
+from pytest_ckptguard.plugin.state import State
+from pytest_ckptguard.plugin.twins import mode_of
+
+SCOPE_ATTRIBUTE = "ckptguard_scope"
+
+
+def scope_of(item: pytest.Item, state: State) -> tuple[str, str, str, str] | None:
+    assignment = assignment_of(item)
+    if assignment is None:
+        return None
+    return function_of(item, assignment, state.settings), assignment.family, assignment.group, mode_of(item)
+
+
+class ItemReports:
+    """In the process that holds the items, which under xdist is not the one that sums up."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._item: pytest.Item | None = None
+        self._scope = ""
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        scope = scope_of(item, self._state)
+        self._item, self._scope = (item, json.dumps(scope)) if scope else (None, "")
+        return (yield)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if self._item is None or hasattr(report, "context"):  # which only a subtest has
+            return
+        setattr(report, SCOPE_ATTRIBUTE, self._scope)
+        if report.failed and hasattr(report, FINDINGS_ATTRIBUTE):
+            self._log_causes(self._item, report)
+
+    def _log_causes(self, item: pytest.Item, report: pytest.TestReport) -> None:
+        from pytest_ckptguard.reports.failures import describe_cause
+        from pytest_ckptguard.reports.text import printable
+        from pytest_ckptguard.verdicts.causes import group_by_cause
+        from pytest_ckptguard.verdicts.item_findings import ItemFindings
+
+        cases = ItemFindings.from_text(getattr(report, FINDINGS_ATTRIBUTE)).cases
+        run = run_for_commands(item.config)
+        for cause in group_by_cause(case._replace(test=item.nodeid) for case in cases if case.gap and not case.known):
+            title, text = printable(cause.title), describe_cause(cause, run)
+            if subtest := pytest_internals.failed_subtest(report, title, text, item.config):
+                item.ihook.pytest_runtest_logreport(report=subtest)
+            else:
+                report.sections.append((title, text))

@@ -1,0 +1,157 @@
+"""All use of pytest's private API. When a new pytest breaks the plugin, the fix belongs here."""
+
+import copy
+import os
+import re
+from collections.abc import Callable, Collection, Iterable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pytest
+from _pytest.assertion import rewrite
+from _pytest.mark.structures import NodeKeywords
+
+AnyItem = TypeVar("AnyItem", bound=pytest.Item)
+
+
+def append_to_name(item: pytest.Item, suffix: str) -> None:
+    nodeid = item.nodeid + suffix
+    item.name += suffix
+    if hasattr(item, "_id"):  # structured node ids came with pytest 9.2
+        item._id = item._id.parse(nodeid)
+    else:
+        setattr(item, "_nodeid", nodeid)  # noqa: B010
+    vars(item).pop("location", None)
+    item.keywords[item.name] = True
+
+
+def duplicate(item: AnyItem) -> AnyItem:
+    """An item of the same class, whichever plugin made it, that shares nothing mutable with ``item``."""
+    other = copy.copy(item)
+    other.own_markers = list(item.own_markers)
+    other.extra_keyword_matches = set(item.extra_keyword_matches)
+    other.user_properties = list(item.user_properties)
+    other._report_sections = []
+    other.stash = other._store = pytest.Stash()
+    other.stash._storage.update(item.stash._storage)
+    other.keywords = NodeKeywords(other)
+    if isinstance(item.keywords, NodeKeywords):
+        other.keywords.update(item.keywords._markers)
+    if isinstance(other, pytest.Function):
+        other._initrequest()
+    return other
+
+
+def tear_down_for(session: pytest.Session, item: pytest.Item | None) -> None:
+    """Finish the fixtures that ``item`` does not share; all of them for None."""
+    session._setupstate.teardown_exact(item)
+
+
+def argument_names(item: pytest.Function) -> Sequence[str]:
+    """What the test function itself asks for."""
+    return item._fixtureinfo.argnames
+
+
+def fixture_value(item: pytest.Function, name: str) -> Any:
+    return item._request.getfixturevalue(name)
+
+
+def first_fixtures(item: pytest.Function) -> Sequence[str]:
+    """Its arguments, and the fixtures that autouse and ``usefixtures`` give it."""
+    return item._fixtureinfo.initialnames
+
+
+def fixtures_in_use(item: pytest.Item, name: str) -> list[object]:
+    """The functions behind the item's fixture ``name``."""
+    if name not in getattr(item, "fixturenames", ()):
+        return []
+    definitions = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {}).get(name, ())
+    return [definition.func for definition in _in_effect(definitions)]
+
+
+def fixtures_named(item: pytest.Item, name: str) -> list[pytest.FixtureDef[Any]]:
+    """What ``item`` would get if it asked for ``name``."""
+    return _in_effect(item.session._fixturemanager.getfixturedefs(name, item) or ())
+
+
+def _in_effect(definitions: Sequence[pytest.FixtureDef[Any]]) -> list[pytest.FixtureDef[Any]]:
+    """The closest, and those that it overrides and asks for."""
+    found = []
+    for definition in reversed(definitions):
+        found.append(definition)
+        if definition.argname not in definition.argnames:
+            break
+    return found
+
+
+def failed_subtest(report: pytest.TestReport, title: str, text: str, config: pytest.Config) -> pytest.TestReport | None:
+    """A subtest of ``report``'s test; None where no plugin for subtests is loaded."""
+    data = {
+        "_report_type": "SubTestReport",
+        "_subtest.context": {"msg": title, "kwargs": {}},
+        "nodeid": report.nodeid,
+        "location": report.location,
+        "keywords": report.keywords,
+        "outcome": "failed",
+        "longrepr": text,
+        "when": "call",
+        "start": report.stop,
+        "stop": report.stop,
+    }
+    subtest: pytest.TestReport | None = config.hook.pytest_report_from_serializable(config=config, data=data)
+    return subtest
+
+
+def mute_hooks(config: pytest.Config, names: Iterable[str], but: Collection[object]) -> None:
+    for name in names:
+        caller = getattr(config.hook, name)
+        for plugin in {id(found.plugin): found.plugin for found in caller.get_hookimpls()}.values():
+            if not any(plugin is kept for kept in but):
+                caller._remove_plugin(plugin)
+
+
+def capture_into(config: pytest.Config, stdout: Path, stderr: Path) -> None:
+    """Give pytest's capture files a name, so that what a process printed outlives it."""
+    for stream, path in zip(_capture_files(config), (stdout, stderr), strict=False):
+        with open(path, "w+b") as file:
+            os.dup2(file.fileno(), stream.fileno(), inheritable=False)
+
+
+def capture_is_broken(config: pytest.Config) -> bool:
+    return any(stream.closed for stream in _capture_files(config))
+
+
+def _capture_files(config: pytest.Config) -> list[Any]:
+    capture = getattr(config.pluginmanager.get_plugin("capturemanager"), "_global_capturing", None)
+    return [capture.out.tmpfile, capture.err.tmpfile] if capture and config.getoption("capture") == "fd" else []
+
+
+def limit_rewriting(may_rewrite: Callable[[str, str], bool]) -> None:
+    """For a ``python -O`` worker, before pytest starts. ``may_rewrite`` gets a module's name and file."""
+    hook: Any = rewrite.AssertionRewritingHook
+    would_rewrite = hook._should_rewrite
+    hook._should_rewrite = lambda self, name, file, state: (
+        would_rewrite(self, name, file, state) and may_rewrite(name, file)
+    )
+    # -O and -OO would share a cache of rewritten modules, and one of them has no docstrings.
+    rewrite.PYC_TAIL = f".{rewrite.PYTEST_TAG}-ckptguard.pyc"
+    # Under -W error, pytest's warning about -O would end the worker.
+    setattr(pytest.Config, "_warn_about_missing_assertion", lambda self, mode: None)  # noqa: B010
+
+
+def ignore_early_imports() -> None:
+    """A worker imports this package, and coverage, before pytest can rewrite them."""
+    setattr(rewrite.AssertionRewritingHook, "_warn_already_imported", lambda self, name: None)  # noqa: B010
+
+
+def revive_excinfo_match() -> None:
+    """``excinfo.match`` is a bare assert inside pytest, so under -O it matches anything."""
+
+    def match(self: pytest.ExceptionInfo[BaseException], regexp: str | re.Pattern[str]) -> bool:
+        __tracebackhide__ = True
+        text = "\n".join([str(self.value), *getattr(self.value, "__notes__", ())])
+        if not re.search(regexp, text):
+            raise AssertionError(f"Regex pattern did not match.\n Regex: {regexp!r}\n Input: {text!r}")
+        return True
+
+    setattr(pytest.ExceptionInfo, "match", match)  # noqa: B010

@@ -1,0 +1,19 @@
+"""Patterns over case ids, in which only ``*`` and ``?`` are special."""
+
+import re
+from functools import cache
+
+
+def matches(pattern: str, case_id: str) -> bool:
+    return _compiled(pattern).fullmatch(case_id) is not None
+
+
+def may_match_in(pattern: str, group: str) -> bool:
+    """Whether any case of this group could match."""
+    literal = re.split(r"[*?]", pattern, maxsplit=1)[0]
+    return literal.startswith(f"{group}/") or (literal != pattern and f"{group}/".startswith(literal))
+
+
+@cache
+def _compiled(pattern: str) -> re.Pattern[str]:
+    return re.compile("".join({"*": ".*", "?": "."}.get(char) or re.escape(char) for char in pattern), re.DOTALL)

@@ -1,0 +1,51 @@
+"""The worker process: it takes its pipes, prepares the interpreter, and starts a pytest session."""
+
+import os
+import pickle
+import sys
+from typing import Any
+
+import pytest
+
+from pytest_ckptguard import pytest_internals
+from pytest_ckptguard.results import OPTIMIZED
+from pytest_ckptguard.worker import line_coverage, live_asserts, messages
+from pytest_ckptguard.worker.child_session import ChildSession
+
+
+class Channel:
+    """The pipes, moved off the standard streams so that no test can read, write or close them."""
+
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+        self._incoming = os.fdopen(os.dup(0), "rb")
+        self._outgoing = os.fdopen(os.dup(1), "wb")
+        with open(os.devnull, "rb") as nothing:
+            os.dup2(nothing.fileno(), 0)
+        os.dup2(2, 1)
+
+    def send(self, message: object) -> None:
+        if os.getpid() != self._pid:  # a test forked, and its child ran on into pytest
+            os._exit(0)
+        messages.send(self._outgoing, message)
+
+    def receive(self) -> Any:
+        data = messages.receive(self._incoming)
+        return messages.Stop() if data is None else pickle.loads(data)
+
+
+def main() -> None:
+    channel = Channel()
+    start = channel.receive()
+    if not isinstance(start, messages.Start):
+        return
+    if sys.flags.optimize != (start.mode == OPTIMIZED):
+        sys.exit(f"{sys.executable} started with optimization level {sys.flags.optimize} in the {start.mode} mode")
+    pytest_internals.ignore_early_imports()
+    measurement = None
+    if start.coverage_settings:
+        measurement = line_coverage.start(start.coverage_settings, start.scratch / messages.COVERAGE)
+    if start.own_checks:
+        live_asserts.install(start.own_checks)
+    session = ChildSession(start, channel.send, channel.receive, measurement)
+    sys.exit(pytest.main(list(start.arguments), plugins=[*start.plugins, session]))

@@ -1,0 +1,76 @@
+"""The worker gets the parent's arguments, for the options of plugins and conftest. These must not apply twice."""
+
+from argparse import Namespace
+from pathlib import Path
+
+import pytest
+
+_SELECTION = {
+    "keyword": "",
+    "markexpr": "",
+    "deselect": None,
+    "lf": False,
+    "failedfirst": False,
+    "newfirst": False,
+    "stepwise": False,
+    "stepwise_skip": False,
+    "stepwise_reset": False,
+    "maxfail": 0,
+    "pyargs": False,
+    "doctestmodules": False,
+    "testmon": False,
+    "splits": None,
+}
+_PROCESSES = {"numprocesses": 0, "dist": "no", "distload": False, "tx": [], "looponfail": False, "forked": False}
+_TERMINAL = {"usepdb": False, "trace": False, "pastebin": None}
+# pytest's own, then those of well-known plugins.
+_FILES = {
+    "cacheclear": False,
+    "debug": None,
+    "xmlpath": None,
+    "htmlpath": None,
+    "report_log": None,
+    "json_report": False,
+    "allure_report_dir": None,
+    "benchmark_json": None,
+    "md_report": False,
+    "csv_path": None,
+    "ctrf": None,
+    "store_durations": False,
+}
+# The parent calls these with the worker's reports.
+REPORTING_HOOKS = (
+    "pytest_collectreport",
+    "pytest_deselected",
+    "pytest_report_collectionfinish",
+    "pytest_runtest_logstart",
+    "pytest_runtest_logreport",
+    "pytest_runtest_logfinish",
+    "pytest_warning_recorded",
+    "pytest_terminal_summary",
+)
+
+
+def arguments_for(config: pytest.Config, scratch: Path) -> list[str]:
+    given = [str(argument) for argument in config.invocation_params.args]
+    added = [f"--rootdir={config.rootpath}"]
+    if config.pluginmanager.has_plugin("cacheprovider"):
+        added += ["-o", f"cache_dir={scratch / 'cache'}"]
+    end = given.index("--") if "--" in given else len(given)
+    return [*given[:end], *added, *given[end:]]
+
+
+def adjust_early(options: Namespace) -> None:
+    """Before any conftest is loaded, when pytest-cov and the capture start."""
+    options.cov_source = []  # the worker measures with the parent's settings instead
+    if getattr(options, "capture", None) == "sys":  # a crash would take the output with it
+        options.capture = "fd"
+
+
+def adjust(options: Namespace, scratch: Path) -> None:
+    adjust_early(options)
+    for name, value in {**_SELECTION, **_PROCESSES, **_TERMINAL, **_FILES}.items():
+        if hasattr(options, name):
+            setattr(options, name, value)
+    options.basetemp = str(scratch / "tmp")
+    options.log_file = str(scratch / "log")

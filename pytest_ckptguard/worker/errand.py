@@ -1,0 +1,193 @@
+"""Have a worker run one item, and log its reports as if it had run here."""
+
+import contextlib
+import pickle
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import pytest
+
+from pytest_ckptguard.worker import messages
+from pytest_ckptguard.worker.addresses import Address, parameters_of
+from pytest_ckptguard.worker.plain_reports import Phase, bare_report, plain_data
+from pytest_ckptguard.worker.post_mortem import Death
+from pytest_ckptguard.worker.process import Died, WorkerProcess
+from pytest_ckptguard.worker.remote import POLL, Remote, Unavailable
+
+_GRACE = 2  # seconds in which pytest-timeout can end the test itself, with its own report
+_OVER_MEMORY = "passed `memory-limit` and was killed"
+_PHASE_WORDS = {"setup": "while it set up", "call": "during", "teardown": "while it tore down"}
+
+# Given the load that was under way, how the worker ended and whether it hung: the load's outcome, if the item goes on.
+FatalLoad = Callable[[str, Death, bool], object | None]
+
+
+def log_report(item: pytest.Item, data: dict[str, Any]) -> pytest.TestReport:
+    """The worker's item may have another id, so the report takes this one's."""
+    data.update(
+        nodeid=item.nodeid, location=item.location, keywords=data["keywords"] or dict.fromkeys(item.keywords, 1)
+    )
+    report: pytest.TestReport = item.config.hook.pytest_report_from_serializable(config=item.config, data=data)
+    item.ihook.pytest_runtest_logreport(report=report)
+    return report
+
+
+def log_bare_report(item: pytest.Item, when: Phase, failure: str | None = None, duration: float = 0) -> None:
+    log_report(item, plain_data(bare_report(when, failure), item.config) | {"duration": duration})
+
+
+class Errand:
+    def __init__(
+        self,
+        item: pytest.Item,
+        remote: Remote,
+        seconds: float | None,
+        on_fatal_load: FatalLoad,
+        show_progress: Callable[[str], None],
+    ) -> None:
+        """``seconds`` is the time for each phase, unless the worker announces another."""
+        self._item = item
+        self._remote = remote
+        self._seconds = seconds
+        self._on_fatal_load = on_fatal_load
+        self._show_progress = show_progress
+        self._advice = "; raise `timeout` in the ckptguard settings, or use pytest-timeout, if it needs longer"
+        self._loads: dict[str, object] = {}
+        self._load: messages.LoadBegins | None = None
+        self._phase: Phase | None = "setup"  # the first that is not reported yet
+        self._is_restarted = False
+        self._interruption = ""
+        self._began = self._deadline = self._memory_check = 0.0
+
+    def run(self, address: Address, next_address: Address | None) -> None:
+        while True:
+            try:
+                process = self._remote.ready_for(address.function[0])
+            except Unavailable as error:
+                return self._fail(f"{self._item.name} was not run: {error}")
+            process.forget_output()
+            self._remote.is_busy = True
+            process.send(messages.RunItem(address, next_address, self._loads))
+            try:
+                cause = self._follow(process, address)
+            except Died:
+                cause = None
+            else:
+                if cause is None:
+                    return None
+            hung = time.monotonic() > self._deadline and cause is not None
+            death = self._remote.bury(cause)
+            load, self._load = self._load, None
+            if load and not self._interruption and (outcome := self._on_fatal_load(load.name, death, hung)):
+                self._loads[load.name] = outcome
+                self._is_restarted = True
+                continue
+            if self._interruption:
+                return self._fail(f"{self._item.name} ended {self._remote.name}: {self._interruption}")
+            doing = f"while it loaded {load.name}" if load else f"{_PHASE_WORDS[self._phase or 'teardown']} the test"
+            return self._fail(death.describe(self._remote.name, doing + (self._advice if hung else "")))
+
+    def _follow(self, process: WorkerProcess, address: Address) -> str | None:
+        """None when the item is done; else why the worker must be killed."""
+        self._allow(self._seconds)
+        while True:
+            message = process.receive(POLL)
+            if not self._interruption and not isinstance(message, messages.Interrupted | messages.Stopped):
+                self._pass_output_on(process)
+            if isinstance(message, messages.Done):
+                self._remote.is_busy = False
+                if self._phase:
+                    self._fail(f"{self._remote.name} did not run this test to its end")
+                if message.is_spent:
+                    self._remote.replace()
+                return None
+            if isinstance(message, messages.OverMemoryLimit):
+                return _OVER_MEMORY
+            if isinstance(message, messages.NeedParameters):
+                process.send(messages.Parameters(self._pickled_parameters(address)))
+            elif message is not None:
+                self._handle(message)
+            if cause := self._reason_to_kill(process):
+                return cause
+
+    def _handle(self, message: object) -> None:
+        if isinstance(message, messages.Report):
+            self._log(message.data)
+        elif isinstance(message, messages.LoadBegins):
+            self._load = message
+            self._allow(message.seconds)
+            self._show_progress(message.progress)
+        elif isinstance(message, messages.LoadEnded):
+            self._load = None
+            self._loads[message.name] = message.outcome
+            self._allow(self._seconds)
+        elif isinstance(message, messages.TimeLimit):
+            self._seconds, self._advice = (
+                message.seconds + _GRACE,
+                f" (Timeout of {message.seconds:g} s from pytest-timeout)",
+            )
+            self._allow(self._seconds)
+        elif isinstance(message, messages.Interrupted):
+            self._interruption = message.reason
+        elif isinstance(message, messages.Warned):
+            self._warn(message)
+
+    def _log(self, data: dict[str, Any]) -> None:
+        when, passed = data["when"], data["outcome"] == "passed"
+        if self._is_restarted and when == "setup" and passed:
+            return
+        self._show_progress("")
+        log_report(self._item, data)
+        if data.get("_report_type") != "SubTestReport":
+            self._phase = None if when == "teardown" else "call" if when == "setup" and passed else "teardown"
+            self._allow(self._seconds)
+
+    def _allow(self, seconds: float | None) -> None:
+        self._began = time.monotonic()
+        self._deadline = self._began + (seconds or float("inf"))
+        self._memory_check = self._began + POLL
+
+    def _reason_to_kill(self, process: WorkerProcess) -> str | None:
+        now = time.monotonic()
+        if now > self._deadline:
+            return f"did not finish in {self._deadline - self._began:.3g} s and was killed"
+        if self._load and now > self._memory_check:
+            from pytest_ckptguard.worker.memory import in_use
+
+            self._memory_check = now + POLL
+            # Listing children is slow, and only a slow load can have started any.
+            if in_use(process.pid, with_children=now - self._began > 0.5) > self._load.most_memory:
+                return _OVER_MEMORY
+        return None
+
+    def _fail(self, text: str) -> None:
+        self._show_progress("")
+        duration = time.monotonic() - self._began if self._began else 0
+        log_bare_report(self._item, self._phase or "teardown", text, duration)
+        if self._phase in ("setup", "call"):
+            log_bare_report(self._item, "teardown")
+
+    def _pickled_parameters(self, address: Address) -> bytes | None:
+        if Address.of(self._item).values == address.values:  # else the original test has changed them
+            with contextlib.suppress(Exception):
+                return pickle.dumps(parameters_of(self._item))
+        return None
+
+    def _warn(self, warned: messages.Warned) -> None:
+        category = getattr(sys.modules.get(warned.category_module), warned.category_name, None)
+        if not (isinstance(category, type) and issubclass(category, Warning)):
+            category = type(warned.category_name, (Warning,), {"__module__": warned.category_module})
+        message = warnings.WarningMessage(warned.text, category, warned.file, warned.line)
+        self._item.ihook.pytest_warning_recorded.call_historic(
+            kwargs={"warning_message": message, "when": "runtest", "nodeid": self._item.nodeid, "location": None}
+        )
+
+    @staticmethod
+    def _pass_output_on(process: WorkerProcess) -> None:
+        """What -s, live logs and ``capsys.disabled()`` let through."""
+        if text := process.new_output():
+            encoding = sys.stdout.encoding or "utf-8"
+            print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)

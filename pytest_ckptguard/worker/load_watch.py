@@ -1,0 +1,39 @@
+"""The worker's side of the limits on one load. It tells the parent, which can act when the worker cannot."""
+
+import psutil
+
+from pytest_ckptguard.verdicts.loads import Watch
+from pytest_ckptguard.verdicts.outcome import Outcome
+from pytest_ckptguard.worker import memory, messages
+from pytest_ckptguard.worker.child_session import ChildSession
+
+MIB = 1 << 20
+# The control is the first load in a process, so it pays for the loader's imports.
+CONTROL_SECONDS = 30
+CONTROL_MIB = 2048
+
+
+class WorkerWatch(Watch):
+    keeps_errors = False  # a traceback holds on to all that its frames have loaded
+
+    def __init__(self, session: ChildSession, seconds: float, mebibytes: float) -> None:
+        self.so_far = session.loads_so_far
+        self._session = session
+        self._seconds = seconds
+        self._mebibytes = mebibytes
+        self._process = psutil.Process()
+        self._most_memory = self._peak = 0
+
+    def begin(self, name: str, progress: str, is_control: bool) -> None:
+        mebibytes = self._mebibytes + CONTROL_MIB * is_control
+        self._most_memory = self._process.memory_info().rss + int(mebibytes * MIB)
+        self._peak = memory.own_peak()
+        seconds = self._seconds + CONTROL_SECONDS * is_control
+        self._session.send(messages.LoadBegins(name, progress, seconds, self._most_memory))
+
+    def end(self, name: str, outcome: Outcome) -> None:
+        if memory.own_peak() > max(self._peak, self._most_memory):
+            # It was over between two looks of the parent. The peak cannot be reset, so this worker must go as well.
+            self._session.send(messages.OverMemoryLimit())
+            self._session.receive()
+        self._session.send(messages.LoadEnded(name, outcome))

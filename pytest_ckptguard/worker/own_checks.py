@@ -1,0 +1,88 @@
+"""Which files hold the tests' own checks. Those keep their asserts under -O, and all other code loses them."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pytest_ckptguard.guard.boundary import Boundary
+
+_TESTS_FOLDER = re.compile(r"(.*[-_])?(tests?|testing|testsuite|unittests?)([-_].*)?", re.IGNORECASE)
+_HELPER_NAME = re.compile(r"(^|[_.])(tests?|testing|testutils?|helpers?|fixtures?|assertions?|asserts)($|[_.])")
+_IMPORTS_PYTEST = re.compile(rb"^[ \t]*(import|from)[ \t]+pytest\b", re.MULTILINE)
+_SOURCE_FOLDERS = ("src", "python", "lib")
+_INSTALLED = re.compile(r"(^|[/\\])(site|dist)-packages[/\\]")
+
+
+class OwnChecks:
+    def __init__(self, test_files: Iterable[Path], root: Path, boundary: "Boundary | None") -> None:
+        self.boundary = boundary
+        self.doubtful: set[str] = set()  # modules that may be helpers, and were taken for code under test
+        self._test_files: set[str] = set()
+        folders: set[str] = set()
+        self._mixed_folders: set[str] = set()
+        for file in test_files:
+            self._test_files.update(_spellings(file))
+            if top := top_folder(file, root):
+                folders.update(os.path.join(spelling, "") for spelling in _spellings(top))
+            else:
+                self._mixed_folders.update(_spellings(file.parent))
+        self._folders = tuple(folders)
+
+    def includes(self, module: str, file: str) -> bool:
+        """Whether the file is the tests' own. Any part of it that is in the boundary still loses its asserts."""
+        path = os.path.normcase(os.path.abspath(file))
+        if path in self._test_files or os.path.basename(path) == "conftest.py":
+            return True
+        if any(path.startswith(folder) and not _INSTALLED.search(path[len(folder) :]) for folder in self._folders):
+            return True
+        folder = os.path.dirname(path)
+        if folder in self._mixed_folders:
+            if self.boundary or _looks_like_a_helper(module, file):
+                return True
+            if re.search(rb"^\s*assert\b", _read(file), re.MULTILINE):
+                self.doubtful.add(file)
+            return False
+        if _HELPER_NAME.search(module.partition(".")[0]):
+            return self._lies_under_a_mixed_folder(path)
+        return module == "_pytest.pytester_assertions"
+
+    def includes_registered(self, module: str, file: str) -> bool:
+        """The same for a module that pytest would rewrite: a plugin, or one named to ``register_assert_rewrite``."""
+        is_tooling = module.startswith("pytest_") or "testing" in module.split(".")
+        return self.includes(module, file) or is_tooling or bool(_IMPORTS_PYTEST.search(_read(file)))
+
+    def _lies_under_a_mixed_folder(self, path: str) -> bool:
+        inside = any(path.startswith(os.path.join(folder, "")) for folder in self._mixed_folders)
+        return inside and not _INSTALLED.search(path)
+
+
+def top_folder(test_file: Path, root: Path) -> Path | None:
+    """The folder that holds nothing but tests and their helpers; None where they lie among the project's code."""
+    if root.name in ("test", "tests") and root in test_file.parents:
+        return root
+    is_inside = root in test_file.parents
+    above = [folder for folder in test_file.parents if root in folder.parents] if is_inside else [test_file.parent]
+    for folder in reversed(above):
+        if _TESTS_FOLDER.fullmatch(folder.name):
+            return folder
+    if not above or (test_file.parent / "__init__.py").exists() or test_file.parent.name in _SOURCE_FOLDERS:
+        return None
+    return test_file.parent if above[-1].name in _SOURCE_FOLDERS else above[-1]
+
+
+def _spellings(path: Path) -> set[str]:
+    return {os.path.normcase(path), os.path.normcase(os.path.realpath(path))}
+
+
+def _looks_like_a_helper(module: str, file: str) -> bool:
+    return bool(_HELPER_NAME.search(module.rpartition(".")[2]) or _IMPORTS_PYTEST.search(_read(file)))
+
+
+def _read(file: str) -> bytes:
+    try:
+        return Path(file).read_bytes()
+    except OSError:
+        return b""

@@ -1,0 +1,147 @@
+"""A worker as the parent sees it: a process to start, talk to, and bury."""
+
+import codecs
+import contextlib
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any, cast
+
+from pytest_ckptguard.worker import messages
+
+_TAIL = 4000
+# Not -m, which would put the working folder first on the path and let the project shadow a module of pytest's.
+_BOOTSTRAP = "import sys; count = int(sys.argv[1]); sys.path[:] = sys.argv[2 : 2 + count]; del sys.argv[1 : 2 + count]"
+
+
+class Died(Exception):
+    """The worker is gone, and all that it said has been read."""
+
+
+def start_python(
+    module: str, arguments: Sequence[str], flags: Sequence[str], path: Sequence[str], **options: Any
+) -> Any:
+    """Run ``module.main`` out of reach of the terminal's Ctrl-C, so that the parent decides how it ends."""
+    code = f"{_BOOTSTRAP}; from {module} import main; main(*sys.argv[1:])"
+    if sys.platform == "win32":
+        options["creationflags"] = subprocess.CREATE_NEW_PROCESS_GROUP
+    else:
+        options["start_new_session"] = True
+    command = [sys.executable, *flags, "-c", code, str(len(path)), *path, *arguments]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, **options)
+
+
+class WorkerProcess:
+    def __init__(
+        self, scratch: Path, flags: Sequence[str], path: Sequence[str], environment: Mapping[str, str], folder: Path
+    ) -> None:
+        self.scratch = scratch
+        with open(scratch / messages.OUTPUT, "ab") as output:
+            self._process: subprocess.Popen[bytes] = start_python(
+                "pytest_ckptguard.worker.child",
+                [],
+                [*flags, "-u"],
+                path,
+                stdout=subprocess.PIPE,
+                stderr=output,
+                env=environment,
+                cwd=folder,
+            )
+        self.pid = self._process.pid
+        self._output = open(scratch / messages.OUTPUT, "rb", buffering=0)  # noqa: SIM115
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._recent_output = ""
+        self._inbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        # A thread, because Windows cannot wait on a pipe with a time limit.
+        threading.Thread(target=self._listen, name="ckptguard-listener", daemon=True).start()
+
+    def send(self, message: object) -> None:
+        with contextlib.suppress(OSError):  # the next receive tells of the death
+            messages.send(cast(IO[bytes], self._process.stdin), message)
+
+    def send_in_background(self, message: object) -> None:
+        """For a message that may overfill the pipe before the worker is there to read it."""
+        threading.Thread(target=self.send, args=(message,), name="ckptguard-sender", daemon=True).start()
+
+    def receive(self, seconds: float) -> Any:
+        """The next message, or None if none came in time."""
+        try:
+            data = self._inbox.get(timeout=seconds)
+        except queue.Empty:
+            if self._process.poll() is None:
+                return None
+            try:  # a child of the dead worker may hold the pipe open
+                data = self._inbox.get(timeout=0.2)
+            except queue.Empty:
+                raise Died from None
+        if data is None:
+            self._inbox.put(None)
+            raise Died
+        return pickle.loads(data)
+
+    def has_exited(self, within: float) -> bool:
+        try:
+            self._process.wait(within)
+        except subprocess.TimeoutExpired:
+            return False
+        return True
+
+    def interrupt(self) -> None:
+        if sys.platform != "win32":
+            self._process.send_signal(signal.SIGINT)
+
+    def new_output(self) -> str:
+        """What the worker has printed past pytest's capture since the last call."""
+        text = self._decoder.decode(self._output.readall())
+        self._recent_output = (self._recent_output + text)[-_TAIL:]
+        return text
+
+    def forget_output(self) -> None:
+        self.new_output()
+        self._recent_output = ""
+
+    def how_it_ended(self) -> str:
+        if not self.has_exited(within=2):
+            return "closed its pipe to pytest"
+        code = self._process.returncode
+        if code >= 0:
+            return f"exited with code {code:#x}" if code > 255 else f"exited with code {code}"
+        name = next((known.name for known in signal.Signals if known == -code), "unknown")
+        return f"was killed by signal {-code} ({name}: {signal.strsignal(-code)})"
+
+    def last_output(self) -> str:
+        self.new_output()
+        return "".join([*(_tail(self.scratch / name) for name in messages.CAPTURED), self._recent_output]).rstrip()
+
+    def stack(self) -> str:
+        with contextlib.suppress(OSError):
+            return (self.scratch / messages.STACK).read_text("utf-8", "replace")
+        return ""
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._output.close()
+        with contextlib.suppress(OSError):
+            cast(IO[bytes], self._process.stdin).close()
+
+    def _listen(self) -> None:
+        with cast(IO[bytes], self._process.stdout) as pipe:
+            while (data := messages.receive(pipe)) is not None:
+                self._inbox.put(data)
+        self._inbox.put(None)
+
+
+def _tail(file: Path) -> str:
+    try:
+        with open(file, "rb") as stream:
+            stream.seek(max(0, stream.seek(0, os.SEEK_END) - _TAIL))
+            return stream.read().decode(errors="replace").replace("\0", "")
+    except OSError:
+        return ""

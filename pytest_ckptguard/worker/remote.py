@@ -1,0 +1,122 @@
+"""One mode's worker over a whole run: started early, replaced when it dies, and stopped in order."""
+
+import time
+from collections.abc import Iterator, Sequence
+
+from pytest_ckptguard.results import OPTIMIZED
+from pytest_ckptguard.worker import messages, stacks
+from pytest_ckptguard.worker.launcher import Launcher
+from pytest_ckptguard.worker.post_mortem import Death, examine
+from pytest_ckptguard.worker.process import Died, WorkerProcess
+
+POLL = 0.02
+_SECONDS_TO_WIND_DOWN = 3
+
+
+class Unavailable(Exception):
+    """No worker can be had for this file. The message says why."""
+
+
+class Remote:
+    def __init__(self, launcher: Launcher, mode: str, files: Sequence[str], seconds_to_start: float) -> None:
+        self.name = "the python -O worker" if mode == OPTIMIZED else "the worker"
+        self.is_busy = False
+        self._launcher = launcher
+        self._mode = mode
+        self._files = list(files)
+        self._seconds_to_start = seconds_to_start
+        self._process: WorkerProcess | None = None
+        self._is_ready = False
+        self._was_dismissed = False
+        self._unavailable: dict[str, str] = {}
+
+    def start(self) -> None:
+        if self._process is None and self._files:
+            self._process = self._launcher.launch(self._mode, self._files)
+            self._is_ready = self._was_dismissed = False
+
+    def ready_for(self, file: str) -> WorkerProcess:
+        """A worker that has finished collecting. A file that kills it on import costs only its own tests."""
+        if self._was_dismissed:  # a plugin runs an item once more
+            self.replace()
+        while file not in self._unavailable:
+            self.start()
+            if self._process and (self._is_ready or self._await_collection(self._process)):
+                return self._process
+        raise Unavailable(self._unavailable[file])
+
+    def bury(self, cause: str | None = None) -> Death:
+        """``cause`` is given for a worker that is still alive, and is killed for it."""
+        process, self._process, self.is_busy = self._process, None, False
+        if process is None:
+            return Death(cause or "is gone")
+        if cause:
+            stacks.request(process.pid, process.scratch)
+        death = examine(process, cause)
+        self._launcher.bury(process)
+        return death
+
+    def replace(self) -> None:
+        """Retire a worker that is unfit for more. It still gets to finish its fixtures."""
+        if self._process:
+            self._process.send(messages.Stop())
+            self._process.has_exited(within=_SECONDS_TO_WIND_DOWN)
+            self._launcher.bury(self._process)
+            self._process = None
+
+    def abandon(self) -> None:
+        """The run has been cut short."""
+        process, self._process = self._process, None
+        if process:
+            if self.is_busy:  # as Ctrl-C would, so that its fixtures are finished
+                process.interrupt()
+                process.has_exited(within=_SECONDS_TO_WIND_DOWN)
+            self._launcher.bury(process)
+
+    def dismiss(self) -> None:
+        """Let the worker wind down while the run goes on."""
+        if self._process and self._is_ready and not self._was_dismissed:
+            self._process.send(messages.Stop())
+            self._was_dismissed = True
+
+    def stop(self, seconds: float) -> Iterator[messages.Report | Death]:
+        """End the worker, and give what went wrong as it finished its fixtures and its session."""
+        process = self._process
+        if process is None or self.is_busy or not self._is_ready:
+            self.abandon()
+            return
+        self.dismiss()
+        deadline = time.monotonic() + seconds
+        try:
+            while not isinstance(message := process.receive(POLL), messages.Stopped):
+                if isinstance(message, messages.Report):
+                    yield message
+                elif time.monotonic() > deadline:
+                    yield self.bury(f"did not finish in {seconds:.3g} s and was killed")
+                    return
+        except Died:
+            yield self.bury()
+            return
+        self._launcher.collect_coverage(process)
+        self._process = None
+
+    def _await_collection(self, process: WorkerProcess) -> bool:
+        collecting = None
+        deadline = time.monotonic() + self._seconds_to_start
+        cause = None
+        try:
+            while not isinstance(message := process.receive(POLL), messages.Ready):
+                if isinstance(message, messages.Collecting):
+                    collecting, deadline = message.file, time.monotonic() + self._seconds_to_start
+                elif time.monotonic() > deadline:
+                    cause = f"did not get on in {self._seconds_to_start:.3g} s and was killed"
+                    raise Died
+        except Died:
+            lost = [collecting] if collecting in self._files else self._files
+            doing = f"while it collected {collecting}" if collecting else "as it started"
+            why = self.bury(cause).describe(self.name, doing)
+            self._unavailable.update(dict.fromkeys(map(str, lost), why))
+            self._files = [file for file in self._files if file not in lost]
+            return False
+        self._is_ready = True
+        return True
