@@ -1,5 +1,6 @@
 """``ckptguard check``."""
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -14,8 +15,12 @@ from pytest_ckptguard.results import Run
 
 
 def check(arguments: Sequence[str], output_format: str) -> int:
-    target = Target(arguments)
-    scan = target.scan()
+    gc.disable()  # syntax trees have no cycles, and looking for some takes a fifth of the time
+    try:
+        target = Target(arguments)
+        scan = target.scan()
+    finally:
+        gc.enable()
     if output_format == "json":
         from pytest_ckptguard.reports.json_report import render_json
 

@@ -1,9 +1,11 @@
 """Find where code asks whether Python runs with -O."""
 
 import ast
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 
-from pytest_ckptguard.guard.statements import own_nodes, walk_statements
+from pytest_ckptguard.guard.source import Source
+from pytest_ckptguard.guard.statements import first_line, last_line, own_nodes, walk_statements
 
 _ONLY_SHOW = {"print", "debug", "info", "warning", "error", "critical", "log"}
 
@@ -11,10 +13,13 @@ _ONLY_SHOW = {"print", "debug", "info", "warning", "error", "critical", "log"}
 class ModeReads:
     """Knows the names under which one module holds ``sys`` and ``sys.flags``."""
 
-    def __init__(self, tree: ast.Module) -> None:
+    def __init__(self, source: Source) -> None:
+        self._lines = [
+            number for number, line in enumerate(source.lines, 1) if "__debug__" in line or "optimize" in line
+        ]
         self._sys = {"sys"}
         self._flags: set[str] = set()
-        for statement, _ in walk_statements(tree):
+        for statement, _ in walk_statements(source.tree):
             if isinstance(statement, ast.Import):
                 self._sys.update(name.asname or "sys" for name in statement.names if name.name == "sys")
             elif isinstance(statement, ast.ImportFrom) and statement.module == "sys":
@@ -24,6 +29,8 @@ class ModeReads:
 
     def first_in(self, statement: ast.stmt) -> ast.expr | None:
         """A read that is stored or passed on counts, since the branch is then elsewhere; one that is shown does not."""
+        if bisect_left(self._lines, first_line(statement)) == bisect_right(self._lines, last_line(statement)):
+            return None
         nodes = list(own_nodes(statement))
         shown = {value for node in nodes for value in _shown_by(node)}
         reads = [node for node in nodes if isinstance(node, ast.expr) and self._is_read(node) and node not in shown]

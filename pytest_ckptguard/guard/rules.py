@@ -6,7 +6,6 @@ from typing import NamedTuple
 from pytest_ckptguard.guard.boundary import Region
 from pytest_ckptguard.guard.keys import expression_key, shorten
 from pytest_ckptguard.guard.mode_reads import ModeReads
-from pytest_ckptguard.guard.prefilter import might_read_mode
 from pytest_ckptguard.guard.source import Source
 from pytest_ckptguard.guard.statements import walk_statements
 from pytest_ckptguard.guard.waivers import Waiver, find_waivers
@@ -29,7 +28,7 @@ class Offence(NamedTuple):
 
 def find_offences(source: Source, region: Region) -> tuple[list[Offence], list[Waiver]]:
     """What is in the boundary and not waived, and the waivers that do nothing."""
-    mode_reads = ModeReads(source.tree) if might_read_mode(source.text.encode()) else None
+    mode_reads = ModeReads(source) if "__debug__" in source.text or "optimize" in source.text else None
     offences = []
     for statement, function in walk_statements(source.tree):
         if isinstance(statement, ast.Assert):

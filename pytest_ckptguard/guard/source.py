@@ -115,7 +115,8 @@ def read_bytes(path: str) -> bytes:
 def encoding_of(data: bytes) -> str:
     if data.startswith(b"\xef\xbb\xbf"):
         return "utf-8-sig"
-    declared = _CODING_LINE.match(data)
+    second_line_end = data.find(b"\n", data.find(b"\n") + 1)  # a quick look, before the slow pattern
+    declared = data.find(b"coding", 0, second_line_end) >= 0 and _CODING_LINE.match(data)
     if not declared:
         return "utf-8"
     # Python ignores the suffix in Emacs's names, such as utf-8-unix.

@@ -51,7 +51,9 @@ def qualify(holder: str | None, name: str) -> str:
 
 
 def first_line(statement: ast.stmt) -> int:
-    return min(node.lineno for node in (statement, *getattr(statement, "decorator_list", ())))
+    if isinstance(statement, DEFINITIONS) and statement.decorator_list:
+        return statement.decorator_list[0].lineno
+    return statement.lineno
 
 
 def last_line(node: ast.stmt | ast.expr) -> int:

@@ -3,6 +3,7 @@ import os
 import pytest
 from guard_projects import findings_in, needs_posix, rewritten, scan
 
+from pytest_ckptguard.guard.prefilter import might_hold_finding
 from pytest_ckptguard.guard.source import MAX_BYTES, MAX_TOKENS
 
 SOURCE = "# a\ndef läd(x):\n    assert x, 'é'\n    assert x  # ckptguard: allow known\n"
@@ -91,3 +92,26 @@ def test_a_pipe_and_a_dangling_link_are_findings(tmp_path):
         "it is not a regular file",
         "it is a link to nothing",
     ]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "x = '#'; assert y",
+        "x = '\\''; assert y  # '",
+        'x = r"\\\\"; assert y  # "',
+        '# it\'s """\nassert y\n# """',
+        'x = """a\\"""b"""; assert y',
+        'x = f"{d["#"]}"; assert y',
+        """x = f"{d['}'] + "#"}"; assert y""",
+        'x = f"{1 if sys.flags.optimize else 0}"',
+        "x = (sys.flags.  # a\n optimize)",
+        '"""never closed\nassert y\ndef f():\n    """Doc."""',
+    ],
+)
+def test_the_prefilter_loses_nothing_among_strings(source):
+    assert might_hold_finding(source.encode())
+
+
+def test_the_prefilter_spares_the_parse_of_examples_in_docstrings():
+    assert not might_hold_finding(b'"""Example:\nassert flags.optimize\n"""\nx = f"{a[\'b\']:{c}}"  # so: assert y\n')
