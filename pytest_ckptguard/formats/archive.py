@@ -5,14 +5,14 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, ClassVar, NamedTuple
 
 from pytest_ckptguard.errors import CheckpointError
 from pytest_ckptguard.formats.base import Edit, Extent, Format, Rule
 from pytest_ckptguard.formats.content import CHUNK, Content, Span, chunks, first_bytes, spooled
 
 SIGNATURE = b"PK\x03\x04"
-READ_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, UnicodeError)
+_READ_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, UnicodeError)
 _LOCAL_HEADER_SIZE = 30
 
 
@@ -40,13 +40,17 @@ class Member(NamedTuple):
 class Archive(Format):
     """A format that is one zip file."""
 
+    has_checksums: ClassVar[bool]
+
     def __init__(self, file: Path) -> None:
         super().__init__(file)
         try:
             with zipfile.ZipFile(file) as archive:
                 listed, self.directory_start = archive.infolist(), archive.start_dir
+                if self.has_checksums and (spoiled := archive.testzip()):
+                    raise CheckpointError(f"{file.name}: {spoiled} does not match its checksum")
                 end = file.stat().st_size - len(archive.comment)
-        except READ_ERRORS as error:
+        except _READ_ERRORS as error:
             raise CheckpointError(f"{file.name} is a cut or damaged zip archive ({error})") from None
         self.files = {file.name: Extent(_LOCAL_HEADER_SIZE, end)}
         self.members: dict[str, Member] = {}
@@ -64,7 +68,7 @@ def member_names(file: Path, head: bytes) -> list[str]:
     try:
         with zipfile.ZipFile(file) as archive:
             return archive.namelist()
-    except READ_ERRORS:
+    except _READ_ERRORS:
         length = int.from_bytes(head[26:28], "little")
         return [head[_LOCAL_HEADER_SIZE : _LOCAL_HEADER_SIZE + length].decode(errors="replace")]
 
@@ -106,6 +110,8 @@ NO_DIRECTORY = Rule("no-directory", "the archive is cut before its directory", _
 
 
 def _member(file: Path, info: zipfile.ZipInfo) -> Member:
+    info.CRC = None  # type: ignore[assignment]  # checked at open, where the format has checksums
+
     def content() -> Iterator[bytes]:
         # Not through ZipFile, which would read the whole directory again for each member.
         with open(file, "rb") as stream:

@@ -90,10 +90,12 @@ def _open(root: Path, names: list[str]) -> Format:
     """The format of the files that hold the weights."""
     formats = {name: format_of(root / name) for name in names}
     order = known_formats()
+    has_safetensors = any(name.endswith(".safetensors") and "/" not in name for name in names)
 
     def rank(name: str) -> tuple[bool, int, bool, int, int]:
         found = formats[name]
-        is_index = bool(found and found.is_index)
+        # transformers takes model.safetensors before the shards of pytorch_model.bin.
+        is_index = bool(found and found.is_index) and not (has_safetensors and name.endswith(".bin.index.json"))
         is_side_file = not is_index and bool(_NOT_WEIGHTS.search(name.rpartition("/")[2]))
         position = order.index(found) if found else len(order)
         return is_side_file, name.count("/"), not is_index, position, -(root / name).stat().st_size

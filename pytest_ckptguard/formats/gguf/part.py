@@ -97,6 +97,8 @@ def _parse(file: Path, cursor: Cursor) -> tuple[Part, Config, Extent]:
     alignment = alignment_of(pairs.get(ALIGNMENT))
     fields = [_record_fields(cursor) for _ in range(record_count)]
     start = aligned(cursor.position, alignment)
+    if any(cursor.data[cursor.position : start]):
+        raise ValueError(f"its {record_count} tensor records are not followed by zeros: it may have more")
     records, ranges = [], []
     for name, shape, code, offset in fields:
         if offset % alignment:

@@ -1,6 +1,6 @@
 """Each rule of GGUF broken alone, and the forms that it allows."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +9,7 @@ import numpy as np
 from pytest_ckptguard.formats.base import Edit, Rule
 from pytest_ckptguard.formats.gguf.part import ALIGNMENT, SPLIT_COUNT, SPLIT_NO, SPLIT_TENSORS, Part, Record
 from pytest_ckptguard.formats.gguf.tensor_types import MAX_NAME, MAX_RANK
-from pytest_ckptguard.formats.gguf.values import ARRAY, BOOL, STRING, UINT8, UINT64, Pair, pair, u32, u64
+from pytest_ckptguard.formats.gguf.values import ARRAY, BOOL, STRING, UINT64, Pair, pair, u32, u64
 from pytest_ckptguard.formats.tensor import Tensor, aligned
 
 if TYPE_CHECKING:
@@ -19,7 +19,6 @@ ARCHITECTURE = "general.architecture"
 QUANTIZATION_VERSION = "general.quantization_version"
 KEY = "ckptguard.extra"
 LONG_NAME = "ckptguard.".ljust(MAX_NAME + 1, "x")
-FAR = 2**40  # past the end of any file, and far from an overflow
 UNKNOWN_TYPE = 999
 RETIRED_TYPE = 4  # Q4_2
 _SPARE = Tensor.of(np.ones(8, np.float32))
@@ -57,6 +56,15 @@ def _count_rule(name: str, summary: str, **miscounted: Any) -> Rule:
 
 def _pair_rule(name: str, summary: str, added: Pair, *names: str, shown: object = None) -> Rule:
     return _rule(name, summary, lambda part: part.with_pair(added), "ckptguard", *names, shown=shown)
+
+
+def _past_end_rule(name: str, summary: str, types: bytes, width: int) -> Rule:
+    def edits(stored: "Gguf") -> Iterable[Edit]:
+        # Not much further: the gguf package would loop over every item that is not there.
+        length = (stored.file.stat().st_size + stored.parts[stored.file.name].alignment) // width + 64
+        return _pair_rule(name, summary, Pair(KEY, types + u64(length)), "length", shown=length).edits(stored)
+
+    return Rule(name, summary, edits)
 
 
 def _alignment_rule(name: str, summary: str, stated: Pair, used: int) -> Rule:
@@ -161,14 +169,8 @@ HEADER_RULES = (
     _count_rule("key-count-low", "the count of keys is one too low", miscounted_pairs=-1),
     _count_rule("tensor-count-high", "the count of tensors is one too high", miscounted_records=1),
     _count_rule("tensor-count-low", "the count of tensors is one too low", miscounted_records=-1),
-    _pair_rule("string-past-end", "a string runs past the end", Pair(KEY, u32(STRING) + u64(FAR)), "length", shown=FAR),
-    _pair_rule(
-        "array-past-end",
-        "an array runs past the end",
-        Pair(KEY, u32(ARRAY) + u32(UINT8) + u64(FAR)),
-        "length",
-        shown=FAR,
-    ),
+    _past_end_rule("string-past-end", "a string runs past the end", u32(STRING), 1),
+    _past_end_rule("array-past-end", "an array runs past the end", u32(ARRAY) + u32(UINT64), 8),
     _pair_rule("value-type", "a value's type is unknown", Pair(KEY, u32(UNKNOWN_TYPE)), "type", shown=UNKNOWN_TYPE),
     _pair_rule("bool-2", "a bool is 2", Pair(KEY, u32(BOOL) + b"\2"), "bool"),
     Rule("duplicate-key", "a key is there twice", _duplicate_key),

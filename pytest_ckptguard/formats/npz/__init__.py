@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from pytest_ckptguard.errors import CheckpointError
-from pytest_ckptguard.formats.archive import READ_ERRORS, Archive, Member, member_names, zipped
+from pytest_ckptguard.formats.archive import Archive, Member, member_names, zipped
 from pytest_ckptguard.formats.base import Config, cannot_hold
 from pytest_ckptguard.formats.content import Changes, read_all
 from pytest_ckptguard.formats.npz.npy import SUFFIX, npy_member, read_npy
@@ -17,6 +17,7 @@ from pytest_ckptguard.formats.tensor import Tensor
 class Npz(Archive):
     name = "NumPy .npz"
     suffixes = (".npz",)
+    has_checksums = True
     rules = RULES
 
     def __init__(self, file: Path) -> None:
@@ -29,7 +30,7 @@ class Npz(Archive):
                     self.tensors[name.removesuffix(SUFFIX)] = tensor
                 else:
                     self._others.append(member.holding(read_all(member.content())))
-            except (ValueError, *READ_ERRORS) as error:
+            except ValueError as error:
                 raise CheckpointError(f"{file.name}: {name} is malformed: {error}") from None
 
     @classmethod

@@ -23,6 +23,7 @@ from pytest_ckptguard.formats.tensor import Tensor, from_torch_name, torch_name
 class PyTorch(Archive):
     name = "PyTorch zip"
     shardable = True
+    has_checksums = False  # torch never reads them, and can be told not to write them
     rules = RULES
 
     def __init__(self, file: Path) -> None:

@@ -103,7 +103,7 @@ def encode_safetensors(tensors: Mapping[str, Tensor], metadata: Mapping[str, str
     position = 0
     for name, tensor in tensors.items():
         code = tensor.packing.name if tensor.packing else CODES.get(tensor.dtype)
-        if code is None:
+        if code is None or name == METADATA:
             raise cannot_hold(Safetensors.name, name, tensor)
         end = position + tensor.nbytes
         header[name] = {"dtype": code, "shape": tensor.shape, "data_offsets": (position, end)}
