@@ -29,7 +29,10 @@ def setting_case(
     keys = (path[-1].rpartition(".")[2] for path in setting.values)
     # A short alias such as "dim" is in many messages by chance.
     aliases = (alias for alias in setting.field.names if "_" in alias)
-    names = tuple(dict.fromkeys((*keys, *aliases, *setting.field.words)))
+    # A loader may as well blame the tensor or the layer that the field contradicts.
+    layers = (f"{stack}{setting.value + step}" for stack in setting.stacks if stack for step in (-1, 0))
+    tensors = (tensor for tensor in copy.anatomy.weights if "." in tensor) if setting.is_confirmed else ()
+    names = tuple(dict.fromkeys((*keys, *aliases, *setting.field.words, *layers, *tensors)))
     return Case(group, fault, name, description, copy.writer(changes), names, values, role=name)
 
 

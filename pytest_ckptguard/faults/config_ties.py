@@ -100,6 +100,9 @@ class _Part:
     def _is_in_use(self, field: Field) -> bool:
         if field is fields.VOCABULARY and self._is_tower:
             return any(EMBEDDING.search(name) or HEAD.search(name) for name in self.shapes)
+        if field in (fields.HEADS, fields.KV_HEADS) and _matching(self.shapes, "A_log"):
+            # A hybrid that is cut down to a few layers may have only recurrent ones left.
+            return bool(_matching(self.shapes, r"self_attn|q_proj|attention"))
         return not any(self.values[self.keys[name]] for name in field.unless if name in self.keys)
 
     def _own_settings(self) -> Iterator[Setting]:

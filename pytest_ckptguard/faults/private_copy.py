@@ -1,6 +1,7 @@
 """The copy of a valid checkpoint from which every case is written."""
 
 import os
+import tempfile
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
@@ -99,8 +100,7 @@ class PrivateCopy:
             return {**{name: Span.of(Path(path)) for name, path in self._paths.items()}, **changes()}
 
         if self._other_form is None:
-            folder = self.layout.root.parent.with_name("other-form")
-            folder.mkdir()
+            folder = Path(tempfile.mkdtemp(dir=self.layout.root.parent.parent))
             self._other_form = PrivateCopy(self._origin, self.write(folder, changes()), sources)
         return self._other_form
 

@@ -68,6 +68,11 @@ def test_a_vision_part_has_no_vocabulary(tmp_path):
     assert targets(copy, "zero") == {"vision_config.hidden_size"}
 
 
+def test_a_hybrid_with_no_attention_layer_has_no_heads(tmp_path):
+    copy = synthetic(tmp_path, {"hidden_size": 16, "n_head": 4}, {"layers.0.linear_attn.A_log": (16,)})
+    assert targets(copy, "zero") == {"hidden_size"}
+
+
 def test_a_count_that_could_still_be_right_is_not_tried(tmp_path):
     config = {"hidden_size": 16, "num_hidden_layers": 1, "num_nextn_predict_layers": 1, "n_head": 4, "head_ratio": 2}
     copy = synthetic(tmp_path, config, TWO_LAYERS)
@@ -132,6 +137,7 @@ def test_a_case_tells_the_judge_what_a_good_message_holds(tmp_path):
     cases = cases_of(copy_of(small_model(), tmp_path), "config")
     case = cases["config/plus-one:hidden_size"]
     assert (case.description, case.values, case.role) == ("hidden_size is 17, not 16", ("17",), "hidden_size")
-    assert {"hidden_size", "n_embd"} <= set(case.names)
+    assert {"hidden_size", "n_embd", "embed.weight"} <= set(case.names)
+    assert "layers.2" in cases["config/plus-one:num_hidden_layers"].names
     assert "dim" not in case.names
     assert {case.role for case in cases.values() if case.target == "config.json"} == {None}
