@@ -8,7 +8,7 @@ from pytest_ckptguard.guard.keys import expression_key, shorten
 from pytest_ckptguard.guard.mode_reads import ModeReads
 from pytest_ckptguard.guard.source import Source
 from pytest_ckptguard.guard.statements import walk_statements
-from pytest_ckptguard.guard.waivers import Waiver, find_waivers
+from pytest_ckptguard.guard.waivers import Waiver, find_waivers, statements_by_line
 from pytest_ckptguard.results import Finding
 
 ASSERT = "assert"
@@ -36,11 +36,12 @@ def find_offences(source: Source, region: Region) -> tuple[list[Offence], list[W
         if mode_reads and (read := mode_reads.first_in(statement)):
             is_branch = isinstance(statement, ast.If | ast.While)
             offences.append(Offence(DEBUG_ONLY, statement, function, vars(statement)["test"] if is_branch else read))
-    statements = [offence.statement for offence in offences]
+    waivers = find_waivers(source)
+    by_line = statements_by_line(offence.statement for offence in offences) if waivers else {}
     waived: set[ast.stmt] = set()
     stale = []
-    for waiver in find_waivers(source):
-        if waiver.reason and (covered := waiver.covered(statements)):
+    for waiver in waivers:
+        if waiver.reason and (covered := waiver.covered(by_line)):
             waived.update(covered)
         elif region.covers(waiver.function(source)):
             stale.append(waiver)

@@ -9,7 +9,6 @@ from pytest_ckptguard.guard.keys import content_key
 from pytest_ckptguard.guard.prefilter import might_hold_finding
 from pytest_ckptguard.guard.rules import UNREADABLE, find_in_source
 from pytest_ckptguard.guard.source import TOO_DEEP, Source, Unreadable, decode, read_bytes, read_source
-from pytest_ckptguard.guard.statements import definitions
 from pytest_ckptguard.results import Finding
 from pytest_ckptguard.settings.parse import closest
 
@@ -61,7 +60,7 @@ def problem_with(entry: Entry, boundary: Boundary) -> str | None:
     unread = ""
     for match in entry.matches:
         try:
-            found = [name for _, name in definitions(read_source(match.path).tree)]
+            found = [name for _, name in read_source(match.path).definitions]
         except Unreadable as error:
             unread = f"; {display_path(match.path, boundary.root)} was not searched, as {error}"
             continue

@@ -15,13 +15,14 @@ from token import COMMENT
 from typing import TYPE_CHECKING
 
 from pytest_ckptguard.errors import CkptguardError
+from pytest_ckptguard.guard.statements import definitions
 
 if TYPE_CHECKING:
     from tokenize import TokenInfo
 
 MAX_BYTES = 2 * 1024 * 1024
-MAX_TOKENS = 200_000  # the parser takes up to 600 bytes for each
-MAX_NEWER_TOKENS = 100_000  # libcst takes more
+MAX_TOKENS = 180_000  # the parser takes up to 700 bytes for each
+MAX_NEWER_TOKENS = 80_000  # libcst takes more, and is slow
 TOO_DEEP = "it is nested more deeply than Python's parser allows"
 
 _NEWER_SYNTAX_SECONDS = 30
@@ -56,6 +57,10 @@ class Source:
         return self._plain.split("\n")
 
     @cached_property
+    def definitions(self) -> list[tuple[ast.stmt, str]]:
+        return list(definitions(self.tree))
+
+    @cached_property
     def comments(self) -> "list[TokenInfo]":
         return [token for token in _tokens_of(self._parsed) if token.type == COMMENT]
 
@@ -71,15 +76,22 @@ class Source:
         line = error.lineno or 1
         if error.msg.startswith(("too many nested", "too many levels")):
             raise Unreadable(TOO_DEEP, line)
-        if not _has_more_tokens(self._plain, MAX_NEWER_TOKENS) and (older := _in_older_syntax(self._plain)):
+        reason = f"Python {sys.version_info.major}.{sys.version_info.minor} cannot parse it: {error.msg}"
+        if _has_more_tokens(self._plain, MAX_NEWER_TOKENS):
+            raise Unreadable(f"{reason} (newer syntax is read only up to {MAX_NEWER_TOKENS:,} tokens)", line)
+        if older := _in_older_syntax(self._plain):
             self._parsed = older
             with suppress(SyntaxError):
                 return parse(older)
-        raise Unreadable(f"Python {sys.version_info.major}.{sys.version_info.minor} cannot parse it: {error.msg}", line)
+        raise Unreadable(reason, line)
 
 
 def _has_more_tokens(text: str, limit: int) -> bool:
-    return len(text) > limit and next(islice(re.finditer(_TOKEN, text), limit, None), None) is not None
+    if len(text) * 3 <= limit:
+        return False
+    # A statement, or a field of an f-string, takes as much memory as two more tokens.
+    left = limit - 2 * sum(map(text.count, "\n;{"))
+    return left < 0 or (len(text) > left and any(islice(re.finditer(_TOKEN, text), left, None)))
 
 
 @lru_cache(maxsize=4)

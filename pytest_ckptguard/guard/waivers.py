@@ -2,14 +2,14 @@
 
 import ast
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from pytest_ckptguard.guard.source import Source
-from pytest_ckptguard.guard.statements import blocks, definitions, first_line, last_line
+from pytest_ckptguard.guard.statements import blocks, first_line, last_line
 
 SPELLING = "# ckptguard: allow <reason>"
-_WAIVER = re.compile(r"#\s*ckptguard\s*:\s*allow(?!\w)(?P<reason>.*?)(?:\s+#\s.*)?$")
+_WAIVER = re.compile(r"#\s*ckptguard\s*:\s*allow(?!\w)(?P<reason>.*?)(?:\s#\s|$)")
 
 
 class Waiver(NamedTuple):
@@ -18,17 +18,18 @@ class Waiver(NamedTuple):
     reason: str
     is_alone: bool
 
-    def covered(self, statements: Sequence[ast.stmt]) -> list[ast.stmt]:
-        """Those of ``statements`` that this waives. One meant for an inner statement leaves the outer one alone."""
-        if self.is_alone and (below := [statement for statement in statements if statement.lineno == self.line + 1]):
+    def covered(self, by_line: Mapping[int, list[ast.stmt]]) -> list[ast.stmt]:
+        """The statements that this waives. One meant for an inner statement leaves the outer one alone."""
+        below = [statement for statement in by_line.get(self.line + 1, ()) if first_line(statement) == self.line + 1]
+        if self.is_alone and below:
             return below
-        around = [statement for statement in statements if first_line(statement) <= self.line <= last_line(statement)]
+        around = by_line.get(self.line, [])
         return [statement for statement in around if self.line <= _header_end(statement)] or around[-1:]
 
     def function(self, source: Source) -> str | None:
         """The qualified name of the function or class in which the comment stands."""
         holder = None
-        for definition, name in definitions(source.tree):
+        for definition, name in source.definitions:
             if definition.lineno <= self.line and (
                 self.line <= last_line(definition) or self._trails(definition, source)
             ):
@@ -52,6 +53,14 @@ def find_waivers(source: Source) -> list[Waiver]:
             has_reason = any(character.isalnum() for character in reason) and reason != "<reason>"
             waivers.append(Waiver(line, len(before) + 1, reason if has_reason else "", not before.strip()))
     return waivers
+
+
+def statements_by_line(statements: Iterable[ast.stmt]) -> dict[int, list[ast.stmt]]:
+    by_line: dict[int, list[ast.stmt]] = {}
+    for statement in statements:
+        for line in range(first_line(statement), last_line(statement) + 1):
+            by_line.setdefault(line, []).append(statement)
+    return by_line
 
 
 def _header_end(statement: ast.stmt) -> int:

@@ -79,6 +79,7 @@ def test_a_file_with_hundreds_of_adjacent_strings():
     ("condition", "values"),
     [
         ("d['w'].real == n", ", got d['w'].real=1, n=3"),
+        ("[d][n - 3]['w'] == 2", ", got [d][n - 3]['w']=1, n=3"),
         ("len(d) == n", ", got len(d)=1, n=3"),
         ("next(items) == n", ", got 7, n=3"),
         ("n == next(items)", ", got n=3, 7"),

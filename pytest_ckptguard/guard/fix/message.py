@@ -116,6 +116,7 @@ class Message:
                     yield from self._operands(element.value, is_sure)
             case cst.Attribute() | cst.Subscript() | cst.Call() if self._can_read_again(node, is_sure):
                 yield node
+                yield from self._keys(node, is_sure)
             case cst.Call(func=cst.Name(value="isinstance"), args=[cst.Arg(value=value, star=""), _]):
                 kind = cst.Call(cst.Name("type"), [cst.Arg(flattened(value))])
                 for part in self._operands(value, is_sure):
@@ -129,15 +130,23 @@ class Message:
     def _compared(self, node: cst.Comparison, is_sure: bool) -> Iterator[cst.BaseExpression]:
         if not _is_not_none(node):
             yield from self._operands(node.left, is_sure)
-        elif isinstance(node.left, cst.Call | cst.Subscript):  # the value is None; what matters is the key
-            keys = node.left.args if isinstance(node.left, cst.Call) else [part.slice for part in node.left.slice]
-            for key in keys:
-                if isinstance(key, cst.Arg | cst.Index):
-                    yield from self._operands(key.value, is_sure)
+        elif isinstance(node.left, cst.Call):  # the value is None; what matters is the key
+            for argument in node.left.args:
+                yield from self._operands(argument.value, is_sure)
+        else:
+            yield from self._keys(node.left, is_sure)
         for index, target in enumerate(node.comparisons):
             # A container that is searched may be the whole checkpoint.
             if not isinstance(target.operator, cst.In | cst.NotIn) or isinstance(target.comparator, _DISPLAYS):
                 yield from self._operands(target.comparator, is_sure and index == 0)
+
+    def _keys(self, node: cst.BaseExpression, is_sure: bool) -> Iterator[cst.BaseExpression]:
+        """In ``weights[name].shape``, the name tells which tensor is wrong."""
+        while isinstance(node, cst.Attribute | cst.Subscript):
+            for part in node.slice if isinstance(node, cst.Subscript) else ():
+                if isinstance(part.slice, cst.Index):
+                    yield from self._operands(part.slice.value, is_sure)
+            node = node.value
 
     def _can_read_again(self, node: cst.BaseExpression, is_sure: bool) -> bool:
         if not is_sure or not self._is_plain_read(node):

@@ -5,13 +5,14 @@ import libcst as cst
 from pytest_ckptguard.guard.fix.code import code_of, count_comments, parenthesized
 from pytest_ckptguard.guard.fix.scope import Scope
 
-_EXACT: list[tuple[type[cst.BaseCompOp], type[cst.BaseCompOp]]] = [
+_Pairs = list[tuple[type[cst.BaseCompOp], type[cst.BaseCompOp]]]
+_EXACT: _Pairs = [
     (cst.Equal, cst.NotEqual),
     (cst.Is, cst.IsNot),
     (cst.In, cst.NotIn),
 ]
 # With NaN or sets, neither a < b nor a >= b need hold.
-_FOR_INTEGERS = [*_EXACT, (cst.LessThan, cst.GreaterThanEqual), (cst.GreaterThan, cst.LessThanEqual)]
+_FOR_INTEGERS: _Pairs = [*_EXACT, (cst.LessThan, cst.GreaterThanEqual), (cst.GreaterThan, cst.LessThanEqual)]
 
 
 def negate(test: cst.BaseExpression, scope: Scope) -> cst.BaseExpression:

@@ -69,7 +69,7 @@ class Scope:
 
     def new_local(self, stem: str) -> str | None:
         """None where a new name would show: as an attribute of the class or module, or in ``locals()``."""
-        return self._function and self.module.new_local(stem, self._function)
+        return self.module.new_local(stem, self._function) if self._function else None
 
 
 def _lists_locals(node: ast.AST) -> bool:
