@@ -29,7 +29,7 @@ def next_steps(run: Run) -> list[Step]:
         steps.append(Step("Turn the boundary's asserts into raises", _on_folder("ckptguard fix", run.test_prefix)))
     elif run.guard_ran and not (run.guard or run.coverage_ran) and any(case.verdict == "assert" for case in gaps):
         steps.append(Step("Find the asserts that lie outside the boundary", again(run, "--ckptguard-coverage")))
-    if gaps and (example := top_causes(gaps).rows[0].example):
+    if gaps and (example := top_causes(gaps)[0].rows[0].example):
         steps.append(Step("Rerun one case of the largest cause", rerun(example, run)))
     if gaps or findings:
         steps.append(Step("Record today's gaps, so that only new ones fail", again(run, "--ckptguard-update-baseline")))

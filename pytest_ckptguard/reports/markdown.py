@@ -11,7 +11,7 @@ from pytest_ckptguard.reports.totals import headline, totals
 from pytest_ckptguard.results import Run
 from pytest_ckptguard.verdicts.causes import MEANINGS
 
-# GitHub drops a job summary past 1 MiB. A run has at most seven sections, so together they stay well under it.
+# GitHub drops a job summary past 1 MiB. A run has at most eight sections, so together they stay well under it.
 SECTION_BYTES = 100_000
 MAX_TEXT = 300
 MAX_DETAIL = 1000

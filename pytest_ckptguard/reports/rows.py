@@ -23,7 +23,7 @@ class Row(NamedTuple):
 class Section(NamedTuple):
     title: str
     rows: Sequence[Row] = ()
-    repeated: bool = False  # a failure has printed these rows already, so the terminal shows only a few
+    terminal_rows: int | None = None  # the most that the terminal shows; with 0 it leaves the section out
 
 
 def largest_first(rows: Iterable[Row]) -> list[Row]:

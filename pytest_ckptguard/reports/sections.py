@@ -11,6 +11,7 @@ from pytest_ckptguard.reports.top_causes import top_causes
 from pytest_ckptguard.results import MODES, CaseResult, ItemResult, Run
 from pytest_ckptguard.verdicts.causes import MEANINGS
 
+FEW_FINDINGS = 3
 RULE_MEANINGS = {
     "assert": "python -O removes this assert",
     "debug-only": "this branch differs under python -O",
@@ -20,7 +21,7 @@ RULE_MEANINGS = {
 def sections(run: Run) -> list[Section]:
     """The sections that have something to say, the most urgent first."""
     urgent = [Section("Problems", list(_problems(run))), Section("Not checked", list(_unchecked(run)))]
-    gaps = [differences(run.cases), top_causes(run.cases)]
+    gaps = [differences(run.cases), *top_causes(run.cases)]
     return [*_filled(urgent), _guard(run), *_filled(gaps), *_coverage(run)]
 
 
@@ -62,7 +63,8 @@ def _unchecked(run: Run) -> Iterator[Row]:
 def _by_reason(items: Iterable[ItemResult], what: str) -> Iterator[Row]:
     grouped: dict[str, list[ItemResult]] = {}
     for item in items:
-        grouped.setdefault(" ".join((item.reason or "no reason given").split()), []).append(item)
+        reason = (item.reason or "no reason given").removeprefix(f"{item.family}: ")
+        grouped.setdefault(" ".join(reason.split()), []).append(item)
     for reason, members in sorted(grouped.items(), key=lambda entry: (-len(entry[1]), entry[0])):
         groups = some_of((item.group for item in members), "group")
         modes = {item.mode for item in members}
@@ -92,7 +94,9 @@ def _guard(run: Run) -> Section:
         for found in sorted(run.guard, key=lambda found: (found.known, found.rule == "assert", found.path, found.line))
     ]
     known = share_known(sum(row.known for row in rows), len(rows))
-    return Section(f"Source guard: {amount}{known}", rows, repeated=True)
+    # The guard's own failure has listed them all, so on the terminal one stands for a long list.
+    shown = None if sum(not row.known for row in rows) <= FEW_FINDINGS else 1
+    return Section(f"Source guard: {amount}{known}", rows, terminal_rows=shown)
 
 
 def _coverage(run: Run) -> Iterator[Section]:

@@ -11,20 +11,23 @@ from pytest_ckptguard.reports.totals import headline, totals
 from pytest_ckptguard.results import Run
 from pytest_ckptguard.verdicts.causes import MEANINGS
 
-MAX_LINES = 48
+MAX_LINES = 46  # with its heading, the names of two reports and the last line of pytest, 50
 MIN_WIDTH = 40
-MAX_REPEATED_ROWS = 3
 
 
 def summary_lines(run: Run, width: int) -> list[str]:
     """At most ``MAX_LINES`` plain lines. All but the commands fit ``width``."""
     width = max(width, MIN_WIDTH)
     head = [_fit(line, width) for line in _totals(run, width)]
-    lists = [_List(section, width) for section in sections(run)]
+    lists = [_List(section, width) for section in sections(run) if section.terminal_rows != 0]
     steps = next_steps(run)
     report = Step("See everything on one page", again(run, "--ckptguard-report=ckptguard.html"))
 
-    _share_out(MAX_LINES - len(head) - len(_steps([*steps, report], width)), lists)
+    room = MAX_LINES - len(head) - len(_steps([*steps, report], width))
+    _share_out(room, lists)
+    for entry in lists:
+        entry.offer_details()
+    _share_out(room, lists)
     if any(entry.hidden for entry in lists):
         steps.append(report)
     lines = [*head, *(line for entry in lists for line in entry.lines()), *_steps(steps, width)]
@@ -39,12 +42,14 @@ class _List:
         self.rows = [row for row in section.rows if not row.known]
         self.width = width
         self.stage = 0
-        most = min(len(self.rows), MAX_REPEATED_ROWS if section.repeated else MAX_LINES)
+        most = min(len(self.rows), section.terminal_rows or MAX_LINES)
         first = int(bool(self.rows and self.rows[0].example))
         # How many rows are shown, and how many of those with their detail. One example comes before a second row.
         self.stages = [(0, 0), (min(most, 1), 0), *((shown, first) for shown in range(1, most + 1))]
-        if most == len(self.rows):
-            self.stages += [(most, detailed) for detailed in range(1, most + 1)]
+
+    def offer_details(self) -> None:
+        if not self.hidden:
+            self.stages += [(len(self.rows), detailed + 1) for detailed in range(len(self.rows))]
 
     @property
     def hidden(self) -> int:

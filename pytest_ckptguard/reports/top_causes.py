@@ -9,42 +9,53 @@ from pytest_ckptguard.results import NORMAL, CaseResult
 from pytest_ckptguard.verdicts.causes import Cause, group_by_cause
 
 
-def top_causes(cases: Sequence[CaseResult]) -> Section:
+def top_causes(cases: Sequence[CaseResult]) -> list[Section]:
+    """The short list and, where it merged any causes, the full one."""
     new, known = new_gaps(cases), [case for case in cases if case.gap and case.known]
-    new_rows = list(_rows(new))
-    rows = largest_first([*new_rows, *_rows(known)])
-    if not new:
-        return Section(f"Gaps: none new, {counted(distinct(known), 'case')} known to the baseline", rows)
-    title = f"{counted(distinct(new), 'case')} with a new gap, from {counted(len(new_rows), 'cause')}"
-    return Section(f"{title}; {distinct(known):,} known" if known else title, rows)
+    parts = [_without_twins_of_asserts(gaps) for gaps in (new, known)]
+    top = largest_first(row for gaps in parts for row in _merged_rows(gaps))
+    every = largest_first(_row(cause) for gaps in parts for cause in group_by_cause(gaps))
+    if new:
+        causes = counted(sum(not row.known for row in top), "cause")
+        title = f"{counted(distinct(new), 'case')} with a new gap, from {causes}"
+        title += f"; {distinct(known):,} known" if known else ""
+    else:
+        title = f"Gaps: none new, {counted(distinct(known), 'case')} known to the baseline"
+    if {row.place for row in top} == {row.place for row in every}:
+        return [Section(title, top)]
+    return [Section(title, top), Section("The same gaps by source line, tensor or field", every, terminal_rows=0)]
 
 
-def _rows(gaps: Sequence[CaseResult]) -> Iterator[Row]:
-    # What python -O does with a case that an assert stopped is that assert's doing, and no cause of its own.
+def _without_twins_of_asserts(gaps: Sequence[CaseResult]) -> list[CaseResult]:
+    """What python -O does with a case that an assert stopped is that assert's doing, and no cause of its own."""
     asserted = {case_key(case) for case in gaps if case.mode == NORMAL and case.verdict == "assert"}
-    raised: dict[tuple[str, str], list[Cause]] = {}
-    for cause in group_by_cause(case for case in gaps if case.mode == NORMAL or case_key(case) not in asserted):
-        example = example_of(cause.cases)
-        if example.site and example.error:
-            raised.setdefault((cause.verdict, example.error), []).append(cause)
+    return [case for case in gaps if case.mode == NORMAL or case_key(case) not in asserted]
+
+
+def _merged_rows(gaps: Sequence[CaseResult]) -> Iterator[Row]:
+    """Families copy code from each other, and one mistake in fifty places is one thing to decide."""
+    kinds: dict[tuple[str, str], list[CaseResult]] = {}
+    for case in gaps:
+        kinds.setdefault((case.verdict, (case.site and case.error) or case.group), []).append(case)
+    rest = []
+    for (verdict, kind), members in kinds.items():
+        causes = group_by_cause(members)
+        if min(len(causes), len({case.family for case in members})) <= MAX_NAMES:
+            rest += members
+            continue
+        example = example_of(causes[0].cases)
+        where = families(case.family for case in members)
+        if example.site:
+            text = f"{verdict} at {len(causes):,} lines in {where}"
         else:
-            yield _row(cause.where, _verdict(example), cause.cases)
-
-    for (verdict, error), causes in raised.items():
-        members = [case for cause in causes for case in cause.cases]
-        # Families copy code from each other, and one mistake at fifty lines is one thing to decide.
-        if len(causes) > MAX_NAMES and len({case.family for case in members}) > MAX_NAMES:
-            yield _row(error, f"{verdict} at {len(causes):,} lines", members)
-        else:
-            yield from (_row(cause.where, _verdict(example_of(cause.cases)), cause.cases) for cause in causes)
+            text = f"{verdict} in {where}, most often {causes[0].where}"
+        yield Row(kind, text, example_in_words(example), members, example, example.known)
+    yield from map(_row, group_by_cause(rest))
 
 
-def _verdict(case: CaseResult) -> str:
-    return f"{case.verdict} ({case.error})" if case.error and case.verdict != "assert" else case.verdict
-
-
-def _row(place: str, what: str, members: Sequence[CaseResult]) -> Row:
-    example = example_of(members)
-    where = families(case.family for case in members)
-    text = f"{what} in {where}" if where else what
-    return Row(place, text, example_in_words(example), members, example, example.known)
+def _row(cause: Cause) -> Row:
+    example = example_of(cause.cases)
+    text = f"{cause.verdict} ({example.error})" if example.error and cause.verdict != "assert" else cause.verdict
+    if where := families(case.family for case in cause.cases):
+        text += f" in {where}"
+    return Row(cause.where, text, example_in_words(example), cause.cases, example, example.known)

@@ -31,8 +31,9 @@ def copy_of(example, folder):
 
 
 def run_python(folder, *arguments, autoload=False):
-    # The outer run's flags and node ids are not the example's.
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    # The outer run's flags are not the example's, and without bytecode each -O worker compiles numpy again.
+    dropped = ("PYTEST_", "PYTHONDONTWRITEBYTECODE")
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
     flags = "-p no:cacheprovider"
     if not autoload:  # the other plugins of the test extra take longer to import than an example takes to run
         environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"

@@ -76,6 +76,13 @@ def test_markdown_stays_under_githubs_limit():
     assert "### Next" in text
 
 
+def test_markdown_keeps_the_lines_that_the_summary_merges():
+    cases = [case("wrong-error", family=name, error="KeyError", site=f"{name}.py:7") for name in "abcd"]
+    merged, _, by_line = render_markdown(run_of(cases)).partition("### The same gaps by source line")
+    assert "| 4 | `KeyError` |" in merged
+    assert all(f"| 1 | `{name}.py:7` |" in by_line for name in "abcd")
+
+
 def test_markdown_names_the_families_that_were_not_checked():
     run = run_of([], [item(family, outcome="skipped", reason="too large") for family in "abcd"])
     assert "| `4 families` | `tensor-shape skipped under python: too large` | `a, b, c, d` |" in render_markdown(run)

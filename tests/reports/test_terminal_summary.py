@@ -78,6 +78,23 @@ def test_one_mistake_in_many_families_is_one_cause():
     assert "from 3 causes:\n1 a.py:7: wrong-error (KeyError) in a" in summary(run_of(copied_mistake("abc")))
 
 
+def test_a_check_that_every_family_lacks_is_one_cause():
+    cases = [
+        result
+        for name in "abcd"
+        for target in (name, "head")
+        for result in both("accepted", family=name, target=target)
+    ]
+    assert "from 1 cause:\n8 tensor-shape: accepted in 4 families, most often head\ne.g. a: head" in summary(
+        run_of(cases)
+    )
+
+
+def test_families_skipped_for_one_reason_share_a_row():
+    skipped = [item(name, outcome="skipped", reason=f"{name}: too large") for name in "abcd"]
+    assert "4 families: tensor-shape skipped under python: too large\na, b, c, d" in summary(run_of([], skipped))
+
+
 def test_the_case_to_rerun_is_of_the_cause_listed_first():
     run = run_of([*copied_mistake("dcba"), *both("accepted", family="x"), *both("accepted", family="y")])
     assert commands(run)[0][-2].endswith("[a-tensor-shape]")
@@ -207,7 +224,7 @@ def test_a_narrow_terminal_keeps_the_file_and_line():
 @given(name=st.just(AWKWARD) | st.just("模" * 300) | st.text(st.characters()), width=st.integers(40, 200))
 def test_any_run_fits_one_screen(name, width):
     lines = summary_lines(crowded_run(families=2, name=name), width)
-    assert len(lines) <= 48
+    assert len(lines) <= 46
     assert all(line.isprintable() for line in lines)
     prose = [line for line in lines if not line.startswith(("  pytest", "  ckptguard"))]
     assert max(len(line) + line.count("模") for line in prose) <= width
