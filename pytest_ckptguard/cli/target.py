@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from pytest_ckptguard.cli.sift import sift
 from pytest_ckptguard.errors import SettingsError
 from pytest_ckptguard.files import display_path
 from pytest_ckptguard.guard.boundary import Boundary
@@ -39,7 +40,7 @@ class Target:
 
     def scan(self) -> Scan:
         """The findings, with those of the baseline marked as known."""
-        scan = scan_boundary(self.boundary, self.regions)
+        scan = scan_boundary(self.boundary, sift(self.regions))
         if not self.settings.boundary or not os.path.lexists(self.settings.baseline_path):
             return scan
         from pytest_ckptguard.verdicts.baseline import Baseline

@@ -63,7 +63,7 @@ def test_the_starter_fails_until_it_is_filled_in(tmp_path):
     Checkpoint.synthetic(config={"vocab_size": 7}, tensors={"embed.weight": (7, 3)}).write(
         tmp_path / "tests/checkpoint"
     )
-    result = run_pytest(tmp_path, "-p", "ckptguard", "tests/test_ckptguard.py", "-k", "valid")
+    result = run_pytest(tmp_path, "-p", "ckptguard", "tests/test_ckptguard.py", "-k", "default-valid")
     assert result.returncode == 1
     assert "fill in load() in tests/test_ckptguard.py" in result.stdout
     assert "passed" not in result.stdout.splitlines()[-1]
