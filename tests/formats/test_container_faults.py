@@ -155,7 +155,7 @@ LIBRARY_TAKES = {
     "npz": "magic member-twice data-long",
     "torch": "",
     "gguf": "tensor-count-low bool-2 key-not-ascii key-too-long name-too-long rank-5 offset-unaligned overlap "
-    "no-architecture no-quantization-version no-family-key",
+    "tensor-count-high no-architecture no-quantization-version no-family-key",
 }
 # What the package reads although it is a fault: the tensors are beyond doubt, and so is every case made from them.
 PACKAGE_TAKES = {

@@ -136,8 +136,9 @@ def _check_banks(index, tensors):
     for name, layers in layers_of.items():
         if name in flat:
             raise FormatError(f"bank {name!r}", "is stored both flat and per layer")
-        if layers != set(range(count or len(layers))):
-            raise FormatError(f"bank {name!r}", f"has only the layers {sorted(layers)}")
+        for layer in sorted(layers ^ set(range(count or len(layers)))):
+            problem = f"is past the {count} layers of {stated}" if layer in layers else "is absent"
+            raise FormatError(f"tensor '{name}#L{layer:05d}'", problem)
     for name, tensor in flat.items():
         if count and (not tensor.shape or tensor.shape[0] % count):
             raise FormatError(f"bank {name!r}", f"the rows of shape {tensor.shape} do not divide into {count} layers")

@@ -29,9 +29,10 @@ def _reversed(key: str) -> Change:
 def _spanning(draft: Draft) -> Done | None:
     starts = {shard[OFFSET] for shard in draft.shards}
     for entry in draft.tensors:
-        if entry["nbytes"] > ALIGN and entry[OFFSET] + ALIGN not in starts:
-            draft.cut_also_at(entry[OFFSET] + ALIGN)
-            return Done(entry["name"])
+        for inside in range(entry[OFFSET] + ALIGN, entry[OFFSET] + entry["nbytes"], ALIGN):
+            if inside not in starts:
+                draft.cut_also_at(inside)
+                return Done(entry["name"])
     return None
 
 
