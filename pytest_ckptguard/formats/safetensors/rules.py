@@ -151,7 +151,7 @@ def _without_metadata(stored: "Safetensors") -> Iterator[Edit]:
 
 def _reordered_data(stored: "Safetensors") -> Iterator[Edit]:
     # Widest first, as the usual writer has it, so that every tensor stays aligned.
-    order = sorted(list(stored.tensors)[::-1], key=lambda name: -stored.tensors[name].dtype.itemsize)
+    order = sorted(stored.tensors, key=lambda name: stored.tensors[name].dtype.itemsize)[::-1]
     if order != list(stored.tensors):
         yield Edit(lambda _: stored.encode({name: stored.tensors[name] for name in order}, None), stored.file.name)
 
