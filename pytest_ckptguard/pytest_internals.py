@@ -102,9 +102,22 @@ def failed_subtest(report: pytest.TestReport, title: str, text: str, config: pyt
     return subtest
 
 
+def fail_for_subtests(report: pytest.TestReport, config: pytest.Config) -> None:
+    """pytest fails a test for its failed subtests only as the terminal asks for its status, and a worker has none."""
+    if report.when == "call" and (plugin := config.pluginmanager.get_plugin("subtests")):
+        plugin.pytest_report_teststatus(report=report, config=config)
+
+
+def report_from(data: dict[str, Any], config: pytest.Config) -> pytest.TestReport:
+    report: pytest.TestReport = config.hook.pytest_report_from_serializable(config=config, data=data)
+    if context := data.get("_subtest.context"):  # pytest has just taken the repr of each repr
+        object.__setattr__(vars(report)["context"], "kwargs", context["kwargs"])
+    return report
+
+
 def mute_hooks(config: pytest.Config, names: Iterable[str], but: Collection[object]) -> None:
     for name in names:
-        caller = getattr(config.hook, name)
+        caller = getattr(config.pluginmanager.hook, name)
         for plugin in {id(found.plugin): found.plugin for found in caller.get_hookimpls()}.values():
             if not any(plugin is kept for kept in but):
                 caller._remove_plugin(plugin)

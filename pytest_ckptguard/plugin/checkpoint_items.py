@@ -35,7 +35,7 @@ def parametrize(metafunc: pytest.Metafunc, state: State) -> None:
                 each.family,
                 each,
                 id=f"{each.family}-{each.group}",
-                marks=[pytest.mark.skip(reason=f"{each.family}: {each.skip}")] if each.skip else [],
+                marks=[pytest.mark.skip(reason=each.skip)] if each.skip else [],
             )
             for each in assignments
         ]

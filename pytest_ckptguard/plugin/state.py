@@ -32,6 +32,7 @@ class State:
             self.settings = read_settings(settings_file)
         self.worker: ChildSession | None = config.pluginmanager.get_plugin(WORKER)
         self.is_xdist_worker = hasattr(config, "workerinput")
+        # ckptguard: allow the plugin must know which mode it was started in
         self.started_optimized = bool(sys.flags.optimize or getattr(config, "workerinput", {}).get(STARTED_OPTIMIZED))
 
         option = config.option

@@ -48,7 +48,7 @@ class Judge:
         if not isinstance(error, self._errors) or isinstance(error, SystemExit):
             return "wrong-error"
         lowered = message.lower()
-        names_target = any(name.lower() in lowered for name in case.names)
+        names_target = any(_mentions(lowered, name.lower()) for name in case.names)
         if case.role and type(error) is ValueError and not is_deliberate and not names_target:
             return "incidental"
         shows_value = any(re.search(rf"(?<![\w.]){re.escape(value)}(?!\w|\.\d)", message) for value in case.values)
@@ -58,6 +58,11 @@ class Judge:
     def _is_projects_raise(self, step: TracebackType) -> bool:
         code = step.tb_frame.f_code
         return bool(self._project.path_of(code.co_filename)) and code.co_code[step.tb_lasti] == _RAISE
+
+
+def _mentions(message: str, name: str) -> bool:
+    """A very short name, such as ``w``, is part of almost any message, so it must stand alone."""
+    return name in message and (len(name) > 2 or bool(re.search(rf"(?<!\w){re.escape(name)}(?!\w)", message)))
 
 
 def _message(error: BaseException) -> str:

@@ -39,6 +39,7 @@ def main() -> None:
     start = channel.receive()
     if not isinstance(start, messages.Start):
         return
+    # ckptguard: allow this is what makes sure of the mode
     if sys.flags.optimize != (start.mode == OPTIMIZED):
         sys.exit(f"{sys.executable} started with optimization level {sys.flags.optimize} in the {start.mode} mode")
     pytest_internals.ignore_early_imports()

@@ -10,6 +10,7 @@ from typing import Any
 
 import pytest
 
+from pytest_ckptguard import pytest_internals
 from pytest_ckptguard.worker import messages
 from pytest_ckptguard.worker.addresses import Address, parameters_of
 from pytest_ckptguard.worker.plain_reports import Phase, bare_report, plain_data
@@ -25,14 +26,12 @@ _PHASE_WORDS = {"setup": "while it set up", "call": "during", "teardown": "while
 FatalLoad = Callable[[str, Death, bool], object | None]
 
 
-def log_report(item: pytest.Item, data: dict[str, Any]) -> pytest.TestReport:
+def log_report(item: pytest.Item, data: dict[str, Any]) -> None:
     """The worker's item may have another id, so the report takes this one's."""
     data.update(
         nodeid=item.nodeid, location=item.location, keywords=data["keywords"] or dict.fromkeys(item.keywords, 1)
     )
-    report: pytest.TestReport = item.config.hook.pytest_report_from_serializable(config=item.config, data=data)
-    item.ihook.pytest_runtest_logreport(report=report)
-    return report
+    item.ihook.pytest_runtest_logreport(report=pytest_internals.report_from(data, item.config))
 
 
 def log_bare_report(item: pytest.Item, when: Phase, failure: str | None = None, duration: float = 0) -> None:

@@ -24,9 +24,10 @@ def start(settings: str, folder: Path) -> "Coverage":
     from coverage.control import CONFIG_DATA_PREFIX
 
     folder.mkdir()
-    measurement = coverage.Coverage(
-        config_file=CONFIG_DATA_PREFIX + settings, data_file=os.fspath(folder / "data"), data_suffix=True
-    )
+    measurement = coverage.Coverage(config_file=CONFIG_DATA_PREFIX + settings)
+    # Serialized settings win over the constructor's arguments.
+    measurement.set_option("run:data_file", os.fspath(folder / "data"))
+    measurement.set_option("run:parallel", True)
     measurement.set_option("run:disable_warnings", ["no-data-collected", "module-not-imported", "module-not-measured"])
     measurement.start()
     return measurement

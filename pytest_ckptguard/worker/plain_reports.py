@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 import pytest
 
+from pytest_ckptguard import pytest_internals
+
 Phase = Literal["setup", "call", "teardown"]
 MAX_SECTION = 1 << 20
 _PLAIN = (str, int, float, bool, type(None))
@@ -20,6 +22,7 @@ def bare_report(when: Phase, failure: str | None = None) -> pytest.TestReport:
 
 def plain_data(report: pytest.TestReport, config: pytest.Config) -> dict[str, Any]:
     """The report as built-in values, so that reading it imports and runs nothing in the parent."""
+    pytest_internals.fail_for_subtests(report, config)
     data: dict[str, Any] = config.hook.pytest_report_to_serializable(config=config, report=report)
     data["sections"] = [(title, _shortened(text)) for title, text in data.get("sections", ())]
     return {name: value if type(value) in _PLAIN else _plain(value) for name, value in data.items()}

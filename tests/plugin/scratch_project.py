@@ -1,0 +1,105 @@
+"""A user's project in a temporary folder, and real pytest processes that run in it."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+from coverage import CoverageData
+
+SUBTESTS = ["-p", "subtests"] if pytest.version_tuple < (9,) else []
+_INHERITED = ("PYTEST_", "PYTHONOPTIMIZE", "COV_CORE", "COVERAGE_", "PYTHONDONTWRITEBYTECODE", "PYTHONHASHSEED")
+
+
+class Project:
+    def __init__(self, pytester):
+        self.path = pytester.mkdir("project")
+        self.temporary = pytester.mkdir("temporary")
+        self._log = pytester.path / "outcomes"
+        self.write({"pytest.ini": "[pytest]\npythonpath = . src\n"})
+
+    def write(self, files):
+        for name, text in files.items():
+            (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.path / name).write_text(textwrap.dedent(text).lstrip("\n"), encoding="utf-8")
+
+    def read(self, name):
+        return (self.path / name).read_text(encoding="utf-8")
+
+    def replace(self, name, old, new):
+        text = self.read(name)
+        assert old in text
+        (self.path / name).write_text(text.replace(old, new), encoding="utf-8")
+
+    def covered_lines(self, name):
+        data = CoverageData(str(self.path / ".coverage"))
+        data.read()
+        return sorted(data.lines(os.path.realpath(self.path / name)))
+
+    def start(self, *arguments, python=("-m", "pytest"), plugins=("ckptguard",), env=None, **options):
+        self._log.unlink(missing_ok=True)
+        environment = {name: value for name, value in os.environ.items() if not name.startswith(_INHERITED)}
+        environment |= {
+            "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",  # for speed; each test names the plugins that it is about
+            "PYTHONPATH": str(Path(__file__).parent),
+            "OUTCOME_LOG": str(self._log),
+            "COLUMNS": "120",
+            **dict.fromkeys(("TMPDIR", "TEMP"), str(self.temporary)),
+            **(env or {}),
+        }
+        named = [word for plugin in ("outcome_log", *plugins) for word in ("-p", plugin)]
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "cwd": self.path, **options}
+        command = [sys.executable, *python, *SUBTESTS, *named, *arguments]
+        return subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, **options)
+
+    def finish(self, process):
+        try:
+            output = process.communicate(timeout=240)[0].decode(errors="replace")
+        finally:
+            process.kill()
+        print(output)
+        rows = [json.loads(line) for line in self._log.read_text().splitlines()] if self._log.exists() else []
+        return Result(process.returncode, output, rows)
+
+    def run(self, *arguments, **options):
+        return self.finish(self.start(*arguments, **options))
+
+    def run_with_report(self, *arguments, **options):
+        result = self.run(*arguments, "--ckptguard-report=report.json", **options)
+        result.report = json.loads(self.read("report.json"))
+        (self.path / "report.json").unlink()
+        return result
+
+
+class Result:
+    def __init__(self, code, output, rows):
+        self.code = code
+        self.output = output
+        self.stdout = pytest.LineMatcher(output.splitlines())
+        self.report = None
+        self.outcomes, self.texts, self.subtests = {}, {}, {}
+        for nodeid, when, outcome, text, is_subtest in rows:
+            name = nodeid.partition("::")[2]
+            if is_subtest:
+                self.subtests.setdefault(name, []).append((outcome, text))
+            elif when == "call" or outcome != "passed":
+                self.outcomes[name] = "error" if outcome == "failed" and when != "call" else outcome
+                self.texts[name] = self.texts.get(name, "") + text
+
+    def named(self, *outcomes):
+        return {name for name, outcome in self.outcomes.items() if outcome in outcomes}
+
+    def verdicts(self, mode="normal", family=None):
+        cases = (case for case in self.report["cases"] if case["mode"] == mode and family in (None, case["family"]))
+        return {case["case"]: case["verdict"] for case in cases}
+
+    def case(self, case_id, mode="normal", family=None):
+        [case] = [
+            case
+            for case in self.report["cases"]
+            if (case["case"], case["mode"]) == (case_id, mode) and family in (None, case["family"])
+        ]
+        return case

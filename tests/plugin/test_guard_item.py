@@ -1,0 +1,49 @@
+import pytest
+
+
+@pytest.fixture
+def guarded(project):
+    project.write({
+        "pytest.ini": "[pytest]\ntestpaths = tests",
+        "pyproject.toml": "[tool.ckptguard]\nboundary = ['src/loader.py']",
+        "src/loader.py": "raise SystemExit('never imported')\ndef load(x):\n    assert x\n",
+        "tests/test_a.py": "def test_a(): pass",
+    })  # fmt: skip
+    return project
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ([], {"source_guard", "test_a"}),
+        (["."], {"source_guard", "test_a"}),
+        (["tests"], {"source_guard", "test_a"}),
+        (["-n2"], {"source_guard", "test_a"}),
+        (["tests/test_a.py"], {"test_a"}),
+        (["pyproject.toml::source_guard"], {"source_guard"}),
+        (["-k", "source_guard"], {"source_guard"}),
+        (["-m", "not source_guard"], {"test_a"}),
+        (["--ckptguard-mode=optimized"], {"source_guard"}),
+        (["--ckptguard-optimize-all"], {"source_guard", "test_a", "test_a[-O]"}),
+    ],
+)
+def test_which_runs_the_guard_joins(guarded, arguments, expected):
+    result = guarded.run(*arguments, plugins=["ckptguard", "xdist"])
+    assert set(result.outcomes) == expected
+    assert result.named("failed") == expected & {"source_guard"}
+
+
+def test_the_failure_names_the_line_and_last_failed_reruns_it(guarded):
+    result = guarded.run_with_report(cwd=guarded.path)
+    result.stdout.fnmatch_lines(
+        ["src/loader.py:3:5: python -O removes this assert*", "FAILED pyproject.toml::source_guard*"]
+    )
+    finding = {"path": "src/loader.py", "line": 3, "rule": "assert", "function": "load", "known": False}
+    assert result.report["guard"] == [finding]
+    guarded.replace("src/loader.py", "assert x", "assert x  # ckptguard: allow only a hint")
+    assert guarded.run("--lf").outcomes == {"source_guard": "passed"}
+
+
+def test_a_boundary_that_matches_nothing_fails(guarded):
+    guarded.replace("pyproject.toml", "loader.py", "*/loader.py")
+    assert "matches no Python file" in guarded.run(cwd=guarded.path / "tests").texts["source_guard"]

@@ -1,0 +1,96 @@
+"""What was not checked fails, by name."""
+
+import pytest
+import small_zoo
+
+NORMAL_ONLY = "--ckptguard-mode=normal"
+
+
+def test_a_marker_that_is_used_wrongly_is_an_error_that_names_the_cause(project):
+    uses = {
+        "malformed_checkpoints(['file'])\ndef test(checkpoint): ...": "keywords only",
+        "malformed_checkpoints(group=['file'])\ndef test(checkpoint): ...": "did you mean 'groups'",
+        "malformed_checkpoints(groups=['files'])\ndef test(checkpoint): ...": "did you mean 'file'",
+        "malformed_checkpoints(groups=[])\ndef test(checkpoint): ...": "the test has no case",
+        "malformed_checkpoints(fixtures=['nope'])\ndef test(checkpoint): ...": "no fixture 'nope'",
+        "malformed_checkpoints(errors=[3])\ndef test(checkpoint): ...": "errors must be exception classes",
+        "valid_variants(families=['aunt'])\ndef test(checkpoint): ...": "unknown family 'aunt'",
+        "valid_variants\ndef test(): ...": "must have the argument `checkpoint`",
+        "valid_variants\ndef test(checkpoint, net): ...\n@pytest.fixture\ndef net(checkpoint): ...": "'net' asks",
+        "valid_variants\n@pytest.mark.parametrize('family', 'a')\ndef test(checkpoint, family): ...": "from the marker",
+        "valid_variants\nclass Test(unittest.TestCase):\n def test(self): ...": "has no effect here",
+    }
+    small_zoo.create(project)
+    project.write(
+        {f"tests/test_{index}.py": f"import pytest, unittest\n@pytest.mark.{use}" for index, use in enumerate(uses)}
+    )
+    result = project.run("--continue-on-collection-errors", "--ignore=tests/test_zoo.py", NORMAL_ONLY)
+    assert [words for words in uses.values() if words not in result.output] == []
+    assert f"{len(uses)} errors" in result.output
+    assert "pytest_ckptguard" not in result.output
+
+
+def test_a_new_family_fails_until_it_has_a_checkpoint_or_a_reason(project):
+    small_zoo.create(project, settings="families = 'src/families/*/loader.py'\nper-family.cat.skip = 'too large'")
+    project.write({f"src/families/{name}/loader.py": "" for name in ("ant", "bee", "cat", "dog")})
+    project.write({"checkpoints/dog/model.safetensors": "version https://git-lfs.github.com/spec/v1"})
+    result = project.run()
+    for suffix in ("", "[-O]"):
+        outcomes = [result.outcomes[f"test_load[{name}-tensor-shape]{suffix}"] for name in ("ant", "bee", "cat", "dog")]
+        assert outcomes == ["passed", "failed", "skipped", "failed"]
+    assert "'bee' has no valid checkpoint" in result.texts["test_load[bee-tensor-shape]"]
+    assert "too large" in result.texts["test_load[cat-tensor-shape][-O]"]
+    assert "Git LFS pointer" in result.texts["test_load[dog-tensor-shape]"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "arguments", "words"),
+    [
+        ("families = 'nowhere/*'", [], "matches nothing"),
+        ("per-family.aunt.skip = 'gone'", [], "per-family.aunt is for a family that does not exist"),
+        ("ignore = {'tensor-shape/*:ghost' = 'padded'}", [], "'tensor-shape/*:ghost' in `ignore` matches no case"),
+        ("ignore = {'tensor-shape/*:ghost' = 'padded'}", ["-n1"], "matches no case"),
+        ("ignore = {'*' = 'lazy'}", [], "has no case at all"),
+        ("errors = 'zoo.Absent'", [], "'zoo.Absent', which cannot be imported"),
+        ("", ["--ckptguard-case=tensor-shape/nope"], "matches no case"),
+        ("", ["--ckptguard-case=nope/*"], "matches no case"),
+        ("", ["--ckptguard-report=pytest.ini/report.json"], "cannot be written"),
+    ],
+)
+def test_a_setting_or_flag_that_checks_nothing_fails_the_run(project, settings, arguments, words):
+    small_zoo.create(project, settings=settings)
+    result = project.run(NORMAL_ONLY, *arguments, plugins=["ckptguard", "xdist"])
+    assert result.code in (1, 2)
+    assert words in result.output
+    assert "failed" in result.output.splitlines()[-1] or "error" in result.output.splitlines()[-1]
+
+
+def test_a_test_whose_only_group_is_skipped_fails(project):
+    small_zoo.create(project, "malformed_checkpoints(groups=['index'])")
+    assert "has no case at all" in project.run(NORMAL_ONLY).texts["test_load[ant-index]"]
+
+
+def test_an_ignored_case_is_not_run_and_a_partial_run_does_not_judge_the_patterns(project):
+    ignore = "[ignore]\n'*/grow-first:embed.*' = 'padded'\n'tensor-missing/*' = 'optional'"
+    small_zoo.create(project, settings=ignore)
+    other = project.read("tests/test_zoo.py").replace("tensor-shape'", "tensor-missing', 'tensor-shape'")
+    project.write({"more/test_more.py": other})
+    result = project.run_with_report("tests", NORMAL_ONLY)
+    assert result.code == 0
+    assert small_zoo.GROW_EMBED not in result.verdicts()
+    assert "tensor-shape/grow-first:norm.weight" in result.verdicts()
+
+
+@pytest.mark.parametrize(
+    ("files", "arguments", "words"),
+    [
+        ({"ckptguard.toml": "boundry = 'src'"}, [], "ckptguard.toml: unknown key 'boundry'; did you mean 'boundary'?"),
+        ({"pyproject.toml": "[tool.ckptguard]\ntimeout = 'long'"}, [], "pyproject.toml: 'timeout' must be a number"),
+        ({}, ["--ckptguard-report=out.txt"], "out.txt must end in"),
+        ({}, ["--ckptguard-coverage", "--ckptguard-mode=optimized"], "needs the normal mode"),
+    ],
+)
+def test_wrong_usage_is_told_without_a_traceback(project, files, arguments, words):
+    project.write(files)
+    result = project.run(*arguments)
+    assert (result.code, words in result.output, "Traceback" in result.output) == (4, True, False)

@@ -1,0 +1,238 @@
+"""Each way in which a test can pass under -O without proving anything.
+
+A test that checks with ``assert not optimized_mode`` has a twin that passes only if its check is gone.
+"""
+
+import os
+
+import pytest
+
+LOADER = """
+    def load(valid):
+        assert valid, "bad checkpoint"
+        return "accepted"
+"""
+LOSES_ITS_ASSERT = """
+    import pytest
+    from {module} import load
+
+    def test_it(optimized_mode):
+        if optimized_mode:
+            assert load(False) == "accepted"
+        else:
+            pytest.raises(AssertionError, load, False)
+"""
+BOTH_PASS = {"test_it": "passed", "test_it[-O]": "passed"}
+CHECK = "def check(value):\n    assert value, 'the helper objects'\n"
+
+
+def test_a_twin_runs_in_one_real_optimized_process(project):
+    project.write({"tests/test_a.py": """
+        import os, subprocess, sys
+        import pytest
+
+        @pytest.mark.parametrize("number", range(3))
+        def test_it(optimized_mode, number):
+            assert sys.flags.optimize == optimized_mode == (not __debug__)
+            open(f"pid-{optimized_mode}-{os.getpid()}", "w").close()
+
+        def test_child(optimized_mode):
+            child = subprocess.run([sys.executable, "-c", "assert False"], capture_output=True)
+            assert (child.returncode == 0) == optimized_mode
+    """})  # fmt: skip
+    result = project.run()
+    assert (result.code, len(result.named("passed"))) == (0, 8)
+    assert sorted(file.name.split("-")[1] for file in project.path.glob("pid-*")) == ["False", "True"]
+
+
+@pytest.mark.parametrize("boundary", [None, "zoo"])
+def test_a_package_with_a_pytest_plugin_loses_its_asserts(project, boundary):
+    site = "env/site-packages"
+    project.write({
+        f"{site}/zoo/__init__.py": LOADER,
+        f"{site}/zoo/plugin.py": "",
+        f"{site}/zoo-1.dist-info/METADATA": "Metadata-Version: 2.1\nName: zoo\nVersion: 1\n",
+        f"{site}/zoo-1.dist-info/RECORD": "zoo/__init__.py,,\nzoo/plugin.py,,\n",
+        f"{site}/zoo-1.dist-info/entry_points.txt": "[pytest11]\nzoo = zoo.plugin\n",
+        "pytest.ini": f"[pytest]\npythonpath = {site}\n",
+        "tests/test_a.py": LOSES_ITS_ASSERT.format(module="zoo"),
+    })  # fmt: skip
+    if boundary:
+        project.write({"ckptguard.toml": f"boundary = '{boundary}'"})
+    path = os.pathsep.join([str(project.path / site), os.path.dirname(__file__)])
+    result = project.run("tests/test_a.py", env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "", "PYTHONPATH": path})
+    assert "zoo-1" in result.output
+    assert result.outcomes == BOTH_PASS
+
+
+def test_code_that_pytest_would_rewrite_loses_its_asserts(project):
+    project.write({
+        "src/registered.py": LOADER,
+        "src/speed_test.py": LOADER,
+        "tests/in_boundary.py": LOADER,
+        "ckptguard.toml": "boundary = 'tests/in_boundary.py'",
+        "tests/conftest.py": "import pytest\npytest.register_assert_rewrite('registered', 'in_boundary')",
+        **{
+            f"tests/test_{module}.py": LOSES_ITS_ASSERT.format(module=module).replace("test_it", f"test_{module}")
+            for module in ("registered", "speed_test", "in_boundary")
+        },
+    })  # fmt: skip
+    result = project.run("tests", "-m", "not source_guard")
+    assert (result.code, len(result.named("passed"))) == (0, 6)
+
+
+def test_in_a_file_that_is_partly_in_the_boundary_only_that_part_loses_its_asserts(project):
+    project.write({
+        "ckptguard.toml": "boundary = 'tests/test_a.py::load'",
+        "tests/test_a.py": LOADER + """
+    def test_loader(optimized_mode):
+        assert load(not optimized_mode) == "accepted"
+
+    def test_check(optimized_mode):
+        assert not optimized_mode
+    """})  # fmt: skip
+    assert project.run("tests/test_a.py").named("failed") == {"test_check[-O]"}
+
+
+@pytest.mark.parametrize("flags", [[], ["--assert=plain"], ["--import-mode=importlib"], ["--import-mode=append"]])
+def test_the_tests_own_checks_stay_alive(project, flags):
+    project.write({
+        "pytest.ini": "[pytest]\npythonpath = tests src\n",
+        "tests/beside.py": CHECK,
+        "tests/support/__init__.py": "",
+        "tests/support/deep.py": CHECK,
+        "tests/unrewritten.py": '"""PYTEST_DONT_REWRITE"""\n' + CHECK,
+        "tests/by-path.py": CHECK,
+        "tests/conftest.py": "import pytest\n" + CHECK + "@pytest.fixture\ndef checker():\n    return check\n",
+        "tests/unit/test_plain.py": '"PYTEST_DONT_REWRITE"\ndef test_it(optimized_mode): assert not optimized_mode',
+        "tests/unit/test_a.py": """
+            import importlib.util
+            import pytest
+            import beside, support.deep, unrewritten
+
+            spec = importlib.util.spec_from_file_location("by_path", "tests/by-path.py")
+            by_path = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(by_path)
+
+            def test_own(optimized_mode):
+                assert not optimized_mode
+
+            @pytest.mark.parametrize("helper", [beside, support.deep, unrewritten, by_path])
+            def test_helper(optimized_mode, helper):
+                helper.check(not optimized_mode)
+
+            def test_conftest(optimized_mode, checker):
+                checker(not optimized_mode)
+
+            def test_match(optimized_mode):
+                with pytest.raises(ValueError) as excinfo:
+                    raise ValueError("right")
+                assert excinfo.match("rig")
+                excinfo.match("wrong" if optimized_mode else "right")
+        """,
+    })  # fmt: skip
+    result = project.run(*flags)
+    assert len(result.outcomes) == 16
+    assert result.named("failed") == {name for name in result.outcomes if name.endswith("[-O]")}
+    assert all("AssertionError" in result.texts[name] for name in result.named("failed"))
+
+
+def test_beside_the_projects_code_a_helper_is_known_by_its_name_and_a_doubt_is_told(project):
+    project.write({
+        "model.py": LOADER,
+        "helpers.py": CHECK,
+        "test_a.py": LOSES_ITS_ASSERT.format(module="model") + """
+    def test_helper(optimized_mode):
+        import helpers
+        helpers.check(not optimized_mode)
+    """})  # fmt: skip
+    result = project.run()
+    assert result.outcomes == {**BOTH_PASS, "test_helper": "passed", "test_helper[-O]": "failed"}
+    assert "model.py:1: PytestWarning: under python -O this module lost its asserts" in result.output
+
+
+def test_a_doctest_says_that_it_was_not_run(project):
+    project.write({"tests/test_doc.txt": ">>> assert __debug__\n"})
+    result = project.run("--doctest-glob=*.txt", "--ckptguard-optimize-all")
+    assert result.outcomes == {"test_doc.txt": "passed", "test_doc.txt[-O]": "skipped"}
+    assert "not run under python -O" in result.texts["test_doc.txt[-O]"]
+
+
+def test_a_cache_left_by_another_level_of_optimization_is_not_used(project):
+    project.write({"tests/test_a.py": 'def test_it(optimized_mode):\n    "Docs."\n    assert test_it.__doc__\n'})
+    assert project.run(python=["-OO", "-m", "pytest"]).outcomes == {"test_it[-O]": "passed"}
+    assert project.run().outcomes == BOTH_PASS
+
+
+def test_a_twin_that_another_plugin_runs_in_process_fails(project):
+    project.write({
+        "tests/test_a.py": "def test_it(optimized_mode): pass",
+        "tests/conftest.py": """
+            import pytest
+            from _pytest.runner import runtestprotocol
+
+            def pytest_runtestloop(session):
+                for item in session.items:
+                    runtestprotocol(item)
+                return True
+        """,
+    })  # fmt: skip
+    result = project.run()
+    assert result.outcomes == {"test_it": "passed", "test_it[-O]": "error"}
+
+
+def test_a_request_that_comes_too_late_for_a_twin_fails(project):
+    project.write({"tests/test_a.py": "def test_it(request): request.getfixturevalue('optimized_mode')"})
+    assert "too late to give it a twin" in project.run().texts["test_it"]
+
+
+def test_a_twin_gets_its_originals_parameter_or_fails_by_name(project):
+    project.write({"tests/test_a.py": """
+        import os, random, threading
+        import numpy as np
+        import pytest
+
+        class Box:
+            def __init__(self, value):
+                self.value = value
+
+        def in_other_order(values):
+            return values if __debug__ else values[::-1]
+
+        def note(request, optimized_mode, value):
+            with open(f"seen-{optimized_mode}", "a") as file:
+                print(request.function.__name__, value, file=file)
+
+        @pytest.mark.parametrize("box", in_other_order([Box(1), Box(2), Box(3)]))
+        def test_same_ids_other_order(request, optimized_mode, box):
+            note(request, optimized_mode, box.value)
+
+        @pytest.mark.parametrize("box", in_other_order([Box(1), Box(2)]), ids=lambda box: hex(id(box)))
+        def test_addresses(request, optimized_mode, box):
+            note(request, optimized_mode, box.value)
+
+        @pytest.mark.parametrize("word", {"a", "b", "c", "d", "e"})
+        def test_set(request, optimized_mode, word):
+            note(request, optimized_mode, word)
+
+        @pytest.mark.parametrize("value", [random.random(), random.random(), np.random.rand(2)])
+        def test_random(request, optimized_mode, value):
+            note(request, optimized_mode, value)
+
+        @pytest.mark.parametrize("make", in_other_order([lambda number=number: number for number in range(3)]))
+        def test_lambdas(request, optimized_mode, make):
+            note(request, optimized_mode, make())
+
+        @pytest.mark.parametrize("values", [[1]])
+        def test_changes_its_parameter(request, optimized_mode, values):
+            note(request, optimized_mode, values)
+            values.append(2)
+
+        @pytest.mark.parametrize("value", [(os.getpid(), threading.Lock())])
+        def test_cannot_be_copied(optimized_mode, value):
+            pass
+    """})  # fmt: skip
+    result = project.run()
+    assert project.read("seen-True") == project.read("seen-False")
+    assert result.named("error", "failed") == {"test_cannot_be_copied[value0][-O]"}
+    assert "collected other parameters" in result.texts["test_cannot_be_copied[value0][-O]"]
