@@ -7,6 +7,7 @@ NORMAL = "normal"
 OPTIMIZED = "optimized"
 MODES = (NORMAL, OPTIMIZED)
 TWIN_SUFFIX = "[-O]"
+DEFAULT_FAMILY = "default"  # the one family of a project that names none
 
 GOOD_VERDICTS = ("rejected", "loaded")
 BAD_VERDICTS = ("accepted", "assert", "wrong-error", "incidental", "unused", "crashed", "hung", "refused", "changed")

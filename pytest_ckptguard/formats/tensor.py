@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -92,18 +92,20 @@ def is_float(dtype: np.dtype[Any]) -> bool:
     return "float" in dtype.name
 
 
+@cache
 def dtype_named(name: str) -> np.dtype[Any]:
     """The dtype that numpy and torch both call ``name``, bfloat16 and the float8 kinds included."""
+    if name in np.sctypeDict:
+        return np.dtype(name)
+    import ml_dtypes  # takes longer than all the cases of a small checkpoint
+
     return np.dtype(getattr(ml_dtypes, name, name))
 
 
 _TORCH_DTYPES = {
-    name: dtype_named(name)
-    for name in (
-        *("bool", "bfloat16", "float16", "float32", "float64", "complex64", "complex128"),
-        *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
-        *(f"float8_{kind}" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")),
-    )
+    *("bool", "bfloat16", "float16", "float32", "float64", "complex64", "complex128"),
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+    *(f"float8_{kind}" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")),
 }
 _TORCH_PACKINGS = {kind.name: kind for kind in (Packing("float4_e2m1fn_x2", 1, 1), Packing("complex32", 1, 4))}
 
@@ -112,8 +114,8 @@ def from_torch_name(dtype: str, shape: Shape, content: Callable[[], Content]) ->
     """A tensor whose type torch calls ``dtype``; None where that is no type of plain values."""
     if dtype in _TORCH_PACKINGS:
         return Tensor(np.dtype(np.uint8), shape, content, _TORCH_PACKINGS[dtype])
-    return Tensor(_TORCH_DTYPES[dtype], shape, content) if dtype in _TORCH_DTYPES else None
+    return Tensor(dtype_named(dtype), shape, content) if dtype in _TORCH_DTYPES else None
 
 
 def torch_name(tensor: Tensor) -> str | None:
-    return tensor.type_name if tensor.type_name in _TORCH_DTYPES | _TORCH_PACKINGS else None
+    return tensor.type_name if tensor.type_name in (*_TORCH_DTYPES, *_TORCH_PACKINGS) else None

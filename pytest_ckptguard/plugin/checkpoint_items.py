@@ -10,8 +10,8 @@ from pytest_ckptguard.errors import CkptguardError, SettingsError
 from pytest_ckptguard.faults.groups import DEFAULT_GROUPS, OPT_IN_GROUPS, VALID_GROUP
 from pytest_ckptguard.plugin import CHECKPOINT_MARKERS, MALFORMED
 from pytest_ckptguard.plugin.assignment import CHECKPOINT, FAMILY, Assignment, ErrorName
-from pytest_ckptguard.plugin.families import DEFAULT_FAMILY
 from pytest_ckptguard.plugin.state import State
+from pytest_ckptguard.results import DEFAULT_FAMILY
 from pytest_ckptguard.settings.parse import closest
 
 _GROUPS = (*DEFAULT_GROUPS, *OPT_IN_GROUPS)

@@ -12,12 +12,12 @@ import pytest
 from pytest_ckptguard.errors import SettingsError
 from pytest_ckptguard.plugin.assignment import FAMILY, assignment_of
 from pytest_ckptguard.plugin.state import State
+from pytest_ckptguard.results import DEFAULT_FAMILY
 from pytest_ckptguard.settings.values import Settings
 
 if TYPE_CHECKING:
     from pytest_ckptguard.formats.checkpoint import Checkpoint
 
-DEFAULT_FAMILY = "default"
 _PLACEHOLDER = "{family}"
 
 

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterable
 
-from pytest_ckptguard.results import NORMAL, OPTIMIZED, CaseResult
+from pytest_ckptguard.results import DEFAULT_FAMILY, NORMAL, OPTIMIZED, CaseResult
 
 MODE_NAMES = {NORMAL: "python", OPTIMIZED: "python -O"}
 ELLIPSIS = "..."
-DEFAULT_FAMILY = "default"  # of a project that has no families, where the name would only puzzle
 MAX_NAMES = 3  # a longer list is given as a count
 
 

@@ -48,7 +48,7 @@ def merge(measurement: "Coverage", folder: Path) -> None:
         data = CoverageData(os.fspath(file))
         try:
             data.read()
-            measurement.get_data().update(data)
+            _add(measurement, data, {file: file for file in data.measured_files()})
         except DataError:  # left half written by a kill; lost lines can only lower the figure
             continue
         finally:
@@ -62,7 +62,16 @@ def add(measurement: "Coverage", data: "CoverageData") -> None:
         for file in data.measured_files()
         if measurement._inorout and measurement._inorout.should_trace(file).trace
     }
+    _add(measurement, data, files)
+
+
+def _add(measurement: "Coverage", data: "CoverageData", files: dict[str, str]) -> None:
+    """Not ``update``, which leaves the data's hash as it was: under xdist it may then be dropped as a duplicate."""
+    if not files:
+        return
+    target = measurement.get_data()
     if data.has_arcs():
-        measurement.get_data().add_arcs({name: data.arcs(file) or [] for name, file in files.items()})
-    elif files:
-        measurement.get_data().add_lines({name: data.lines(file) or [] for name, file in files.items()})
+        target.add_arcs({name: data.arcs(file) or [] for name, file in files.items()})
+    else:
+        target.add_lines({name: data.lines(file) or [] for name, file in files.items()})
+    target.add_file_tracers({name: tracer for name, file in files.items() if (tracer := data.file_tracer(file))})

@@ -17,22 +17,19 @@ from pytest_ckptguard.formats.safetensors.rules import RULES
 from pytest_ckptguard.formats.tensor import Packing, Tensor, dtype_named
 
 DTYPES = {
-    code: dtype_named(name)
-    for code, name in {
-        "BOOL": "bool",
-        **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
-        **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
-        **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
-        "BF16": "bfloat16",
-        "C64": "complex64",
-        "F8_E4M3": "float8_e4m3fn",
-        "F8_E4M3FNUZ": "float8_e4m3fnuz",
-        "F8_E5M2": "float8_e5m2",
-        "F8_E5M2FNUZ": "float8_e5m2fnuz",
-        "F8_E8M0": "float8_e8m0fnu",
-    }.items()
+    "BOOL": "bool",
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
 }
-CODES = {dtype: code for code, dtype in DTYPES.items()}
+CODES = {name: code for code, name in DTYPES.items()}
 PACKINGS = {kind.name: kind for kind in (Packing("F4", 2, 1), Packing("F6_E2M3", 4, 3), Packing("F6_E3M2", 4, 3))}
 
 
@@ -75,13 +72,13 @@ class Safetensors(Format):
         return {self.file.name: encode_safetensors(tensors, self.metadata)}
 
     def can_store(self, name: str, tensor: Tensor) -> bool:
-        return not tensor.size % tensor.packing.elements if tensor.packing else tensor.dtype in CODES
+        return not tensor.size % tensor.packing.elements if tensor.packing else tensor.type_name in CODES
 
     def _tensor(self, name: str, entry: Any) -> Tensor:
         try:
             code, shape, (begin, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
             packing = PACKINGS.get(code)
-            dtype = np.dtype(np.uint8) if packing else DTYPES[code]
+            dtype = np.dtype(np.uint8) if packing else dtype_named(DTYPES[code])
             is_sound = isinstance(shape, list) and all(map(is_count, (*shape, begin, end)))
         except (KeyError, TypeError, ValueError):
             is_sound = False
@@ -102,7 +99,7 @@ def encode_safetensors(tensors: Mapping[str, Tensor], metadata: Mapping[str, str
     header: dict[str, Any] = {} if metadata is None else {METADATA: metadata}
     position = 0
     for name, tensor in tensors.items():
-        code = tensor.packing.name if tensor.packing else CODES.get(tensor.dtype)
+        code = tensor.packing.name if tensor.packing else CODES.get(tensor.type_name)
         if code is None or name == METADATA:
             raise cannot_hold(Safetensors.name, name, tensor)
         end = position + tensor.nbytes

@@ -1,0 +1,72 @@
+"""Twins beside one plain run followed by one ``python -O -m pytest`` run, and what the plugin costs when unused.
+
+python tests/benchmarks/bench_twins.py [--runs N] [--no-peer]
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from timing import best_of, print_table, python
+
+SLOW_IMPORT = "import time\nstart = time.process_time()\nwhile time.process_time() < start + 1: pass\n"
+PYTEST = ("-m", "pytest", "-q")
+YARDSTICK = "python, then python -O"
+
+
+def make_project(count, prelude=""):
+    folder = Path(tempfile.mkdtemp(dir=scratch.name))
+    (folder / "pytest.ini").write_text("[pytest]\nmarkers = optimized_mode\n")
+    (folder / "tests").mkdir()
+    tests = "".join(
+        f"@pytest.mark.optimized_mode\ndef test_{number}(): assert {number} >= 0\n" for number in range(count)
+    )
+    (folder / "tests/test_many.py").write_text(f"import pytest\n{prelude}{tests}")
+    return folder
+
+
+def compare(title, folder, options):
+    def plain():
+        return python(*PYTEST, folder=folder)
+
+    costs = best_of(
+        options.runs,
+        {
+            YARDSTICK: lambda: plain() + python("-O", *PYTEST, folder=folder),
+            "ckptguard": lambda: python(*PYTEST, "-p", "ckptguard", folder=folder),
+        },
+    )
+    if not options.no_peer:  # it has no -O of its own, so it gets the variable
+        peer = (*PYTEST, "-p", "pytest_isolated.plugin")
+        (folder / "conftest.py").write_text(
+            "def pytest_itemcollected(item):\n    import pytest\n    item.add_marker(pytest.mark.isolated(item.name))\n"
+        )
+        isolated = python(*peer, folder=folder, PYTHONOPTIMIZE="1", PYTEST_PLUGINS="pytest_isolated.plugin")
+        (folder / "conftest.py").unlink()
+        costs["python, then pytest-isolated"] = plain() + isolated
+    print_table(f"{title} (target: CPU at most 1.25, wall at most 1.0)", costs)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--no-peer", action="store_true", help="a process for each test takes minutes")
+    options = parser.parse_args()
+    thousand = make_project(1000)
+    compare("1,000 trivial tests", thousand, options)
+    compare("50 tests in a module that takes a second to import", make_project(50, SLOW_IMPORT), options)
+
+    sizes = {"1,000 tests": thousand, "10,000 tests": make_project(10_000)}
+    runs = {name: lambda each=each: python(*PYTEST, "-p", "ckptguard", folder=each) for name, each in sizes.items()}
+    print_table("Ten times the tests (target: at most 11)", best_of(2, runs))
+
+    unused = make_project(0, "def test_one(): pass\n")
+    flags = {"without the plugin": (), "loaded and unused": ("-p", "ckptguard")}
+    runs = {name: lambda each=each: python(*PYTEST, *each, folder=unused) for name, each in flags.items()}
+    print_table("One unmarked test (target: under 1.03)", best_of(8 * options.runs, runs))
+
+
+if __name__ == "__main__":
+    scratch = tempfile.TemporaryDirectory()
+    with scratch:
+        main()
