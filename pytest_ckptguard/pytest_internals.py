@@ -25,6 +25,11 @@ def append_to_name(item: pytest.Item, suffix: str) -> None:
     item.keywords[item.name] = True
 
 
+def set_location(item: pytest.Item, location: tuple[str, int | None, str]) -> None:
+    """Finding it is a tenth of the cost of a trivial test, so it is done once for an original and its twin."""
+    vars(item)["location"] = location
+
+
 def duplicate(item: AnyItem) -> AnyItem:
     """An item of the same class, whichever plugin made it, that shares nothing mutable with ``item``."""
     other = copy.copy(item)
@@ -82,6 +87,10 @@ def _in_effect(definitions: Sequence[pytest.FixtureDef[Any]]) -> list[pytest.Fix
         if definition.argname not in definition.argnames:
             break
     return found
+
+
+def is_subtest(report: pytest.TestReport) -> bool:
+    return "context" in vars(report)
 
 
 def failed_subtest(report: pytest.TestReport, title: str, text: str, config: pytest.Config) -> pytest.TestReport | None:

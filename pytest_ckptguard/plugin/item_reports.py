@@ -38,7 +38,7 @@ class ItemReports:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if self._item is None or hasattr(report, "context"):  # which only a subtest has
+        if self._item is None or pytest_internals.is_subtest(report):
             return
         setattr(report, SCOPE_ATTRIBUTE, self._scope)
         if report.failed and hasattr(report, FINDINGS_ATTRIBUTE):

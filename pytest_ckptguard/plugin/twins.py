@@ -46,7 +46,7 @@ def arrange(items: list[pytest.Item], state: State) -> None:
     kept: list[pytest.Item] = []
     dropped: list[pytest.Item] = []
     for item in items:
-        needs_twin = not is_twin(item) and _wants_twin(item, state)
+        needs_twin = not is_twin(item) and (TWIN in item.stash or _wants_twin(item, state))
         is_replaced = needs_twin and NORMAL not in state.modes
         is_left_out = state.chosen_mode == OPTIMIZED and not is_twin(item) and NEVER_TWINNED not in item.stash
         (dropped if is_replaced or is_left_out else kept).append(item)
@@ -58,6 +58,12 @@ def arrange(items: list[pytest.Item], state: State) -> None:
         state.config.hook.pytest_deselected(items=dropped)
     # Fixtures are finished at each change of process, since one that holds a lock or a port can exist only once.
     items[:] = sorted(kept, key=lambda item: (is_twin(item), not is_twin(item) and assignment_of(item) is not None))
+
+
+def locate_twin(item: pytest.Item) -> None:
+    if is_twin(item):
+        file, line, name = item.stash[ORIGINAL].location
+        pytest_internals.set_location(item, (file, line, name + TWIN_SUFFIX))
 
 
 def fixture_value(item: pytest.Item, state: State) -> bool:

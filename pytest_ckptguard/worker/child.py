@@ -27,11 +27,12 @@ class Channel:
     def send(self, message: object) -> None:
         if os.getpid() != self._pid:  # a test forked, and its child ran on into pytest
             os._exit(0)
-        messages.send(self._outgoing, message)
+        self._outgoing.write(messages.encode(message))
+        self._outgoing.flush()
 
     def receive(self) -> Any:
-        data = messages.receive(self._incoming)
-        return messages.Stop() if data is None else pickle.loads(data)
+        data = self._incoming.read(int.from_bytes(self._incoming.read(8), "little"))
+        return pickle.loads(data) if data else messages.Stop()
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """The plugin that makes a pytest session a worker: it collects some files, then runs the items that it is sent."""
 
+import gc
 import pickle
 import sys
 import warnings
@@ -11,7 +12,7 @@ import pytest
 from pytest_ckptguard import pytest_internals
 from pytest_ckptguard.worker import child_options, line_coverage, messages, stacks
 from pytest_ckptguard.worker.addresses import Address, Directory, parameters_of
-from pytest_ckptguard.worker.plain_reports import bare_report, plain_data
+from pytest_ckptguard.worker.plain_reports import as_message, bare_report
 
 if TYPE_CHECKING:
     from coverage import Coverage
@@ -58,6 +59,7 @@ class ChildSession:
         stacks.keep_ready(self.scratch)
         pytest_internals.capture_into(self._config, *(self.scratch / name for name in messages.CAPTURED))
         self._mute_reporting()
+        gc.enable()
         session.perform_collect(list(self._start.files))
         return True
 
@@ -83,12 +85,18 @@ class ChildSession:
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         directory = Directory(self._items)
         self.send(messages.Ready())
-        while isinstance(request := self.receive(), messages.RunItem):
-            self._run(session, directory, request)
-            self._note_doubtful_modules()
-            if self._measurement:
-                line_coverage.flush(self._measurement)
-            self.send(messages.Done(pytest_internals.capture_is_broken(self._config)))
+        while isinstance(run := self.receive(), messages.Run):
+            self.loads_so_far = run.loads_so_far
+            for task in run.tasks:
+                self._run(session, directory, task)
+                self.loads_so_far = {}
+                self._note_doubtful_modules()
+                if self._measurement:
+                    line_coverage.flush(self._measurement)
+                is_spent = pytest_internals.capture_is_broken(self._config)
+                self.send(messages.Done(is_spent))
+                if is_spent:
+                    break
         self._tear_down(session, None, only_if_failed=True)
         return True
 
@@ -99,13 +107,14 @@ class ChildSession:
             self._measurement.stop()
             line_coverage.flush(self._measurement)
         self.send(messages.Stopped())
+        gc.freeze()  # the parent waits for the exit, most of which would be collecting garbage
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_timeout_set_timer(self, settings: Any) -> None:
         self.send(messages.TimeLimit(settings.timeout))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self.send(messages.Report(plain_data(report, self._config)))
+        self.send(as_message(report, self._config))
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
         if when == "runtest":  # the parent has had the others itself
@@ -116,14 +125,14 @@ class ChildSession:
         self._is_muted = True
         pytest_internals.mute_hooks(self._config, child_options.REPORTING_HOOKS, but=[self])
 
-    def _run(self, session: pytest.Session, directory: Directory, request: messages.RunItem) -> None:
-        self.loads_so_far = request.loads_so_far
-        item = directory.find(request.address) or self._with_parents_parameters(directory, request.address)
-        following = directory.find_any(request.next_address, but=item) if request.next_address else None
+    def _run(self, session: pytest.Session, directory: Directory, task: messages.Task) -> None:
+        item = directory.find(task.address) or self._with_parents_parameters(directory, task.address)
+        following = directory.find_any(task.next_address, but=item) if task.next_address else None
         if item is None:
-            self.pytest_runtest_logreport(self._explain_absence(directory, request.address))
+            self.pytest_runtest_logreport(self._explain_absence(directory, task.address))
             self._tear_down(session, following)
             return
+        pytest_internals.set_location(item, task.location)
         try:
             self._config.hook.pytest_runtest_protocol(item=item, nextitem=following)
         except (KeyboardInterrupt, pytest.exit.Exception) as stop:

@@ -5,15 +5,14 @@ import pickle
 import sys
 import time
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import pytest
 
 from pytest_ckptguard import pytest_internals
 from pytest_ckptguard.worker import messages
 from pytest_ckptguard.worker.addresses import Address, parameters_of
-from pytest_ckptguard.worker.plain_reports import Phase, bare_report, plain_data
+from pytest_ckptguard.worker.plain_reports import Phase, as_message, as_report, bare_report
 from pytest_ckptguard.worker.post_mortem import Death
 from pytest_ckptguard.worker.process import Died, WorkerProcess
 from pytest_ckptguard.worker.remote import POLL, Remote, Unavailable
@@ -26,16 +25,9 @@ _PHASE_WORDS = {"setup": "while it set up", "call": "during", "teardown": "while
 FatalLoad = Callable[[str, Death, bool], object | None]
 
 
-def log_report(item: pytest.Item, data: dict[str, Any]) -> None:
-    """The worker's item may have another id, so the report takes this one's."""
-    data.update(
-        nodeid=item.nodeid, location=item.location, keywords=data["keywords"] or dict.fromkeys(item.keywords, 1)
-    )
-    item.ihook.pytest_runtest_logreport(report=pytest_internals.report_from(data, item.config))
-
-
 def log_bare_report(item: pytest.Item, when: Phase, failure: str | None = None, duration: float = 0) -> None:
-    log_report(item, plain_data(bare_report(when, failure), item.config) | {"duration": duration})
+    report = as_report(as_message(bare_report(when, failure, duration), item.config), item)
+    item.ihook.pytest_runtest_logreport(report=report)
 
 
 class Errand:
@@ -49,6 +41,7 @@ class Errand:
     ) -> None:
         """``seconds`` is the time for each phase, unless the worker announces another."""
         self._item = item
+        self._hooks = item.ihook
         self._remote = remote
         self._seconds = seconds
         self._on_fatal_load = on_fatal_load
@@ -59,19 +52,17 @@ class Errand:
         self._phase: Phase | None = "setup"  # the first that is not reported yet
         self._is_restarted = False
         self._interruption = ""
-        self._began = self._deadline = self._memory_check = 0.0
+        self._began = self._deadline = 0.0
 
-    def run(self, address: Address, next_address: Address | None) -> None:
+    def run(self, task: messages.Task, later: Callable[[], Iterable[messages.Task]]) -> None:
+        """``later`` gives the tasks that a worker may go on to by itself."""
         while True:
             try:
-                process = self._remote.ready_for(address.function[0])
+                process = self._remote.begin(task, later(), self._loads)
             except Unavailable as error:
                 return self._fail(f"{self._item.name} was not run: {error}")
-            process.forget_output()
-            self._remote.is_busy = True
-            process.send(messages.RunItem(address, next_address, self._loads))
             try:
-                cause = self._follow(process, address)
+                cause = self._follow(process, task.address)
             except Died:
                 cause = None
             else:
@@ -94,10 +85,11 @@ class Errand:
         self._allow(self._seconds)
         while True:
             message = process.receive(POLL)
-            if not self._interruption and not isinstance(message, messages.Interrupted | messages.Stopped):
+            is_lockstep_report = not process.is_streaming and isinstance(message, messages.Passed | messages.Report)
+            if not self._interruption and (message is None or is_lockstep_report or type(message) is messages.Done):
                 self._pass_output_on(process)
             if isinstance(message, messages.Done):
-                self._remote.is_busy = False
+                self._remote.finish()
                 if self._phase:
                     self._fail(f"{self._remote.name} did not run this test to its end")
                 if message.is_spent:
@@ -108,13 +100,14 @@ class Errand:
             if isinstance(message, messages.NeedParameters):
                 process.send(messages.Parameters(self._pickled_parameters(address)))
             elif message is not None:
+                process.is_streaming |= isinstance(message, messages.LoadBegins)
                 self._handle(message)
-            if cause := self._reason_to_kill(process):
+            if cause := self._reason_to_kill(process, is_up_to_date=message is None):
                 return cause
 
     def _handle(self, message: object) -> None:
-        if isinstance(message, messages.Report):
-            self._log(message.data)
+        if isinstance(message, messages.Passed | messages.Report):
+            self._log(as_report(message, self._item))
         elif isinstance(message, messages.LoadBegins):
             self._load = message
             self._allow(message.seconds)
@@ -134,29 +127,27 @@ class Errand:
         elif isinstance(message, messages.Warned):
             self._warn(message)
 
-    def _log(self, data: dict[str, Any]) -> None:
-        when, passed = data["when"], data["outcome"] == "passed"
+    def _log(self, report: pytest.TestReport) -> None:
+        when, passed = report.when, report.passed
         if self._is_restarted and when == "setup" and passed:
             return
         self._show_progress("")
-        log_report(self._item, data)
-        if data.get("_report_type") != "SubTestReport":
+        self._hooks.pytest_runtest_logreport(report=report)
+        if not pytest_internals.is_subtest(report):
             self._phase = None if when == "teardown" else "call" if when == "setup" and passed else "teardown"
             self._allow(self._seconds)
 
     def _allow(self, seconds: float | None) -> None:
         self._began = time.monotonic()
         self._deadline = self._began + (seconds or float("inf"))
-        self._memory_check = self._began + POLL
 
-    def _reason_to_kill(self, process: WorkerProcess) -> str | None:
+    def _reason_to_kill(self, process: WorkerProcess, is_up_to_date: bool) -> str | None:
         now = time.monotonic()
         if now > self._deadline:
             return f"did not finish in {self._deadline - self._began:.3g} s and was killed"
-        if self._load and now > self._memory_check:
+        if self._load and is_up_to_date:
             from pytest_ckptguard.worker.memory import in_use
 
-            self._memory_check = now + POLL
             # Listing children is slow, and only a slow load can have started any.
             if in_use(process.pid, with_children=now - self._began > 0.5) > self._load.most_memory:
                 return _OVER_MEMORY
@@ -180,7 +171,7 @@ class Errand:
         if not (isinstance(category, type) and issubclass(category, Warning)):
             category = type(warned.category_name, (Warning,), {"__module__": warned.category_module})
         message = warnings.WarningMessage(warned.text, category, warned.file, warned.line)
-        self._item.ihook.pytest_warning_recorded.call_historic(
+        self._hooks.pytest_warning_recorded.call_historic(
             kwargs={"warning_message": message, "when": "runtest", "nodeid": self._item.nodeid, "location": None}
         )
 

@@ -52,7 +52,7 @@ class Launcher:
         self._alive.append(worker)
         self._tell_reaper()
         seed = config.getoption("randomly_seed", None)
-        worker.send_in_background(
+        worker.send(
             messages.Start(
                 mode=mode,
                 scratch=scratch,
@@ -98,8 +98,8 @@ class Launcher:
         self._reaper = self._reaper or start_python(
             "pytest_ckptguard.worker.reaper",
             [self._mark, str(self._scratch)],
-            [],
-            self._path,
+            ["-S"],  # it needs only what is on the path, and starts in half the time
+            [*self._path, str(Path(__file__).parents[2])],
             env=self._environment,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

@@ -1,9 +1,9 @@
 """What the parent and a worker say to each other, as pickles over the worker's standard input and output."""
 
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from pytest_ckptguard.worker.addresses import Address
 
@@ -29,10 +29,19 @@ class Start(NamedTuple):
     coverage_settings: str | None
 
 
-class RunItem(NamedTuple):
+class Task(NamedTuple):
+    """One item to run."""
+
     address: Address
+    location: tuple[str, int | None, str]
     next_address: Address | None  # None finishes every fixture with this item
-    loads_so_far: Mapping[str, Any]  # by name; what workers that died on this item found out
+
+
+class Run(NamedTuple):
+    """The worker goes through these without waiting for the parent, and says Done after each."""
+
+    tasks: Sequence[Task]
+    loads_so_far: Mapping[str, Any]  # by name; what workers that died on the first task found out
 
 
 class Parameters(NamedTuple):
@@ -59,6 +68,15 @@ class NeedParameters(NamedTuple):
 
 class Report(NamedTuple):
     data: dict[str, Any]
+
+
+class Passed(NamedTuple):
+    """Most reports say no more than this, and cost much less this way."""
+
+    when: str
+    duration: float
+    start: float
+    stop: float
 
 
 class Warned(NamedTuple):
@@ -105,14 +123,13 @@ class Stopped(NamedTuple):
     """The worker's session has ended in order."""
 
 
-def send(stream: IO[bytes], message: object) -> None:
+def encode(message: object) -> bytes:
     data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    stream.write(len(data).to_bytes(8, "little") + data)
-    stream.flush()
+    return len(data).to_bytes(8, "little") + data
 
 
-def receive(stream: IO[bytes]) -> bytes | None:
-    """One message, still pickled; None once the other side has gone."""
-    size = int.from_bytes(stream.read(8), "little")
-    data = stream.read(size)
-    return data if size and len(data) == size else None
+def take_whole(buffer: bytearray) -> Iterator[bytes]:
+    """Remove the complete messages from what has been read. They are still pickled."""
+    while len(buffer) >= (end := 8 + int.from_bytes(buffer[:8], "little")):
+        yield bytes(buffer[8:end])
+        del buffer[:end]

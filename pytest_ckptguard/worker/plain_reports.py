@@ -6,26 +6,49 @@ from typing import Any, Literal
 import pytest
 
 from pytest_ckptguard import pytest_internals
+from pytest_ckptguard.worker import messages
 
 Phase = Literal["setup", "call", "teardown"]
 MAX_SECTION = 1 << 20
 _PLAIN = (str, int, float, bool, type(None))
 
 
-def bare_report(when: Phase, failure: str | None = None) -> pytest.TestReport:
+def bare_report(when: Phase, failure: str | None = None, duration: float = 0) -> pytest.TestReport:
     """A report that no test made. The parent gives it the item's id and place."""
     now = time.time()
     return pytest.TestReport(
-        "", ("", None, ""), {}, "failed" if failure else "passed", failure, when, start=now, stop=now
+        "",
+        ("", None, ""),
+        {},
+        "failed" if failure else "passed",
+        failure,
+        when,
+        duration=duration,
+        start=now - duration,
+        stop=now,
     )
 
 
-def plain_data(report: pytest.TestReport, config: pytest.Config) -> dict[str, Any]:
-    """The report as built-in values, so that reading it imports and runs nothing in the parent."""
+_USUAL_FIELDS = vars(bare_report("call")).keys()
+
+
+def as_message(report: pytest.TestReport, config: pytest.Config) -> messages.Report | messages.Passed:
+    """Of built-in values, so that reading it imports and runs nothing in the parent."""
     pytest_internals.fail_for_subtests(report, config)
+    if report.passed and not (report.sections or report.user_properties) and vars(report).keys() == _USUAL_FIELDS:
+        return messages.Passed(report.when, report.duration, report.start, report.stop)
     data: dict[str, Any] = config.hook.pytest_report_to_serializable(config=config, report=report)
     data["sections"] = [(title, _shortened(text)) for title, text in data.get("sections", ())]
-    return {name: value if type(value) in _PLAIN else _plain(value) for name, value in data.items()}
+    return messages.Report(_plain(data))
+
+
+def as_report(message: messages.Report | messages.Passed, item: pytest.Item) -> pytest.TestReport:
+    """The worker's item may have another id, so the report takes that of ``item``."""
+    keywords: dict[str, Literal[1]] = dict.fromkeys(item.keywords, 1)
+    if isinstance(message, messages.Passed):
+        return pytest.TestReport(item.nodeid, item.location, keywords, "passed", None, **message._asdict())
+    identity = {"nodeid": item.nodeid, "location": item.location, "keywords": message.data["keywords"] or keywords}
+    return pytest_internals.report_from(message.data | identity, item.config)
 
 
 def _plain(value: Any) -> Any:

@@ -11,13 +11,19 @@ import sys
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from time import sleep  # by name, since a test that runs meanwhile may patch the module
 from typing import IO, Any, cast
 
 from pytest_ckptguard.worker import messages
 
 _TAIL = 4000
+_CHUNK = 1 << 16
+_PAUSE = 0.005
 # Not -m, which would put the working folder first on the path and let the project shadow a module of pytest's.
-_BOOTSTRAP = "import sys; count = int(sys.argv[1]); sys.path[:] = sys.argv[2 : 2 + count]; del sys.argv[1 : 2 + count]"
+# The imports that follow make no garbage worth looking for; a worker turns the collector on before it collects tests.
+_BOOTSTRAP = (
+    "import gc, sys; gc.disable(); n = int(sys.argv[1]); sys.path[:] = sys.argv[2 : 2 + n]; del sys.argv[1 : 2 + n]"
+)
 
 
 class Died(Exception):
@@ -58,16 +64,14 @@ class WorkerProcess:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._recent_output = ""
         self._inbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        # A thread, because Windows cannot wait on a pipe with a time limit.
-        threading.Thread(target=self._listen, name="ckptguard-listener", daemon=True).start()
+        self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self.is_streaming = False  # nothing waits on an answer, so messages may be read a few at a time
+        # Threads, because Windows cannot use a pipe with a time limit, and a hung worker must not hang the parent.
+        for job in (self._listen, self._talk):
+            threading.Thread(target=job, name="ckptguard-pipe", daemon=True).start()
 
     def send(self, message: object) -> None:
-        with contextlib.suppress(OSError):  # the next receive tells of the death
-            messages.send(cast(IO[bytes], self._process.stdin), message)
-
-    def send_in_background(self, message: object) -> None:
-        """For a message that may overfill the pipe before the worker is there to read it."""
-        threading.Thread(target=self.send, args=(message,), name="ckptguard-sender", daemon=True).start()
+        self._outbox.put(messages.encode(message))
 
     def receive(self, seconds: float) -> Any:
         """The next message, or None if none came in time."""
@@ -128,13 +132,24 @@ class WorkerProcess:
         self._process.kill()
         self._process.wait()
         self._output.close()
-        with contextlib.suppress(OSError):
-            cast(IO[bytes], self._process.stdin).close()
+        self._outbox.put(b"")
+
+    def _talk(self) -> None:
+        # A failed write needs no handling: the next receive tells of the death.
+        with contextlib.suppress(OSError), cast(IO[bytes], self._process.stdin) as pipe:
+            while data := self._outbox.get():
+                pipe.write(data)
+                pipe.flush()
 
     def _listen(self) -> None:
+        buffer = bytearray()
         with cast(IO[bytes], self._process.stdout) as pipe:
-            while (data := messages.receive(pipe)) is not None:
-                self._inbox.put(data)
+            while chunk := os.read(pipe.fileno(), _CHUNK):
+                buffer += chunk
+                for data in messages.take_whole(buffer):
+                    self._inbox.put(data)
+                if self.is_streaming and not buffer:
+                    sleep(_PAUSE)  # waking for each message costs both processes more than a trivial test does
         self._inbox.put(None)
 
 

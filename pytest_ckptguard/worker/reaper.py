@@ -8,17 +8,16 @@ import contextlib
 import os
 import signal
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection
 
 import psutil
 
 from pytest_ckptguard.scratch import remove_tree
 
 
-def kill_marked(variable: str, value: str | None, workers: Iterable[int]) -> None:
+def kill_marked(variable: str, value: str | None, workers: Collection[int]) -> None:
     """Kill the workers, their descendants, and the orphans that inherited this environment variable."""
     doomed: list[psutil.Process] = []
-    workers = list(workers)
     for pid in psutil.pids():
         with contextlib.suppress(psutil.Error, OSError):
             process = psutil.Process(pid)
@@ -42,3 +41,4 @@ def main(variable: str, scratch: str) -> None:
         workers = [int(pid) for pid in line.split()[1:]]
     kill_marked(variable, None, workers)
     remove_tree(scratch)
+    os._exit(0)  # pytest is waiting

@@ -1,7 +1,9 @@
 """One mode's worker over a whole run: started early, replaced when it dies, and stopped in order."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import takewhile
 
 from pytest_ckptguard.results import OPTIMIZED
 from pytest_ckptguard.worker import messages, stacks
@@ -20,7 +22,7 @@ class Unavailable(Exception):
 class Remote:
     def __init__(self, launcher: Launcher, mode: str, files: Sequence[str], seconds_to_start: float) -> None:
         self.name = "the python -O worker" if mode == OPTIMIZED else "the worker"
-        self.is_busy = False
+        self._pending: deque[messages.Task] = deque()  # sent, and not yet done
         self._launcher = launcher
         self._mode = mode
         self._files = list(files)
@@ -35,19 +37,28 @@ class Remote:
             self._process = self._launcher.launch(self._mode, self._files)
             self._is_ready = self._was_dismissed = False
 
-    def ready_for(self, file: str) -> WorkerProcess:
-        """A worker that has finished collecting. A file that kills it on import costs only its own tests."""
-        if self._was_dismissed:  # a plugin runs an item once more
-            self.replace()
-        while file not in self._unavailable:
-            self.start()
-            if self._process and (self._is_ready or self._await_collection(self._process)):
-                return self._process
-        raise Unavailable(self._unavailable[file])
+    def begin(self, task: messages.Task, later: Iterable[messages.Task], loads: Mapping[str, object]) -> WorkerProcess:
+        """The worker that is on ``task``. If it has still to be told, it is given the ``later`` ones as well."""
+        if self._process and self._pending and self._pending[0] == task:
+            return self._process
+        if self._pending:  # some plugin runs the items in an order of its own
+            self.abandon()
+        process = self._ready_for(task.address.function[0])
+        self._pending = deque([task, *takewhile(lambda each: each.address.function[0] not in self._unavailable, later)])
+        process.forget_output()
+        process.is_streaming = len(self._pending) > 1
+        process.send(messages.Run(list(self._pending), loads))
+        return process
+
+    def finish(self) -> None:
+        self._pending.popleft()
+        if self._process and len(self._pending) <= 1:
+            self._process.is_streaming = False
 
     def bury(self, cause: str | None = None) -> Death:
         """``cause`` is given for a worker that is still alive, and is killed for it."""
-        process, self._process, self.is_busy = self._process, None, False
+        process, self._process = self._process, None
+        self._pending.clear()
         if process is None:
             return Death(cause or "is gone")
         if cause:
@@ -63,15 +74,17 @@ class Remote:
             self._process.has_exited(within=_SECONDS_TO_WIND_DOWN)
             self._launcher.bury(self._process)
             self._process = None
+        self._pending.clear()
 
     def abandon(self) -> None:
         """The run has been cut short."""
         process, self._process = self._process, None
         if process:
-            if self.is_busy:  # as Ctrl-C would, so that its fixtures are finished
+            if self._pending:  # as Ctrl-C would, so that its fixtures are finished
                 process.interrupt()
                 process.has_exited(within=_SECONDS_TO_WIND_DOWN)
             self._launcher.bury(process)
+        self._pending.clear()
 
     def dismiss(self) -> None:
         """Let the worker wind down while the run goes on."""
@@ -82,7 +95,7 @@ class Remote:
     def stop(self, seconds: float) -> Iterator[messages.Report | Death]:
         """End the worker, and give what went wrong as it finished its fixtures and its session."""
         process = self._process
-        if process is None or self.is_busy or not self._is_ready:
+        if process is None or self._pending or not self._is_ready:
             self.abandon()
             return
         self.dismiss()
@@ -99,6 +112,16 @@ class Remote:
             return
         self._launcher.collect_coverage(process)
         self._process = None
+
+    def _ready_for(self, file: str) -> WorkerProcess:
+        """A worker that has finished collecting. A file that kills it on import costs only its own tests."""
+        if self._was_dismissed:  # a plugin runs an item once more
+            self.replace()
+        while file not in self._unavailable:
+            self.start()
+            if self._process and (self._is_ready or self._await_collection(self._process)):
+                return self._process
+        raise Unavailable(self._unavailable[file])
 
     def _await_collection(self, process: WorkerProcess) -> bool:
         collecting = None
