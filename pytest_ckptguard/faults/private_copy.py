@@ -14,14 +14,16 @@ from pytest_ckptguard.faults.stamps import Stamp, time_shows_mapped_writes
 from pytest_ckptguard.formats.checkpoint import Checkpoint
 from pytest_ckptguard.formats.content import Changes, Span, link_or_copy, write_entry
 from pytest_ckptguard.formats.layout import Layout
+from pytest_ckptguard.scratch import FolderPool
 
 
 class PrivateCopy:
     """The worker's one copy of a valid checkpoint; cases hard-link to the files that they leave alone."""
 
-    def __init__(self, origin: Origin, path: Path, sources: Callable[[], Changes]) -> None:
+    def __init__(self, origin: Origin, path: Path, sources: Callable[[], Changes], folders: FolderPool) -> None:
         """``path`` is written already, and ``sources`` gives its files again."""
         self.layout = Layout.read(path)
+        self.folders = folders
         self._origin = origin
         self._sources = sources
         self._folder_name = self.layout.root.name
@@ -50,7 +52,7 @@ class PrivateCopy:
                 f"the valid checkpoint {valid} cannot be copied to {folder}: {error}. "
                 "Check that it can be read, and that the temporary folder has room"
             ) from None
-        return cls(origin, root / origin.path.relative_to(origin.root), sources)
+        return cls(origin, root / origin.path.relative_to(origin.root), sources, FolderPool(folder))
 
     @cached_property
     def anatomy(self) -> Anatomy:
@@ -76,7 +78,7 @@ class PrivateCopy:
         """The checkpoint with ``changes``, in a new subfolder of ``folder``. Returns what a loader takes."""
         root = f"{folder}{os.sep}{self._folder_name}"
         changes = changes or {}
-        os.mkdir(root)
+        self.folders.make(root)
         for name, path in self._paths.items():
             if name not in changes:
                 link_or_copy(path, _place(root, name))
@@ -101,7 +103,7 @@ class PrivateCopy:
 
         if self._other_form is None:
             folder = Path(tempfile.mkdtemp(dir=self.layout.root.parent.parent))
-            self._other_form = PrivateCopy(self._origin, self.write(folder, changes()), sources)
+            self._other_form = PrivateCopy(self._origin, self.write(folder, changes()), sources, self.folders)
         return self._other_form
 
 

@@ -53,9 +53,17 @@ class Recorder:
     # The outermost wrapper: after pytest's list of failures, which may run to thousands of lines.
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> Generator[None]:
+        if self._closing and terminalreporter.config.getoption("durations", None) is None:
+            self._forget_silent_phases(terminalreporter, {entry.result.test for entry in self._closing.ledger.entries})
         yield
         if self._closing:
             self._closing.print_summary(terminalreporter)
+
+    @staticmethod
+    def _forget_silent_phases(terminal: pytest.TerminalReporter, tests: set[str]) -> None:
+        """pytest searches these once for every failure, which takes quadratic time with many families."""
+        if phases := terminal.stats.get(""):
+            phases[:] = [report for report in phases if report.nodeid not in tests or report.sections]
 
     def _get_closing(self) -> "Closing":
         from pytest_ckptguard.plugin.closing import Closing

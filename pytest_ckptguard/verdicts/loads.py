@@ -9,7 +9,6 @@ from types import MappingProxyType
 from pytest_ckptguard.errors import CannotBuild, CkptguardError
 from pytest_ckptguard.faults.case import Case, Writer
 from pytest_ckptguard.faults.private_copy import PrivateCopy
-from pytest_ckptguard.scratch import remove_tree
 from pytest_ckptguard.verdicts.digest import digest, drain
 from pytest_ckptguard.verdicts.judge import Judge
 from pytest_ckptguard.verdicts.outcome import Outcome
@@ -80,7 +79,7 @@ class Loads:
         is_control: bool = False,
     ) -> tuple[Outcome, bytes | None]:
         folder = self._scratch / f"{next(_numbers)}"
-        folder.mkdir()
+        self.copy.folders.make(folder)
         try:
             try:
                 path = write(folder)
@@ -93,7 +92,7 @@ class Loads:
             self._watch.end(name, outcome)
             return outcome, found
         finally:
-            remove_tree(folder)
+            self.copy.folders.take_back(folder)
             self.copy.restore()
 
     def _call(

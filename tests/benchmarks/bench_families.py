@@ -16,20 +16,26 @@ from pytest_ckptguard import Checkpoint
 
 PYTEST = ("-m", "pytest", "-q", "-p", "ckptguard")
 # Like most real loaders, it checks the embedding with an assert and takes the rest on trust.
-TEST = """
+LOADER = """
 import json
-import pytest
 from safetensors.numpy import load_file
 
-@pytest.mark.malformed_checkpoints
-@pytest.mark.valid_variants
-def test_load(family, checkpoint):
+def load(checkpoint):
     config = json.loads((checkpoint / "config.json").read_text())
     index = checkpoint / "model.safetensors.index.json"
     files = set(json.loads(index.read_text())["weight_map"].values()) if index.exists() else ["model.safetensors"]
     tensors = {name: array for file in files for name, array in load_file(checkpoint / file).items()}
     assert tensors["embed.weight"].shape == (config["vocab_size"], config["hidden_size"])
     return {name: array.astype("float16") for name, array in tensors.items()}
+"""
+TEST = """
+import pytest
+from loader import load
+
+@pytest.mark.malformed_checkpoints
+@pytest.mark.valid_variants
+def test_load(family, checkpoint):
+    return load(checkpoint)
 """
 BARE = """
 import runpy, shutil, sys, tempfile
@@ -64,6 +70,7 @@ open(sys.argv[1], "w").write(str(resource.getrusage(resource.RUSAGE_SELF).ru_max
 def make_project(folder, families):
     (folder / "tests").mkdir(parents=True)
     (folder / "tests/test_load.py").write_text(TEST)
+    (folder / "loader.py").write_text(LOADER)
     (folder / "pyproject.toml").write_text("[tool.ckptguard]\ncheckpoints = 'checkpoints/{family}'\n")
     parts = {f"{part}_proj": (16, 16) for part in "qkvo"} | {"up": (28, 16), "down": (16, 28), "norm": (16,)}
     tensors = {f"layers.{layer}.{part}.weight": shape for layer in range(2) for part, shape in parts.items()}
