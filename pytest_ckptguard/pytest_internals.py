@@ -161,6 +161,14 @@ def limit_rewriting(may_rewrite: Callable[[str, str], bool]) -> None:
     setattr(pytest.Config, "_warn_about_missing_assertion", lambda self, mode: None)  # noqa: B010
 
 
+def spare_from_rewriting(config: pytest.Config, package: str) -> None:
+    """pytest would parse each module of a plugin again, wherever it cannot cache the result."""
+    hook: Any = config.pluginmanager.rewrite_hook
+    if isinstance(hook, rewrite.AssertionRewritingHook):
+        hook._must_rewrite -= {name for name in hook._must_rewrite if name.partition(".")[0] == package}
+        hook._marked_for_rewrite_cache.clear()
+
+
 def ignore_early_imports() -> None:
     """A worker imports this package, and coverage, before pytest can rewrite them."""
     setattr(rewrite.AssertionRewritingHook, "_warn_already_imported", lambda self, name: None)  # noqa: B010

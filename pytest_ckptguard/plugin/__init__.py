@@ -91,6 +91,9 @@ class _Starter:
 
     def start(self) -> "State":
         if self._state is None:
+            from pytest_ckptguard.pytest_internals import spare_from_rewriting
+
+            spare_from_rewriting(self._config, "pytest_ckptguard")
             from pytest_ckptguard.plugin.parts import start
 
             self._state = start(self._config, self._settings_file, self._first_path)

@@ -12,11 +12,10 @@ from pytest_ckptguard.plugin.time_limits import TimeLimits
 from pytest_ckptguard.plugin.twins import locate_twin
 from pytest_ckptguard.verdicts.outcome import CONTROL, Outcome
 from pytest_ckptguard.worker.addresses import Address
-from pytest_ckptguard.worker.errand import Errand, log_bare_report
+from pytest_ckptguard.worker.errand import Errand, log_bare_report, log_report
 from pytest_ckptguard.worker.launcher import Launcher
 from pytest_ckptguard.worker.messages import Task
 from pytest_ckptguard.worker.own_checks import OwnChecks
-from pytest_ckptguard.worker.plain_reports import as_report
 from pytest_ckptguard.worker.post_mortem import Death
 from pytest_ckptguard.worker.remote import Remote
 
@@ -101,7 +100,7 @@ class Crew:
             if isinstance(trouble, Death):
                 log_bare_report(item, "teardown", trouble.describe(remote.name, "as its session ended"))
             else:
-                item.ihook.pytest_runtest_logreport(report=as_report(trouble, item))
+                log_report(item, trouble)
 
     def _fatal_load(self, name: str, death: Death, hung: bool) -> Outcome | None:
         if name == CONTROL:

@@ -59,8 +59,8 @@ class ChildSession:
         stacks.keep_ready(self.scratch)
         pytest_internals.capture_into(self._config, *(self.scratch / name for name in messages.CAPTURED))
         self._mute_reporting()
-        gc.enable()
         session.perform_collect(list(self._start.files))
+        gc.enable()
         return True
 
     def pytest_plugin_registered(self) -> None:

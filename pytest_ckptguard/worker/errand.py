@@ -12,7 +12,7 @@ import pytest
 from pytest_ckptguard import pytest_internals
 from pytest_ckptguard.worker import messages
 from pytest_ckptguard.worker.addresses import Address, parameters_of
-from pytest_ckptguard.worker.plain_reports import Phase, as_message, as_report, bare_report
+from pytest_ckptguard.worker.plain_reports import Phase, as_message, as_report, bare_report, keywords_of
 from pytest_ckptguard.worker.post_mortem import Death
 from pytest_ckptguard.worker.process import Died, WorkerProcess
 from pytest_ckptguard.worker.remote import POLL, Remote, Unavailable
@@ -25,9 +25,12 @@ _PHASE_WORDS = {"setup": "while it set up", "call": "during", "teardown": "while
 FatalLoad = Callable[[str, Death, bool], object | None]
 
 
+def log_report(item: pytest.Item, message: messages.Report | messages.Passed) -> None:
+    item.ihook.pytest_runtest_logreport(report=as_report(message, item, keywords_of(item)))
+
+
 def log_bare_report(item: pytest.Item, when: Phase, failure: str | None = None, duration: float = 0) -> None:
-    report = as_report(as_message(bare_report(when, failure, duration), item.config), item)
-    item.ihook.pytest_runtest_logreport(report=report)
+    log_report(item, as_message(bare_report(when, failure, duration), item.config))
 
 
 class Errand:
@@ -42,6 +45,7 @@ class Errand:
         """``seconds`` is the time for each phase, unless the worker announces another."""
         self._item = item
         self._hooks = item.ihook
+        self._keywords = keywords_of(item)
         self._remote = remote
         self._seconds = seconds
         self._on_fatal_load = on_fatal_load
@@ -107,7 +111,7 @@ class Errand:
 
     def _handle(self, message: object) -> None:
         if isinstance(message, messages.Passed | messages.Report):
-            self._log(as_report(message, self._item))
+            self._log(as_report(message, self._item, self._keywords))
         elif isinstance(message, messages.LoadBegins):
             self._load = message
             self._allow(message.seconds)

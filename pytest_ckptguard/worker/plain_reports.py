@@ -9,6 +9,7 @@ from pytest_ckptguard import pytest_internals
 from pytest_ckptguard.worker import messages
 
 Phase = Literal["setup", "call", "teardown"]
+Keywords = dict[str, Literal[1]]
 MAX_SECTION = 1 << 20
 _PLAIN = (str, int, float, bool, type(None))
 
@@ -42,9 +43,12 @@ def as_message(report: pytest.TestReport, config: pytest.Config) -> messages.Rep
     return messages.Report(_plain(data))
 
 
-def as_report(message: messages.Report | messages.Passed, item: pytest.Item) -> pytest.TestReport:
+def keywords_of(item: pytest.Item) -> Keywords:
+    return dict.fromkeys(item.keywords, 1)
+
+
+def as_report(message: messages.Report | messages.Passed, item: pytest.Item, keywords: Keywords) -> pytest.TestReport:
     """The worker's item may have another id, so the report takes that of ``item``."""
-    keywords: dict[str, Literal[1]] = dict.fromkeys(item.keywords, 1)
     if isinstance(message, messages.Passed):
         return pytest.TestReport(item.nodeid, item.location, keywords, "passed", None, **message._asdict())
     identity = {"nodeid": item.nodeid, "location": item.location, "keywords": message.data["keywords"] or keywords}

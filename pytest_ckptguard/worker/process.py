@@ -20,7 +20,7 @@ _TAIL = 4000
 _CHUNK = 1 << 16
 _PAUSE = 0.005
 # Not -m, which would put the working folder first on the path and let the project shadow a module of pytest's.
-# The imports that follow make no garbage worth looking for; a worker turns the collector on before it collects tests.
+# The imports that follow make no garbage worth looking for; a worker turns the collector on before its first test.
 _BOOTSTRAP = (
     "import gc, sys; gc.disable(); n = int(sys.argv[1]); sys.path[:] = sys.argv[2 : 2 + n]; del sys.argv[1 : 2 + n]"
 )

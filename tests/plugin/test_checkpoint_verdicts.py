@@ -1,4 +1,6 @@
+import contextlib
 import os
+import re
 import shlex
 
 import pytest
@@ -237,3 +239,19 @@ def test_coverage_of_the_boundarys_checks(project, flags):
     assert result.report["undeclared"] == [{"path": "src/util.py", "line": 2}]
     if flags:
         assert project.covered_lines("src/util.py") == [1, 2, 3]
+
+
+def test_a_long_item_shows_progress_on_a_terminal_only(project):
+    pty = pytest.importorskip("pty")
+    small_zoo.create(project)
+    small_zoo.check_shapes_with(project, "import time; time.sleep(0.1)\n        " + small_zoo.SHAPE_CHECK)
+    screen, terminal = pty.openpty()
+    process = project.start(NORMAL_ONLY, stdout=terminal)
+    os.close(terminal)
+    shown = b""
+    with contextlib.suppress(OSError), open(screen, "rb", buffering=0) as stream:
+        while chunk := stream.read(4096):
+            shown += chunk
+    assert process.wait() == 0
+    assert re.search(rb" case \d+ of \d+ *\x08", shown)
+    assert "\b" not in project.run(NORMAL_ONLY).output
