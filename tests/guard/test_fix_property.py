@@ -21,6 +21,9 @@ ATOMS = [
     "b[0]",
     "see(a)",
     "see(b)",
+    "see(a).real",
+    "see(b)[0]",
+    "-see(a) + len(see(b))",
     "unset",
 ]
 COMPARISONS = ["==", "!=", "<", "<=", ">", ">=", "is", "is not", "in", "not in"]

@@ -1,4 +1,4 @@
-import textwrap
+import re
 
 import pytest
 from guard_projects import rewritten
@@ -81,9 +81,9 @@ def test_a_file_with_hundreds_of_adjacent_strings():
         ("d['w'].real == n", ", got d['w'].real=1, n=3"),
         ("[d][n - 3]['w'] == 2", ", got [d][n - 3]['w']=1, n=3"),
         ("len(d) == n", ", got len(d)=1, n=3"),
-        ("next(items) == n", ", got 7, n=3"),
-        ("n == next(items)", ", got n=3, 7"),
-        ("d['w'] != d.pop('w')", ", got 1, 1"),
+        ("next(items) == n", ", got next(items)=7, n=3"),
+        ("n == next(items)", ", got n=3, next(items)=7"),
+        ("d['w'] != d.pop('w')", ", got d['w']=1, d.pop('w')=1"),
         ("(k := next(items)) < n", ", got k=7, n=3"),
         ("n in d", ", got n=3"),
         ("n in {1, 2}", ", got n=3"),
@@ -92,8 +92,11 @@ def test_a_file_with_hundreds_of_adjacent_strings():
         ("all(k == n for k in d)", ", got d={'w': 1}"),
         ("d.get(n) is not None", ", got n=3"),
         ("f'layer{n}' in d", ", got n=3"),
-        ("d[f'w{n:d}'[0]].real == n", ", got 1, n=3"),
-        ("(k := n) == next(items)", ", got k=3, 7"),
+        ("d[f'w{n:d}'[0]].real == n", ", got d[f'w{n:d}'[0]].real=1, n=3"),
+        ("(k := n) == next(items)", ", got k=3, next(items)=7"),
+        ("n.real % len(d) == 1", ", got n.real=3, len(d)=1"),
+        ("isinstance(d['w'], str)", ", got type(d['w'])=<class 'int'>"),
+        ("all(k == n for k in d.keys())", ", got d={'w': 1}"),
         (r"""'\n"{' in d""", ""),
     ],
 )
@@ -105,23 +108,33 @@ def test_a_written_message_names_the_condition_and_the_values(condition, values)
     assert str(failure.value) == f"expected {condition}{values}"
 
 
-def test_a_property_of_the_same_file_is_read_once():
-    source = """
-        class Reader:
-            reads = 0
-            @property
-            def size(self):
-                self.reads += 1
-                return self.reads
-            def check(self, actual):
-                assert self.size == actual
-    """
-    namespace = {}
-    exec(rewritten(textwrap.dedent(source)).text, namespace)
-    reader = namespace["Reader"]()
-    with pytest.raises(ValueError, match=r"got 1, actual=5$"):
-        reader.check(5)
-    assert reader.reads == 1
+class Counter:
+    """From another file, as far as the fixer can tell. Each read gives the next number."""
+
+    reads = 0
+
+    def read(self, *_):
+        self.reads += 1
+        return self.reads
+
+    size = property(read)
+    __getitem__ = __len__ = read
+
+
+@pytest.mark.parametrize("read", ["counter.size", "counter['w']", "len(counter)"])
+@pytest.mark.parametrize("form", ["{} == 5", "5 == {}", "{} % 2 == 0", "2 < {} < 9", "isinstance({}, str)", "not {}"])
+@pytest.mark.parametrize("place", ["def load():\n    {}\nload()", "{}", "class Load:\n    {}"])
+def test_a_message_reads_no_attribute_item_or_length_again(read, form, place):
+    counter = Counter()
+    with pytest.raises(ValueError, match="expected"):
+        exec(rewritten(place.format(f"assert {form.format(read)}")).text, {"counter": counter})
+    assert counter.reads == 1
+
+
+def test_a_kept_value_hides_no_name():
+    source = "def load(self, a, size):\n    assert self.size + self.type + self.error + a.size == size"
+    text = rewritten(source, "struct.error").text
+    assert re.findall(r"(\w+) :=", text) == ["size_2", "type_2", "error_2", "a_size"]
 
 
 @pytest.mark.parametrize("source", ["assert f() == 1", "def g():\n    assert f() == 1\n    return locals()"])
@@ -143,6 +156,14 @@ def test_an_assert_that_needs_a_person_stays(statement, reason):
     [(line, why)] = result.left
     assert line == 1
     assert reason in why
+
+
+@pytest.mark.parametrize("decorator", ["triton.jit", "triton.jit(debug=True)", "torch.jit.script"])
+def test_an_assert_in_a_compiled_function_stays(decorator):
+    source = f"@{decorator}\ndef kernel(x):\n    if x:\n        assert x.ndim == 2\n"
+    result = rewritten(source)
+    assert result.text == source
+    assert "compiles its function" in result.left[0][1]
 
 
 IMPORT = "from zoo.errors import Bad"
@@ -177,6 +198,7 @@ def test_the_module_of_the_class_does_not_import_itself():
         "x = 1\nif not a < b: raise ValueError(n)",
         "x = 1\nif not a < b: raise KeyError(m)",
         "x = 1\nraise ValueError(m)",
+        "x = 1\nif not (x := a) < b: raise ValueError(m)",
         "x = 1.0\nif not a < b: raise ValueError(m)",
         "if not a < b: raise ValueError(m); x = 1",
     ],

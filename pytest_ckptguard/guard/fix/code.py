@@ -37,6 +37,11 @@ def flattened(node: Node) -> Node:
     return cst.ensure_type(node.visit(_Flatten()), type(node))
 
 
+def spelled(node: cst.BaseExpression) -> str:
+    """For use in a message: on one line, and with single quotes where that changes nothing."""
+    return code_of(cst.ensure_type(flattened(bare(node)).visit(_SingleQuotes()), type(node)))
+
+
 def indented(node: Node, extra: str) -> Node:
     return cst.ensure_type(node.visit(_Indent(extra)), type(node))
 
@@ -67,6 +72,14 @@ class _Flatten(OutsideStrings):
             case cst.Tuple() | cst.List() | cst.Set() | cst.Dict() if node.elements:
                 *elements, final = node.elements
                 return node.with_changes(elements=[*elements, final.with_changes(comma=cst.MaybeSentinel.DEFAULT)])
+        return node
+
+
+class _SingleQuotes(OutsideStrings):
+    def on_leave(self, original_node: Any, updated_node: Any) -> Any:
+        node = updated_node
+        if isinstance(node, cst.SimpleString) and node.quote == '"' and not set("'\\") & set(node.raw_value):
+            return node.with_changes(value=f"{node.prefix}'{node.raw_value}'")
         return node
 
 

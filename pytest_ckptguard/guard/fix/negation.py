@@ -72,6 +72,8 @@ def _with_not(test: cst.BaseExpression) -> cst.BaseExpression:
 
 
 def _is_integer(node: cst.BaseExpression, scope: Scope) -> bool:
+    if isinstance(node, cst.NamedExpr):
+        return _is_integer(node.value, scope)
     if isinstance(node, cst.Call):
         return code_of(node.func) == "len" and scope.module.is_builtin("len")
     return isinstance(node, cst.Integer)

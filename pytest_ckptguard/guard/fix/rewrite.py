@@ -19,6 +19,7 @@ from pytest_ckptguard.guard.source import Source
 from pytest_ckptguard.guard.statements import DEFINITIONS, blocks, first_line, last_line, walk_statements
 
 MAX_DEPTH = 60  # libcst recurses, in Python and in its parser
+_COMPILERS = re.compile(r"(?:triton\.jit|(?:torch\.)?jit\.(?:script|script_method|export))\b")
 _SEMICOLON = re.compile(r"(?:[ \t\f]|\\\n)*;(?:[ \t\f]|\\\n)*")
 _BEFORE_INLINE_BODY = re.compile(r":((?:[ \t\f]|\\(?:\r\n?|\n))*)\Z")
 
@@ -47,11 +48,13 @@ def rewrite(source: Source, region: Region, error: ErrorClass, width: int) -> Re
     mode_reads = {found.statement for found in offences if found.rule == DEBUG_ONLY}
     names = ModuleNames(source.tree)
     spelling, import_line = error.spelling_in(region.path, source.tree, names, asserts[0].lineno)
+    names.used.add(spelling)  # no new local may hide it
     planner = _Planner(source, names, spelling, width)
     edits: list[Edit] = []
     fixed, left = [], []
     for statement in asserts:
         reason = "it depends on whether Python runs with -O" if statement in mode_reads else _obstacle(statement)
+        reason = reason or planner.compiler_obstacle(statement)
         if not reason:
             try:
                 edits += planner.edits_for(statement)
@@ -108,6 +111,13 @@ class _Planner(Splicer):
             ]
             edits += [Edit(*gap, "\n" + indent) for gap in gaps if gap]
         return edits
+
+    def compiler_obstacle(self, statement: ast.Assert) -> str | None:
+        for place in self._trail(statement):
+            for decorator in map(ast.unparse, getattr(place.holder, "decorator_list", ())):
+                if found := _COMPILERS.match(decorator):
+                    return f"@{found[0]} compiles its function, and knows only a part of Python"
+        return None
 
     def import_edit(self, line: str, first_use: int) -> Edit:
         """After the imports at the top of the file, else after its docstring, else before its first statement."""

@@ -30,9 +30,6 @@ class ModuleNames:
     def is_builtin(self, name: str) -> bool:
         return hasattr(builtins, name) and name not in self.bindings
 
-    def is_function(self, name: str) -> bool:
-        return any(isinstance(node, _FUNCTIONS) for node in self.bindings.get(name, ()))
-
     def is_variable(self, name: str) -> bool:
         """Whether its value is worth showing, as that of a module, class or function is not."""
         if name in ("self", "cls", "True", "False", "None") or self.is_builtin(name):
@@ -46,7 +43,7 @@ class ModuleNames:
         if (added := self._added[function]) is None:
             return None
         names = (stem if number == 1 else f"{stem}_{number}" for number in count(1))
-        name = next(name for name in names if name not in self.used and name not in added)
+        name = next(name for name in names if name not in self.used and name not in added and not self.is_builtin(name))
         added.add(name)
         return name
 

@@ -4,10 +4,19 @@ from typing import NamedTuple
 
 import libcst as cst
 
-from pytest_ckptguard.guard.fix.code import bare, code_of, count_comments, flattened, indented, owns_parentheses
-from pytest_ckptguard.guard.fix.message import Message
+from pytest_ckptguard.guard.fix.code import (
+    bare,
+    code_of,
+    count_comments,
+    flattened,
+    indented,
+    owns_parentheses,
+    spelled,
+)
+from pytest_ckptguard.guard.fix.message import message_literals
 from pytest_ckptguard.guard.fix.negation import negate
 from pytest_ckptguard.guard.fix.scope import Scope
+from pytest_ckptguard.guard.fix.values import ShownValues
 
 _ALWAYS_FALSE = ("False", "0", "None")
 _UNREACHABLE = '"reached code that should be unreachable"'
@@ -39,8 +48,9 @@ def replacement_for(text: str, error: str, scope: Scope, layout: Layout) -> str:
     if statement.msg:
         body = _raise_with(statement.msg, opening, layout, levels=1)
     else:
-        message = Message(test, scope)
-        test, body = message.test, _call(opening, message.literals(layout.room(2)), layout, levels=1)
+        shown = ShownValues(test, scope)
+        literals = message_literals(spelled(test), shown.values, layout.room(2))
+        test, body = shown.test, _call(opening, literals, layout, levels=1)
     return f"{_header(test, scope, layout)}\n{layout.indent}{layout.step}{body}"
 
 

@@ -4,6 +4,7 @@ import ast
 from collections.abc import Collection
 
 from pytest_ckptguard.errors import CkptguardError
+from pytest_ckptguard.guard.fix.scope import ModuleNames
 from pytest_ckptguard.guard.source import Source, Unreadable
 from pytest_ckptguard.guard.statements import blocks, own_nodes
 
@@ -32,7 +33,7 @@ def check_rewrite(
         raise CannotFix("no place was found for the import")
     if imports:
         after.remove(imports[0])
-    replaced = set(fixed)
+    replaced, unkeep = set(fixed), _Unkeep(ModuleNames(before).used)
     pending = [(before.body, after)]
     while pending:
         old_block, new_block = pending.pop()
@@ -40,13 +41,24 @@ def check_rewrite(
             raise CannotFix(f"the result would move statements of the block at line {old_block[0].lineno}")
         for old, new in zip(old_block, new_block, strict=True):
             if isinstance(old, ast.Assert) and old in replaced:
-                is_same = _replaces(old, new, error)
+                is_same = _replaces(old, unkeep.visit(new), error)
                 checks.append(new)
             elif is_same := _outline(old) == _outline(new):
                 pending += zip(blocks(old), blocks(new), strict=True)
             if not is_same:
                 raise CannotFix(f"the result would change the meaning of line {old.lineno}")
     return tree, checks
+
+
+class _Unkeep(ast.NodeTransformer):
+    """Takes away each ``:=`` to a name that the program did not have, and so cannot notice."""
+
+    def __init__(self, old_names: Collection[str]) -> None:
+        self._old_names = old_names
+
+    def visit_NamedExpr(self, node: ast.NamedExpr) -> ast.expr:
+        self.generic_visit(node)
+        return node if node.target.id in self._old_names else node.value
 
 
 def _outline(statement: ast.stmt) -> list[object]:
@@ -79,20 +91,18 @@ def _meaning(test: ast.expr, wanted: bool) -> object:
         case ast.BoolOp(op=operator, values=values):
             return isinstance(operator, ast.And) == wanted, [_meaning(value, wanted) for value in values]
         case ast.Compare(left=left, ops=[comparison], comparators=[right]):
-            sides = [_unkept(left), _unkept(right)]
+            sides = [left, right]
             opposite = (_INTEGER_OPPOSITES if all(map(_is_integer, sides)) else _OPPOSITES).get(type(comparison))
             return opposite or type(comparison), wanted != bool(opposite), [_dump(side) for side in sides]
     return wanted, _dump(test)
-
-
-def _unkept(node: ast.expr) -> ast.expr:
-    return node.value if isinstance(node, ast.NamedExpr) else node
 
 
 def _is_integer(node: ast.expr) -> bool:
     match node:
         case ast.Constant(value=int()) | ast.Call(func=ast.Name(id="len")):
             return True
+        case ast.NamedExpr(value=value):
+            return _is_integer(value)
     return False
 
 
