@@ -31,7 +31,9 @@ def next_steps(run: Run) -> list[Step]:
         steps.append(Step("Find the asserts that lie outside the boundary", again(run, "--ckptguard-coverage")))
     if gaps and (example := top_causes(gaps)[0].rows[0].example):
         steps.append(Step("Rerun one case of the largest cause", rerun(example, run)))
-    if gaps or findings:
+    # No baseline makes a run green whose controls do not load.
+    is_stuck = not run.cases and any(item.outcome == "failed" and not item.checked for item in run.items)
+    if (gaps or findings) and not is_stuck:
         steps.append(Step("Record today's gaps, so that only new ones fail", again(run, "--ckptguard-update-baseline")))
     return steps
 

@@ -1,7 +1,7 @@
 """The text of one failed subtest: the fault, what the loader did and where, and how to see it again."""
 
 from pytest_ckptguard.reports.commands import rerun
-from pytest_ckptguard.reports.text import MODE_NAMES, printable, shortened
+from pytest_ckptguard.reports.text import MODE_NAMES, printable, what_the_loader_said
 from pytest_ckptguard.results import Run
 from pytest_ckptguard.verdicts.causes import MEANINGS, REMEDIES, Cause
 
@@ -10,10 +10,9 @@ _MAX_SAID = 400
 
 def describe_cause(cause: Cause, run: Run) -> str:
     case = cause.cases[0]
-    said = ": ".join(part for part in (case.error, case.message, case.detail) if part)
     rows = {
         "case": case.case + (f" (and {len(cause.cases) - 1} more with this cause)" if len(cause.cases) > 1 else ""),
-        "loader": shortened(said, _MAX_SAID),
+        "loader": what_the_loader_said(case, _MAX_SAID),
         "at": case.site,
         "files": case.kept,
         "mend": REMEDIES.get(case.verdict),

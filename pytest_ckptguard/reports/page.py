@@ -10,7 +10,7 @@ from pytest_ckptguard.reports.commands import next_steps, rerun
 from pytest_ckptguard.reports.heatmap import heat_map
 from pytest_ckptguard.reports.rows import Section
 from pytest_ckptguard.reports.sections import sections
-from pytest_ckptguard.reports.text import MODE_NAMES, printable, shortened
+from pytest_ckptguard.reports.text import MODE_NAMES, printable, what_the_loader_said
 from pytest_ckptguard.reports.totals import headline, totals
 from pytest_ckptguard.results import MODES, CaseResult, Run
 from pytest_ckptguard.verdicts.causes import MEANINGS, REMEDIES, mode_differences
@@ -59,7 +59,7 @@ def _script_data(run: Run, lists: Sequence[Section]) -> dict[str, Any]:
         return strings.add(printable(value or ""))
 
     def outcome(case: CaseResult) -> int:
-        said = shortened(": ".join(filter(None, (case.error, case.message, case.detail))), MAX_MESSAGE)
+        said = what_the_loader_said(case, MAX_MESSAGE)
         return outcomes.add((text(case.verdict), text(said), text(case.site), text(case.kept), case.gap, case.known))
 
     differing = {case_key(pair.normal) for pair in mode_differences(run.cases)}

@@ -13,6 +13,7 @@ from pytest_ckptguard.verdicts.causes import MEANINGS
 
 MAX_LINES = 46  # with its heading, the names of two reports and the last line of pytest, 50
 MIN_WIDTH = 40
+_MAX_ROW_LINES = 5  # the reason why nothing was judged ends with its remedy
 
 
 def summary_lines(run: Run, width: int) -> list[str]:
@@ -111,21 +112,21 @@ def _row(row: Row, margin: str, digits: int, width: int) -> list[str]:
     indent = " " * (len(margin) + 2)
     whole = printable(margin + ": ".join(part for part in (row.place, row.text) if part))
     if _columns(whole) <= width or _columns(margin + printable(row.place)) < width // 2:
-        lines = _wrapped(whole, indent, width)
+        lines = _wrapped(whole, indent, width, _MAX_ROW_LINES)
     else:
         lines = [margin + _fit_place(row.place, width - len(margin))]
         lines += [_fit(indent + row.text, width)] if row.text else []
     return lines + (_wrapped(indent + row.detail, indent + "  ", width) if row.detail else [])
 
 
-def _wrapped(text: str, indent: str, width: int) -> list[str]:
-    """One line or two; what two cannot hold is cut."""
+def _wrapped(text: str, indent: str, width: int, most: int = 2) -> list[str]:
+    """What ``most`` lines cannot hold is cut."""
     text = printable(text)
-    if _columns(text) <= width:
-        return [text]
+    if most == 1 or _columns(text) <= width:
+        return [_fit(text, width)]
     first = _head(text, width + 1).rpartition(" ")[0]
     first = first if len(first) > width // 2 else _head(text, width)
-    return [first, _fit(indent + text[len(first) :].lstrip(), width)]
+    return [first, *_wrapped(indent + text[len(first) :].lstrip(), indent, width, most - 1)]
 
 
 def _steps(steps: Sequence[Step], width: int) -> list[str]:

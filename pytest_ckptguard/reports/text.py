@@ -36,6 +36,10 @@ def families(names: Iterable[str]) -> str:
     return "" if distinct == {DEFAULT_FAMILY} else some_of(distinct, "family", "families")
 
 
+def what_the_loader_said(case: CaseResult, limit: int) -> str:
+    return shortened(": ".join(filter(None, (case.error, case.message, case.detail))), limit)
+
+
 def example_in_words(case: CaseResult) -> str:
     family = "" if case.family == DEFAULT_FAMILY else f"{case.family}: "
     return f"e.g. {family}{case.description}"

@@ -164,6 +164,13 @@ def test_what_went_unchecked_shows_beside_passing_cases(change, expected):
     assert expected in summary(run_of(green_run().cases, **change))
 
 
+def test_a_first_run_with_no_checkpoint_gives_the_whole_remedy_and_offers_no_baseline():
+    reason = "the control does not load, " * 8 + "so fill in load()"
+    run = run_of([], [item(outcome="failed", reason=reason, checked=False)], guard=day_one_run().guard)
+    assert reason in summary(run, 80).replace("\n", " ")
+    assert commands(run) == [["ckptguard", "fix"]]
+
+
 def test_unchecked_cases_are_named():
     text = summary(run_of([*both("loaded-unchecked", group="valid"), *both("skipped", detail="no links here")]))
     assert "1 llama: valid variants loaded with no result to compare" in text
