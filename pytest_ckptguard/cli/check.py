@@ -41,9 +41,8 @@ def describe_scan(scan: Scan, target: Target) -> str:
     lines = [describe_findings(new)] if new else []
     lines += [f"error: {problem}" for problem in scan.problems]
     if not target.regions:
-        return "\n".join(
-            [*lines, "No file was checked" + ("." if lines else ": none of the paths is in the boundary.")]
-        )
+        why = "." if lines else ": none of the paths is in the boundary. To check one, add it to `boundary`."
+        return "\n".join([*lines, f"No file was checked{why}"])
     tally = [counted(len(new), "finding") if new else "no findings"]
     if known := len(scan.findings) - len(new):
         tally = [f"{counted(len(new), 'new finding') if new else 'no new findings'}", f"{known:,} in the baseline"]

@@ -14,7 +14,7 @@ from pytest_ckptguard.cli.pytest_config import (
     read_text,
     separator,
 )
-from pytest_ckptguard.cli.survey import Proposal, survey
+from pytest_ckptguard.cli.survey import Proposal, ignored_suffixes, survey
 from pytest_ckptguard.errors import SettingsError
 from pytest_ckptguard.files import display_path, write_atomically
 from pytest_ckptguard.guard.boundary import Boundary
@@ -60,7 +60,7 @@ def init() -> int:
     except OSError as error:
         raise SettingsError(f"{error.filename}: cannot be written: {error.strerror}") from None
     print("\nNext:")
-    for number, step in enumerate(_next_steps(settings, display_path(starter, here)), 1):
+    for number, step in enumerate(_next_steps(settings, starter, here), 1):
         print(f"{number}. {step}")
     return 0
 
@@ -152,7 +152,7 @@ def _create(file: Path, text: str) -> None:
         stream.write(text)
 
 
-def _next_steps(settings: Settings, starter: str) -> Iterator[str]:
+def _next_steps(settings: Settings, starter: Path, here: Path) -> Iterator[str]:
     if settings.boundary:
         boundary = Boundary.resolve(settings)
         findings = scan_boundary(boundary).findings
@@ -162,9 +162,22 @@ def _next_steps(settings: Settings, starter: str) -> Iterator[str]:
             yield "See the findings with `ckptguard check`, and turn the asserts into raises with `ckptguard fix`."
     else:
         yield "Set `boundary` to the files that read checkpoints. Until then no source is checked."
-    if settings.checkpoints and "{family}" in settings.checkpoints:
-        yield f'Give each family a small valid checkpoint at {settings.checkpoints}, or per-family.NAME.skip = "why".'
-    else:
-        yield f"Have a small valid checkpoint at {settings.checkpoints or 'the path that you set as `checkpoints`'}."
-    yield f"Fill in load() in {starter}. Its test fails until you do."
+    if step := _checkpoint_step(settings, here):
+        if hidden := ignored_suffixes(settings.root):
+            step += f" .gitignore hides {', '.join(hidden)}, so commit such a file with `git add -f`."
+        yield step
+    if starter.is_file() and b"fill in load()" in starter.read_bytes():
+        yield f"Fill in load() in {display_path(starter, here)}. Its test fails until you do."
     yield "Run `pytest`. To record today's gaps, so that only new ones fail: `pytest --ckptguard-update-baseline`."
+
+
+def _checkpoint_step(settings: Settings, here: Path) -> str | None:
+    if not settings.checkpoints:
+        return "Set `checkpoints` to the path of a small valid checkpoint."
+    path = settings.root / settings.checkpoints
+    name = display_path(path, here)
+    if "{family}" in settings.checkpoints:
+        return f'Give each family a small valid checkpoint at {name}, or per-family.NAME.skip = "why".'
+    if path.exists():
+        return None
+    return f"Save a small valid checkpoint as the folder {name}, or set `checkpoints` to its file."

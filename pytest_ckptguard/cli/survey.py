@@ -51,6 +51,15 @@ def survey(root: Path, tests: str) -> Proposal:
     return Proposal(sorted(boundary), families, _checkpoints(root, tests, families))
 
 
+def ignored_suffixes(root: Path) -> list[str]:
+    """Patterns of .gitignore that would keep a test's checkpoint out of a commit, unnoticed until CI runs."""
+    try:
+        lines = (root / ".gitignore").read_text(encoding="utf-8-sig", errors="replace").splitlines()
+    except OSError:
+        return []
+    return [f"*{suffix}" for suffix in _CHECKPOINT_SUFFIXES if f"*{suffix}" in lines]
+
+
 def _reads_checkpoints(path: Path) -> bool:
     try:
         data = read_bytes(str(path))

@@ -53,12 +53,22 @@ def test_github_annotations_are_escaped_and_followed_by_the_list(root, monkeypat
         ("zoo/clean.py", 0, "Checked 1 file: no findings."),
         ("zoo/a*.py", 1, "Checked 1 file: 1 finding."),
         (".", 1, "Checked 2 files: 1 finding."),
-        ("other.py", 0, "No file was checked: none of the paths is in the boundary."),
+        (
+            "other.py",
+            0,
+            "No file was checked: none of the paths is in the boundary. To check one, add it to `boundary`.",
+        ),
     ],
 )
 def test_paths_narrow_the_boundary(root, path, status, ending):
     result = run_command(root, "check", path)
     assert (result.status, result.output.splitlines()[-1]) == (status, ending)
+
+
+def test_with_no_command_it_lists_the_commands(root):
+    result = run_command(root)
+    assert result.status == 2
+    assert "turn the boundary's asserts into raises" in result.errors
 
 
 def test_without_settings_paths_are_the_boundary(root):

@@ -50,6 +50,24 @@ def test_with_no_loader_it_says_that_no_source_is_checked(tmp_path):
     assert "Until then no source is checked" in run_command(tmp_path, "init").output
 
 
+def test_it_warns_that_git_would_leave_the_checkpoint_out(tmp_path):
+    assert ".gitignore" not in run_command(tmp_path, "init").output
+    write(tmp_path, {".gitignore": "*.pyc\n*.pt\n# *.gguf is fine\n"})
+    assert ".gitignore hides *.pt, so commit" in run_command(tmp_path, "init").output
+
+
+def test_the_next_steps_start_from_the_working_folder_and_leave_out_what_is_done(tmp_path):
+    write(tmp_path, {"model.py": LOADER, "config/a": ""})
+    run_command(tmp_path, "init")
+    output = run_command(tmp_path / "config", "init").output
+    assert "checkpoint as the folder ../tests/checkpoint," in output
+    assert "Fill in load() in ../tests/test_ckptguard.py" in output
+    write(tmp_path, {"tests/checkpoint/ckpt.pt": "", "tests/test_ckptguard.py": "# mine"})
+    output = run_command(tmp_path, "init").output
+    assert "small valid checkpoint" not in output
+    assert "Fill in" not in output
+
+
 def test_the_starter_goes_where_pytest_looks(tmp_path):
     write(tmp_path, {"pytest.ini": "[pytest]\ntestpaths = qa\npython_files = *_check.py", "qa/a": "", "tests/a": ""})
     run_command(tmp_path, "init")
