@@ -1,13 +1,14 @@
 """What a valid checkpoint shows of its model: roles, layers, ties, and the tensors that a loader may pass over."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import cached_property
 
 from pytest_ckptguard.faults.config_fields import VOCABULARY
-from pytest_ckptguard.faults.config_ties import GGUF_ARCHITECTURE, GGUF_TOKENS, Setting, find_settings
+from pytest_ckptguard.faults.config_ties import GGUF_TOKENS, Setting, find_settings
 from pytest_ckptguard.faults.tensor_names import is_buffer, place_of
 from pytest_ckptguard.faults.ties import find_ties
 from pytest_ckptguard.formats.base import Config
+from pytest_ckptguard.formats.gguf.part import ARCHITECTURE
 from pytest_ckptguard.formats.layout import Layout
 
 
@@ -15,6 +16,7 @@ class Anatomy:
     def __init__(self, layout: Layout) -> None:
         self.config = layout.config or {}
         self.tensors = layout.format.tensors
+        self._shared = layout.format.shared
         self.places = {name: place_of(name) for name in self.tensors}
         depths = set(_depths_before_prediction_layers(self.config))
         # Sorted, so that the cases do not depend on the order in which the tensors are stored.
@@ -27,13 +29,34 @@ class Anatomy:
     @cached_property
     def ties(self) -> dict[str, str]:
         """Each tensor that repeats another, with the name of that other."""
-        return find_ties(
-            {name: self.tensors[name] for name in self.weights if not self.places[name].numbers}, self.config
-        )
+        outside = {name: self.tensors[name] for name in self.weights if not self.places[name].numbers}
+        ties = find_ties(outside, self.config)
+        # Layers of a test model are often equal by chance, so there only one storage makes a tie.
+        for names in self._shared:
+            first, *repeats = sorted(names, key=lambda name: (self.places[name].numbers, name))
+            ties |= {name: ties.get(first, first) for name in repeats if self.places[name].numbers}
+        return ties
+
+    @cached_property
+    def _copies(self) -> dict[str, set[str]]:
+        """For each weight that the model needs, the names of which at least one must be stored."""
+        halves: dict[str, set[str]] = {}
+        for name in self.weights:
+            halves.setdefault(self.ties.get(name, name), set()).add(name)
+        if ARCHITECTURE in self.config:
+            halves.pop("output.weight", None)  # leaving it out is how a GGUF file says that the head is tied
+        return {name: names for names in halves.values() for name in names}
+
+    def needs_any(self, names: Collection[str]) -> bool:
+        """Whether the checkpoint is no longer whole without all of these tensors."""
+        lost = set(names)
+        return any(name in self._copies and self._copies[name] <= lost for name in lost)
 
     @cached_property
     def settings(self) -> list[Setting]:
-        return find_settings(self.config, {name: self.tensors[name].shape for name in self.weights}, self.places)
+        # Layers that only repeat another confirm no count of layers.
+        names = (name for name in self.weights if not (self.places[name].numbers and name in self.ties))
+        return find_settings(self.config, {name: self.tensors[name].shape for name in names}, self.places)
 
     def targets(self, exhaustive: bool, is_fit: Callable[[str], bool] = lambda _: True) -> list[str]:
         """The tensors to damage: all that a loader must read, or the last of each role."""
@@ -45,7 +68,7 @@ class Anatomy:
         """Whether this is the embedding of a GGUF file in which nothing else gives the size of the vocabulary."""
         return (
             name == "token_embd.weight"
-            and GGUF_ARCHITECTURE in self.config
+            and ARCHITECTURE in self.config
             and GGUF_TOKENS not in self.config
             and "output.weight" not in self.tensors
             and all(setting.field is not VOCABULARY for setting in self.settings)

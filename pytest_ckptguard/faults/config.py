@@ -9,7 +9,7 @@ from pytest_ckptguard.faults import file
 from pytest_ckptguard.faults.case import Case, Fault
 from pytest_ckptguard.faults.config_case import setting_case
 from pytest_ckptguard.faults.config_fields import NOT_A_SIZE
-from pytest_ckptguard.faults.config_ties import Setting
+from pytest_ckptguard.faults.config_ties import Grouping, Setting
 from pytest_ckptguard.faults.private_copy import PrivateCopy
 from pytest_ckptguard.formats.base import Extent
 from pytest_ckptguard.formats.content import Changes
@@ -35,6 +35,7 @@ SIZE_FAULTS: tuple[Fault[Callable[[int], Any]], ...] = (
     Fault("bool", "a size is `true`", lambda _: True),
 )
 INDIVISIBLE = Fault("indivisible", "the heads do not divide the hidden size, and no head size is given", None)
+UNGROUPED = Fault("ungrouped", "the key and value heads do not divide the heads; their tensors fit the count", None)
 LIST_FAULTS: tuple[Fault[Callable[[Any], Any]], ...] = (
     Fault("too-long", "a per-layer list or pattern has one entry too many", lambda entries: entries + entries[-1:]),
     Fault("too-short", "a per-layer list or pattern lacks its last entry", lambda entries: entries[:-1]),
@@ -46,7 +47,7 @@ TEXT_FAULTS: tuple[Fault[Callable[[bytes], bytes]], ...] = (
     Fault("cut", "the JSON ends halfway", lambda text: text[: len(text) // 2]),
     Fault("not-object", "the JSON is a list", lambda text: b"[" + text + b"]"),
 )
-FAULTS = (*SIZE_FAULTS, INDIVISIBLE, *LIST_FAULTS, MODEL_TYPE, DUPLICATE, *TEXT_FAULTS, *file.ACCIDENTS)
+FAULTS = (*SIZE_FAULTS, INDIVISIBLE, UNGROUPED, *LIST_FAULTS, MODEL_TYPE, DUPLICATE, *TEXT_FAULTS, *file.ACCIDENTS)
 
 
 def cases(copy: PrivateCopy, exhaustive: bool) -> Iterator[Case]:
@@ -66,10 +67,28 @@ def _size_cases(copy: PrivateCopy, setting: Setting) -> Iterator[Case]:
     if setting.stacks and any(place.stack in setting.stacks and place.numbers[0] == size for place in places):
         del wrong["plus-one"]  # a stored prediction layer could serve as one more layer
     if whole := setting.must_divide:
-        wrong[INDIVISIBLE.name] = next(heads for heads in count(size + 1) if whole % heads)
+        wrong[INDIVISIBLE.name] = _next_non_divisor(size, whole)
     for fault, value in wrong.items():
         if repr(value) != repr(size):
             yield _size_case(copy, fault, setting, value)
+    if setting.grouping:
+        yield from _ungrouped_cases(copy, setting, setting.grouping)
+
+
+def _next_non_divisor(size: int, whole: int) -> int:
+    return next(part for part in count(size + 1) if whole % part)
+
+
+def _ungrouped_cases(copy: PrivateCopy, setting: Setting, grouping: Grouping) -> Iterator[Case]:
+    wrong = _next_non_divisor(setting.value, grouping.heads)
+    stored = copy.layout.format
+    tensors = dict(stored.tensors)
+    for name, axis in grouping.axes.items():
+        shape = tensors[name].shape
+        tensors[name] = tensors[name].resized((*shape[:axis], wrong * grouping.head_size, *shape[axis + 1 :]))
+    if all(stored.can_store(name, tensors[name]) for name in grouping.axes):
+        detail = f"is {wrong}, which does not divide the {grouping.heads} heads"
+        yield setting_case(copy, GROUP, UNGROUPED.name, setting, lambda _: wrong, detail, str(wrong), tensors=tensors)
 
 
 def _size_case(copy: PrivateCopy, fault: str, setting: Setting, value: Any) -> Case:

@@ -1,6 +1,6 @@
 """What the groups that change a config field have in common."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from pytest_ckptguard.faults.case import Case
@@ -9,12 +9,20 @@ from pytest_ckptguard.faults.private_copy import PrivateCopy
 from pytest_ckptguard.formats.base import Config
 from pytest_ckptguard.formats.content import Changes
 from pytest_ckptguard.formats.json_text import without
+from pytest_ckptguard.formats.tensor import Tensor
 
 ABSENT = object()
 
 
 def setting_case(
-    copy: PrivateCopy, group: str, fault: str, setting: Setting, change: Callable[[Any], Any], detail: str, *values: str
+    copy: PrivateCopy,
+    group: str,
+    fault: str,
+    setting: Setting,
+    change: Callable[[Any], Any],
+    detail: str,
+    *values: str,
+    tensors: Mapping[str, Tensor] | None = None,
 ) -> Case:
     """``change`` gets each statement of the setting, and returns its new value or ABSENT."""
 
@@ -22,7 +30,7 @@ def setting_case(
         config = copy.anatomy.config
         for path, value in setting.values.items():
             config = _with_value(config, path, change(value))
-        return copy.layout.with_config(config)
+        return copy.layout.with_config(config, tensors)
 
     name, *repeats = (".".join(path) for path in setting.values)
     description = f"{name} {detail}" + (f" (changed with it: {', '.join(repeats)})" if repeats else "")
@@ -31,8 +39,8 @@ def setting_case(
     aliases = (alias for alias in setting.field.names if "_" in alias)
     # A loader may as well blame the tensor or the layer that the field contradicts.
     layers = (f"{stack}{setting.value + step}" for stack in setting.stacks if stack for step in (-1, 0))
-    tensors = (tensor for tensor in copy.anatomy.weights if "." in tensor) if setting.is_confirmed else ()
-    names = tuple(dict.fromkeys((*keys, *aliases, *setting.field.words, *layers, *tensors)))
+    weights = (tensor for tensor in copy.anatomy.weights if "." in tensor) if setting.is_confirmed else ()
+    names = tuple(dict.fromkeys((*keys, *aliases, *setting.field.words, *layers, *weights)))
     return Case(group, fault, name, description, copy.writer(changes), names, values, role=name)
 
 

@@ -27,6 +27,8 @@ _FEED_FORWARD = (
     r"mlp|ffn|feed_?forward|intermediate|expert|moe|dense_?relu|(^|[./])(ff|fc\d|up|down|gate|w[123])([./_]|$)"
 )
 
+KEYS_AND_VALUES = r"[kv]_proj|attn_[kv][./]|(^|[./])(key|value|w?[kv])([./]|$)"
+
 VOCABULARY = _field("vocabulary", "vocab_size n_vocab", "vocab", r"emb|wte|shared|head|output", NOT_A_SIZE)
 HIDDEN = _field(
     "hidden size", "hidden_size n_embd d_model dim n_embed model_dim embedding_length", "hidden", "", NOT_A_SIZE

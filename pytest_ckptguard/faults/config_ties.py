@@ -4,22 +4,30 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from pytest_ckptguard.faults import config_fields as fields
 from pytest_ckptguard.faults.config_fields import Field
 from pytest_ckptguard.faults.tensor_names import EMBEDDING, HEAD, Place
 from pytest_ckptguard.formats.base import Config
+from pytest_ckptguard.formats.gguf.part import ARCHITECTURE
 from pytest_ckptguard.formats.tensor import Shape
 
 KeyPath = tuple[str, ...]
-GGUF_ARCHITECTURE = "general.architecture"
 GGUF_TOKENS = "tokenizer.ggml.tokens"
 _TEXT_PARTS = ("text", "llm", "language", "lm", "text_model", "model")
 _TENSORS_OF_PART = {"vision": "vis|image|img|vit", "audio": "audio|speech"}
 _LAYER_COUNTS = (fields.LAYERS, fields.ENCODER_LAYERS, fields.DECODER_LAYERS)
 _HEAD_COUNTS = (fields.HEADS, fields.ENCODER_HEADS, fields.DECODER_HEADS)
 _SEPARATE_HEAD_SIZES = (*fields.HEAD_SIZE.names, "v_head_dim", "kv_channels", "attention_head_dim", "head_size")
+
+
+class Grouping(NamedTuple):
+    """How the attention heads share the key and value heads."""
+
+    heads: int
+    head_size: int
+    axes: Mapping[str, int]  # by tensor, the axis along which the key or value heads lie
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,7 @@ class Setting:
     is_derivable: bool = False  # a loader can work it out from other fields
     must_divide: int | None = None
     stacks: tuple[str, ...] = ()  # the lists of layers that it counts
+    grouping: Grouping | None = None
 
     @property
     def name(self) -> str:
@@ -62,7 +71,7 @@ class _Part:
         self.values, self.path = values, path
         # A vision or audio part often carries a vocabulary size that it has no use for.
         self._is_tower = bool(path) and path[-1].removesuffix("_config") in _TENSORS_OF_PART
-        prefix = f"{values.get(GGUF_ARCHITECTURE)}."
+        prefix = f"{values.get(ARCHITECTURE)}."
         self.keys = {key.removeprefix(prefix): key for key in values}
         stems = {key: key.removesuffix("_config") for key, value in values.items() if isinstance(value, dict)}
         texts = [key for key, stem in stems.items() if stem in _TEXT_PARTS]
@@ -144,7 +153,22 @@ class _Part:
             fields.VOCABULARY: len(self.values.get(GGUF_TOKENS, ())),
         }
         is_derivable = size == usual.get(field) or (field is not fields.HIDDEN and size == hidden)
-        return Setting(field, values, self._confirms(field, size), is_derivable)
+        is_confirmed = self._confirms(field, size)
+        grouping = self._grouping(size, heads) if field is fields.KV_HEADS and is_confirmed and heads else None
+        return Setting(field, values, is_confirmed, is_derivable, grouping=grouping)
+
+    def _grouping(self, kv_heads: int, heads: int) -> Grouping | None:
+        """None unless it is plain which tensors another count of key and value heads would resize, and how."""
+        head_size = self._head_size(heads)
+        width = kv_heads * head_size
+        shapes = _matching(self.shapes, fields.KEYS_AND_VALUES)
+        has_wide_norm = (width,) in _matching(self.shapes, r"(k|key)_\w*norm").values()
+        if heads % kv_heads or has_wide_norm or {shape.count(width) for shape in shapes.values()} != {1}:
+            return None
+        return Grouping(heads, head_size, {name: shape.index(width) for name, shape in shapes.items()})
+
+    def _head_size(self, heads: int) -> int:
+        return next(iter(self._head_sizes()), (self.size(fields.HIDDEN) or 0) // heads)
 
     def _stacks_of(self, count: int, pattern: str) -> tuple[str, ...]:
         return tuple(
@@ -193,7 +217,7 @@ class _Part:
         return any(shape in wanted for shape in shapes.values())
 
     def _confirms_kv_heads(self, keys: Mapping[str, Shape], size: int, heads: int) -> bool:
-        head_size = next(iter(self._head_sizes()), (self.size(fields.HIDDEN) or 0) // heads)
+        head_size = self._head_size(heads)
         if keys:
             return self._is_projection(keys, size * head_size, size, head_size)
         # With as many heads of each kind, a fused tensor would be this wide whether or not the field is used.

@@ -9,23 +9,20 @@ import numpy as np
 
 from pytest_ckptguard.faults.case import Case, Fault
 from pytest_ckptguard.faults.private_copy import PrivateCopy
-from pytest_ckptguard.formats.base import Extent
-from pytest_ckptguard.formats.content import Entry, Folder, Link, Span, read_all, zeros
+from pytest_ckptguard.formats.base import NOT_A_FILE, NOT_FOUND, Extent
+from pytest_ckptguard.formats.content import DANGLING_LINK, Entry, Folder, Span, read_all, zeros
 from pytest_ckptguard.formats.layout import Layout
 from pytest_ckptguard.formats.registry import LFS_SIGNATURE, read_head
 from pytest_ckptguard.formats.safetensors import Safetensors, encode_safetensors
+from pytest_ckptguard.formats.sharded.names import INDEX_SUFFIX
 from pytest_ckptguard.formats.tensor import Tensor
 
 GROUP = "file"
-NOT_FOUND = (FileNotFoundError,)
-# Windows refuses to open a folder with PermissionError, and a loader that asks `is_file()` finds no file.
-NOT_A_FILE = (IsADirectoryError, PermissionError, FileNotFoundError)
 _LFS_POINTER = LFS_SIGNATURE + b".github.com/spec/v1\noid sha256:" + b"0123456789abcdef" * 4 + b"\nsize %d\n"
 _HTML_PAGE = b"<!DOCTYPE html>\n<html><head><title>404 Not Found</title></head><body>Not Found</body></html>\n"
 _EMPTY_GGUF = b"GGUF" + struct.pack("<IQQ", 3, 0, 0) + bytes(8)
-_WEIGHTS = re.compile(
-    r"(^|/)((pytorch_|tf_|flax_)?model|consolidated)[^/]*\.(safetensors|bin|pth?|h5|msgpack|gguf|npz)\b"
-)
+_USUAL_STEMS = "(pytorch_|tf_|flax_)?model|consolidated"
+_SUFFIXES = "safetensors|bin|pth?|h5|msgpack|gguf|npz"
 
 # Gets the valid file and its extent. Returns what makes the entry in its place, or None where it would be no fault.
 Damage = Callable[[Span, Extent], Callable[[], Entry] | None]
@@ -55,9 +52,7 @@ def _other_format(valid: Span) -> bytes:
 
 
 ABSENT: Fault[Damage] = Fault("absent", "the file is absent", lambda *_: lambda: None)
-DANGLING: Fault[Damage] = Fault(
-    "dangling-link", "the file is a link to nothing", lambda *_: lambda: Link("ckptguard-gone")
-)
+DANGLING: Fault[Damage] = Fault("dangling-link", "the file is a link to nothing", lambda *_: lambda: DANGLING_LINK)
 FOLDER: Fault[Damage] = Fault("folder", "the file is a folder", lambda *_: Folder)
 ACCIDENTS: tuple[Fault[Damage], ...] = (
     Fault("empty", "the file is empty", _replaced(lambda _: b"")),
@@ -86,8 +81,9 @@ _OS_ERRORS = {ABSENT.name: NOT_FOUND, DANGLING.name: NOT_FOUND, FOLDER.name: NOT
 def cases(copy: PrivateCopy, exhaustive: bool) -> Iterator[Case]:
     layout = copy.layout
     (main, main_extent), *shards = layout.format.files.items()
-    # Without the main file, a loader may rightly turn to the same weights in another format.
-    faults = [fault for fault in FAULTS if fault.name not in _OS_ERRORS] if spare_weights(layout) else FAULTS
+    # Without the main file, a loader may rightly turn to the same weights in another format, or to the only shard.
+    is_optional = spare_weights(layout) or [name + INDEX_SUFFIX for name, _ in shards] == [main]
+    faults = [fault for fault in FAULTS if not (is_optional and fault.name in _OS_ERRORS)]
     yield from file_cases(copy, GROUP, layout.name_of(main), main_extent, faults)
     for name, extent in shards if exhaustive else shards[-1:]:
         yield from file_cases(copy, GROUP, layout.name_of(name), extent, FAULTS)
@@ -97,7 +93,9 @@ def spare_weights(layout: Layout) -> list[str]:
     """Files that hold the model once more, as ``pytorch_model.bin`` does beside ``model.safetensors``."""
     own = {layout.name_of(name) for name in layout.format.files}
     beside = (name for name in layout.names if (layout.root / name).parent == layout.format.folder)
-    return [name for name in beside if name not in own and _WEIGHTS.search(name)]
+    stem = re.escape(layout.format.file.name.partition(".")[0])
+    same_model = re.compile(rf"(^|/)({_USUAL_STEMS}|{stem}(?=\.))[^/]*\.({_SUFFIXES})\b")
+    return [name for name in beside if name not in own and same_model.search(name)]
 
 
 def file_cases(

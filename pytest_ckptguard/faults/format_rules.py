@@ -12,7 +12,13 @@ from pytest_ckptguard.formats.content import Changes
 
 
 def rule_cases(copy: PrivateCopy, group: str) -> Iterator[Case]:
-    return (_case(copy, group, rule, edit) for rule, edit in copy.layout.format.edits(group))
+    has_lost: set[str] = set()
+    for rule, edit in copy.layout.format.edits(group):
+        if edit.loses:
+            if rule.name in has_lost or not copy.anatomy.needs_any(edit.loses):
+                continue
+            has_lost.add(rule.name)
+        yield _case(copy, group, rule, edit)
 
 
 def resharded(copy: PrivateCopy) -> PrivateCopy | None:

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from pytest_ckptguard.errors import CannotBuild, CheckpointError
 from pytest_ckptguard.faults.case import Case, Plan
-from pytest_ckptguard.faults.file import NOT_A_FILE, NOT_FOUND
 from pytest_ckptguard.faults.private_copy import PrivateCopy
+from pytest_ckptguard.formats.base import NOT_A_FILE, NOT_FOUND
 from pytest_ckptguard.formats.checkpoint import Checkpoint
-from pytest_ckptguard.formats.content import Link, write_entry
+from pytest_ckptguard.formats.content import DANGLING_LINK, Link, write_entry
 
 
 def plan_own(copy: PrivateCopy, name: str, value: Path | Checkpoint) -> Plan:
@@ -75,7 +75,7 @@ class _Copier:
 
     def _destination(self, link: Path) -> Path:
         if not link.exists():
-            return self._case_folder / "ckptguard-gone"
+            return self._case_folder / DANGLING_LINK.target
         real = link.resolve()
         for source, target in self._copies.items():
             if real.is_relative_to(source):

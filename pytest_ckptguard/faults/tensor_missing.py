@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from pytest_ckptguard.faults.case import Case, Fault
-from pytest_ckptguard.faults.config_ties import GGUF_ARCHITECTURE, layers_by_stack
+from pytest_ckptguard.faults.config_ties import layers_by_stack
 from pytest_ckptguard.faults.private_copy import PrivateCopy
 from pytest_ckptguard.faults.tensor_case import removing, tensor_case
 from pytest_ckptguard.faults.tensor_names import spoken_names
@@ -15,10 +15,7 @@ FAULTS = (TENSOR, LAYER)
 
 
 def cases(copy: PrivateCopy, exhaustive: bool) -> Iterator[Case]:
-    optional = set(copy.anatomy.ties.values())
-    if GGUF_ARCHITECTURE in copy.anatomy.config:
-        optional.add("output.weight")  # leaving it out is how a GGUF file says that the head is tied
-    for name in copy.anatomy.targets(exhaustive, lambda name: name not in optional):
+    for name in copy.anatomy.targets(exhaustive, lambda name: copy.anatomy.needs_any([name])):
         yield tensor_case(copy, GROUP, TENSOR.name, name, "is missing", removing(copy, name))
     yield from _layer_cases(copy, exhaustive)
 
@@ -33,6 +30,8 @@ def _layer_cases(copy: PrivateCopy, exhaustive: bool) -> Iterator[Case]:
             gone = [
                 name for name, place in anatomy.places.items() if (place.stack, *place.numbers[:1]) == (stack, layer)
             ]
+            if not anatomy.needs_any(gone):
+                continue
             target = f"{stack}{layer}"
             names = (target, "layer", *dict.fromkeys(form for name in gone for form in spoken_names(name)))
             description = f"every tensor of the layer {target} is missing"

@@ -2,8 +2,10 @@
 
 import hashlib
 import re
+from collections import defaultdict
 from collections.abc import Mapping
-from itertools import combinations
+from functools import cache
+from itertools import chain, combinations
 
 from pytest_ckptguard.faults.tensor_names import EMBEDDING, HEAD
 from pytest_ckptguard.formats.base import Config
@@ -26,12 +28,17 @@ def find_ties(tensors: Mapping[str, Tensor], config: Config) -> dict[str, str]:
     ]
     ties: dict[str, str] = {}
     # The half that loaders read comes first: an embedding before a head, "shared" before "encoder.embed_tokens".
-    for first, second in combinations([*embeddings, *others, *heads], 2):
-        if second in ties or first in ties or tensors[first].shape != tensors[second].shape:
+    alike = defaultdict(list)
+    for name in (*embeddings, *others, *heads):
+        alike[tensors[name].shape].append(name)
+    start, digest = cache(_start), cache(_digest)
+    for first, second in chain.from_iterable(combinations(names, 2) for names in alike.values()):
+        if second in ties or first in ties:
             continue
         if second in heads and is_tied is False:
             continue
-        if (is_tied and first in embeddings and second in heads) or _same_bytes(tensors[first], tensors[second]):
+        is_stated = is_tied and first in embeddings and second in heads
+        if is_stated or all(measure(tensors[first]) == measure(tensors[second]) for measure in (start, digest)):
             ties[second] = first
     for name, tensor in tensors.items():
         # A masked language model keeps its head's bias as "predictions.bias" and "predictions.decoder.bias".
@@ -46,10 +53,6 @@ def _flag(config: Config) -> bool | None:
     flags = [config[key] for key in _FLAGS if isinstance(config.get(key), bool)]
     flags += [flag for part in config.values() if isinstance(part, dict) and (flag := _flag(part)) is not None]
     return any(flags) if flags else None
-
-
-def _same_bytes(first: Tensor, second: Tensor) -> bool:
-    return _start(first) == _start(second) and _digest(first) == _digest(second)
 
 
 def _varies(tensor: Tensor) -> bool:

@@ -13,6 +13,9 @@ from pytest_ckptguard.formats.tensor import Tensor
 
 Config = dict[str, Any]
 HEAD_SIZE = 4096
+NOT_FOUND = (FileNotFoundError,)
+# Windows refuses to open a folder with PermissionError, and a loader that asks `is_file()` finds no file.
+NOT_A_FILE = (IsADirectoryError, PermissionError, FileNotFoundError)
 
 
 class Edit(NamedTuple):
@@ -24,6 +27,9 @@ class Edit(NamedTuple):
     names: tuple[str, ...] = ()  # a refusal that has one of these, or the name of a file of the format, is not vague
     values: tuple[str, ...] = ()  # nor is one that shows one of these wrong values
     os_errors: tuple[type[OSError], ...] = ()  # these count as a refusal too
+    # Set where the fault is that these tensors are lost. Of a rule's edits, only the first that loses a tensor
+    # which the model needs becomes a case.
+    loses: tuple[str, ...] = ()
 
 
 class Rule(NamedTuple):
@@ -62,6 +68,7 @@ class Format(ABC):
         self.tensors: dict[str, Tensor] = {}
         self.config: Config | None = None  # only where the format holds it; config.json is not its concern
         self.files: dict[str, Extent] = {}  # every file of the format, by name within ``folder``, ``file`` first
+        self.shared: list[list[str]] = []  # the names of each tensor that is stored once and has several
 
     @classmethod
     @abstractmethod

@@ -36,6 +36,9 @@ class Link:
     target: str
 
 
+DANGLING_LINK = Link("ckptguard-gone")
+
+
 class Folder:
     """An empty folder."""
 

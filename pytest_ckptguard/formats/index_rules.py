@@ -3,12 +3,12 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
-from pytest_ckptguard.formats.base import Edit, Extent, Format, Rule
-from pytest_ckptguard.formats.content import Entry, Folder, Link, Span
+from pytest_ckptguard.formats.base import NOT_A_FILE, NOT_FOUND, Edit, Extent, Format, Rule
+from pytest_ckptguard.formats.content import DANGLING_LINK, Entry, Folder, Span
 from pytest_ckptguard.formats.json_text import (
     NOT_UTF8,
+    Json,
     dump,
     not_utf8,
     parse_object,
@@ -16,8 +16,6 @@ from pytest_ckptguard.formats.json_text import (
     reversed_keys,
     text_length,
 )
-
-Json = dict[str, Any]
 
 
 class Indexed(Format):
@@ -53,10 +51,9 @@ INDEX_RULES = (
     text_rule("json-cut", "the index lacks its closing brace", lambda index: dump(index).rstrip()[:-1], "json"),
     text_rule("not-utf8", "the index is not UTF-8", lambda index: not_utf8({**index, "ckptguard": NOT_UTF8}), "utf"),
     text_rule("not-object", "the index is a list", lambda index: dump([index]), "object", "root"),
-    shard_rule("shard-absent", "a listed shard is absent", lambda _: None, FileNotFoundError),
-    shard_rule("shard-dangling", "a shard is a link to nothing", lambda _: Link("ckptguard-gone"), FileNotFoundError),
-    # Opening a folder is a PermissionError on Windows.
-    shard_rule("shard-folder", "a shard is a folder", lambda _: Folder(), IsADirectoryError, PermissionError),
+    shard_rule("shard-absent", "a listed shard is absent", lambda _: None, *NOT_FOUND),
+    shard_rule("shard-dangling", "a shard is a link to nothing", lambda _: DANGLING_LINK, *NOT_FOUND),
+    shard_rule("shard-folder", "a shard is a folder", lambda _: Folder(), *NOT_A_FILE),
     shard_rule("shard-short", "a shard lacks its last byte", lambda path: Span(path, 0, path.stat().st_size - 1)),
 )
 VALID_RULES = (

@@ -8,6 +8,7 @@ from typing import Any
 from pytest_ckptguard.errors import CheckpointError
 from pytest_ckptguard.files import decode_text
 
+Json = dict[str, Any]
 NOT_UTF8 = "ckptguard-not-utf8"
 INDEX_SIZE_LIMIT = 256 << 20  # a larger file is not read to see whether it is an index
 
@@ -21,7 +22,7 @@ class _SecondKey(str):
         return self is other
 
 
-def parse_object(data: bytes, name: str) -> dict[str, Any]:
+def parse_object(data: bytes, name: str) -> Json:
     """The JSON object in ``data``; ``name`` says in an error what was being read."""
     try:
         document = json.loads(decode_text(data), object_pairs_hook=_without_duplicates)
@@ -32,7 +33,7 @@ def parse_object(data: bytes, name: str) -> dict[str, Any]:
     return document
 
 
-def is_index_with(file: Path, head: bytes, marker: str, confirm: Callable[[dict[str, Any]], bool]) -> bool:
+def is_index_with(file: Path, head: bytes, marker: str, confirm: Callable[[Json], bool]) -> bool:
     """Whether the file is a JSON object that has the string ``marker``, and that ``confirm`` takes."""
     if not head.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"{") or file.stat().st_size > INDEX_SIZE_LIMIT:
         return False
@@ -60,12 +61,12 @@ def dump(document: Any) -> bytes:
     return json.dumps(document).encode() + b"\n"
 
 
-def with_duplicate(mapping: Mapping[str, Any], key: str, first_value: Any) -> dict[str, Any]:
+def with_duplicate(mapping: Mapping[str, Any], key: str, first_value: Any) -> Json:
     """``mapping`` with ``key`` twice. The right value is last, so only a check for duplicates can object."""
     return {_SecondKey(key): first_value, **mapping}
 
 
-def without(mapping: Mapping[str, Any], *keys: str) -> dict[str, Any]:
+def without(mapping: Mapping[str, Any], *keys: str) -> Json:
     return {key: value for key, value in mapping.items() if key not in keys}
 
 
@@ -84,8 +85,8 @@ def is_count(value: Any) -> bool:
     return type(value) is int and value >= 0
 
 
-def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    document: dict[str, Any] = {}
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> Json:
+    document: Json = {}
     for key, value in pairs:
         if key in document:
             raise ValueError(f"the key {key!r} is there twice")

@@ -10,11 +10,14 @@ from pytest_ckptguard.errors import CheckpointError
 from pytest_ckptguard.formats.base import Config, Format
 from pytest_ckptguard.formats.content import Changes, Entry
 from pytest_ckptguard.formats.json_text import dump, parse_object
-from pytest_ckptguard.formats.registry import describe_unknown, format_of, known_formats
+from pytest_ckptguard.formats.registry import describe_unknown, format_of, known_formats, read_head
 from pytest_ckptguard.formats.tensor import Tensor
 from pytest_ckptguard.formats.unknown import Unknown
 
 CONFIG_FILE = "config.json"
+# What a loader opens unless it is told otherwise; "model.fp32.safetensors" beside it is a spare.
+_USUAL_NAME = re.compile(r"(diffusion_)?(pytorch_)?model\.(safetensors|bin)(\.index\.json)?")
+_CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1f]")
 _TOOL_FOLDERS = {".git", ".cache", "__pycache__"}
 _NOT_WEIGHTS = re.compile(
     r"^\.|^(readme|licen[cs]e|notice|tokenizer|vocab|merges|spiece|sentencepiece|training_args|optimizer|scheduler"
@@ -66,10 +69,10 @@ class Layout:
     def with_tensors(self, tensors: Mapping[str, Tensor]) -> dict[str, Entry]:
         return self.placed(self.format.encode(tensors, self.format.config))
 
-    def with_config(self, config: Config) -> dict[str, Entry]:
+    def with_config(self, config: Config, tensors: Mapping[str, Tensor] | None = None) -> dict[str, Entry]:
         if self.config_file:
-            return {self.config_file: dump(config)}
-        return self.placed(self.format.encode(self.format.tensors, config))
+            return {**(self.with_tensors(tensors) if tensors else {}), self.config_file: dump(config)}
+        return self.placed(self.format.encode(tensors or self.format.tensors, config))
 
 
 def list_files(folder: Path, above: tuple[str, ...] = ()) -> list[str]:
@@ -92,13 +95,16 @@ def _open(root: Path, names: list[str]) -> Format:
     order = known_formats()
     has_safetensors = any(name.endswith(".safetensors") and "/" not in name for name in names)
 
-    def rank(name: str) -> tuple[bool, int, bool, int, int]:
+    def rank(name: str) -> tuple[bool, bool, int, bool, int, bool, int]:
         found = formats[name]
         # transformers takes model.safetensors before the shards of pytorch_model.bin.
         is_index = bool(found and found.is_index) and not (has_safetensors and name.endswith(".bin.index.json"))
-        is_side_file = not is_index and bool(_NOT_WEIGHTS.search(name.rpartition("/")[2]))
+        path = root / name
+        is_side_file = not is_index and bool(_NOT_WEIGHTS.search(path.name))
+        is_text = not found and not describe_unknown(path) and not _CONTROL_BYTE.search(read_head(path))
         position = order.index(found) if found else len(order)
-        return is_side_file, name.count("/"), not is_index, position, -(root / name).stat().st_size
+        is_unusual = not _USUAL_NAME.fullmatch(path.name)
+        return is_side_file, is_text, name.count("/"), not is_index, position, is_unusual, -path.stat().st_size
 
     for name, found in formats.items():
         claimed = next((known for known in order if name.endswith(known.suffixes)), None)

@@ -13,10 +13,12 @@ CONFIG = {
     "hidden_size": 16,
     "intermediate_size": 28,
     "num_attention_heads": 4,
+    "num_key_value_heads": 2,
     "num_hidden_layers": 2,
     "type_vocab_size": 1,
     "layer_types": ["local", "global"],
 }
+HEADS, HEAD_SIZE = 4, 4
 SIZES = [key for key, value in CONFIG.items() if isinstance(value, int)]
 
 
@@ -25,6 +27,7 @@ def shapes_for(config):
     shapes = {"embed.weight": (config["vocab_size"], hidden), "token_type.weight": (config["type_vocab_size"], hidden)}
     for layer in range(config["num_hidden_layers"]):
         shapes[f"layers.{layer}.up.weight"] = (config["intermediate_size"], hidden)
+        shapes[f"layers.{layer}.k_proj.weight"] = (config["num_key_value_heads"] * HEAD_SIZE, hidden)
         shapes[f"layers.{layer}.norm.weight"] = (hidden,)
     return shapes
 
@@ -114,6 +117,8 @@ class Loader:
             self.refuse("model-type", "model_type")
         if config["hidden_size"] == CONFIG["hidden_size"] and config["hidden_size"] % config["num_attention_heads"]:
             self.refuse("heads-divide", "num_attention_heads")
+        if config["num_attention_heads"] == HEADS and HEADS % config["num_key_value_heads"]:
+            self.refuse("heads-grouped", "num_key_value_heads")
         kinds, layers = config["layer_types"], config["num_hidden_layers"]
         if len(kinds) != layers:
             self.refuse("list-long" if len(kinds) > layers else "list-short", "layer_types")

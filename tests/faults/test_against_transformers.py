@@ -31,6 +31,11 @@ TRANSFORMERS_IS_WRONG = (
         "it checks only that the count divides the hidden size, and the model then fails in its first forward pass",
     ),
     (
+        "config/ungrouped:*",
+        ("llama", "smollm3", "granitemoe"),
+        "it rounds the size of a group down with no check, and the model then fails in its first forward pass",
+    ),
+    (
         "config/indivisible:n_heads",
         ("mpt",),
         "it rounds the head size down with no check, and the model then fails in its first forward pass",

@@ -54,6 +54,17 @@ def test_a_head_count_becomes_one_that_does_not_divide_the_hidden_size(tmp_path)
     assert config_after(copy, "config/indivisible:n_head", tmp_path) == {"n_embd": 12, "n_head": 5}
 
 
+def test_key_and_value_heads_that_do_not_divide_the_heads_come_with_tensors_that_fit(tmp_path):
+    config = {"hidden_size": 16, "n_head": 4, "n_kv_heads": 2, "d_head": 6}
+    values = {"layers.0.attn.v_proj.weight": (16, 12), "layers.0.attn.v_proj.bias": (12,)}
+    copy = synthetic(tmp_path, config, ATTENTION | values)
+    written = outcome(copy, cases_of(copy, "config")["config/ungrouped:n_kv_heads"].write, Checkpoint.read, tmp_path)
+    assert written.config == config | {"n_kv_heads": 3}
+    assert [array.shape for array in written.tensors.values()] == [(24, 16), (18, 16), (16, 18), (18,)]
+    for unclear in ({"layers.0.attn.k_norm.weight": (12,)}, {"layers.0.attn.k_proj.scales": (5,)}):
+        assert targets(synthetic(tmp_path, config, ATTENTION | unclear), "ungrouped") == set()
+
+
 def test_a_size_that_the_model_may_not_use_gets_no_case(tmp_path):
     unused = {"n_ctx": 2048, "n_inner": None, "type_vocab_size": 0, "moe_intermediate_size": 10}
     config = {"hidden_size": 16, "multi_query": True, "num_kv_heads": 4, "vision_config": {"hidden_size": 16}, **unused}

@@ -38,6 +38,7 @@ CHECK_OF_FAULT = {
         "string": "not-string",
         "bool": "not-bool",
         "indivisible": "heads-divide",
+        "ungrouped": "heads-grouped",
         "too-long": "list-long",
         "too-short": "list-short",
         "unknown-entry": "list-entries",

@@ -83,7 +83,8 @@ def test_a_case_links_to_the_copy_and_never_to_the_users_files(valid, tmp_path):
     copy = copy_of(valid, tmp_path)
     inode = (copy.layout.root / WEIGHTS).stat().st_ino
     for case in cases_of(copy, "config").values():
-        assert outcome(copy, case.write, lambda path: (path / WEIGHTS).stat().st_ino, tmp_path) == inode
+        found = outcome(copy, case.write, lambda path: (path / WEIGHTS).stat().st_ino, tmp_path)
+        assert (found == inode) == (case.fault != "ungrouped")  # which resizes tensors too
     assert (valid / WEIGHTS).stat().st_nlink == 1
 
 

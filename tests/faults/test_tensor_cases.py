@@ -8,6 +8,8 @@ from pytest_ckptguard import Checkpoint
 from pytest_ckptguard.faults.catalogue import plan
 from pytest_ckptguard.faults.probes import changed, removed
 from pytest_ckptguard.faults.tensor_names import place_of, spoken_names
+from pytest_ckptguard.faults.ties import find_ties
+from pytest_ckptguard.formats.tensor import Tensor
 
 TENSOR_GROUPS = ("tensor-shape", "tensor-missing", "tensor-dtype", "tensor-values")
 TABLE = np.arange(37 * 16, dtype=np.float32).reshape(37, 16)
@@ -104,6 +106,29 @@ def test_shared_embeddings_and_a_bias_stored_twice_are_tied(tmp_path):
     tensors = dict.fromkeys(["shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"], TABLE)
     tensors |= {"cls.predictions.bias": (37,), "cls.predictions.decoder.bias": (37,), "norm.bias": (16,)}
     assert targets(synthetic(tmp_path, {}, tensors), "tensor-missing") == {"norm.bias"}
+
+
+def test_layers_are_tied_where_they_are_stored_once_and_not_where_they_are_only_equal(tmp_path):
+    torch = pytest.importorskip("torch")
+    once = torch.ones(3, 2)
+    state = {"h.0.w": once, "h.1.w": once, "head.0.fc.w": once.clone(), "head.1.fc.w": once.clone()}
+    torch.save(state, tmp_path / "model.pt")
+    copy = copy_of(tmp_path / "model.pt", tmp_path)
+    assert targets(copy, "tensor-missing", exhaustive=True) == {"head.0.fc.w", "head.1.fc.w", "head.0"}
+    assert targets(copy, "tensor-shape", exhaustive=True) == state.keys() - {"h.1.w"}
+    torch.save({"model": {"h.0.w": once, "h.1.w": once}, "config": {"n_layer": 2}}, tmp_path / "model.pt")
+    assert "config/plus-one:n_layer" not in cases_of(copy_of(tmp_path / "model.pt", tmp_path), "config")
+
+
+def test_looking_for_ties_reads_a_tensor_a_fixed_number_of_times():
+    reads = []
+
+    def tensor(value):
+        data = (TABLE + value).tobytes()
+        return Tensor(TABLE.dtype, TABLE.shape, lambda: reads.append(value) or data)
+
+    assert find_ties({f"w{number}": tensor(number) for number in range(30)}, {}) == {}
+    assert max(map(reads.count, reads)) <= 3
 
 
 def test_what_a_loader_need_not_read_gets_no_case(tmp_path):

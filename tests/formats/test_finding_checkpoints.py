@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from format_samples import (
     SAMPLES,
-    arrays,
     cases,
     facts,
     make,
@@ -84,12 +83,45 @@ def test_an_overlay_and_shards_in_a_subfolder_are_read(tmp_path):
     assert Checkpoint.read(Checkpoint.read(stored.folder).write(tmp_path / "out")).tensors["a"].sum() == 3
 
 
-def test_a_shard_of_half_a_tied_pair_is_not_called_needed(tmp_path):
-    weight_map = {"embed": "1.safetensors", "lm_head": "2.safetensors"}
-    for name, file in weight_map.items():
-        write_safetensors(tmp_path, {name: arrays()["embed.weight"]}, file)
-    (tmp_path / "index.json").write_text(json.dumps({"weight_map": weight_map}))
-    assert "shard-unlisted" not in {rule.name for rule, _ in Layout.read(tmp_path).format.edits("index")}
+@pytest.mark.parametrize(
+    ("usual", "larger"),
+    [("model.safetensors", "model.fp32.safetensors"), ("diffusion_pytorch_model.safetensors", "ema.safetensors")],
+)
+def test_the_usual_name_comes_before_a_larger_file(usual, larger, tmp_path):
+    write_safetensors(tmp_path, {"w": np.ones(3, np.float16)}, usual)
+    write_safetensors(tmp_path, {"w": np.ones(300, np.float32)}, larger)
+    assert Layout.read(tmp_path).format.file.name == usual
+
+
+def test_a_text_file_at_the_top_is_not_the_weights(tmp_path):
+    (tmp_path / "weights").mkdir()
+    file = write_safetensors(tmp_path / "weights")
+    (tmp_path / "SHA256SUMS").write_text("0123  weights/model.safetensors\n")
+    assert Layout.read(tmp_path).format.file == file
+
+
+def test_notes_on_the_run_beside_several_state_dicts_are_not_weights(tmp_path):
+    torch = pytest.importorskip("torch")
+    one = torch.ones(())
+    torch.save({"encoder": {"step": one}, "logit_scale": one, "best_loss": one, "epoch": one}, tmp_path / "ckpt.pt")
+    assert list(Layout.read(tmp_path).format.tensors) == ["encoder.step", "logit_scale"]
+
+
+def test_a_variant_keeps_the_byte_order_of_an_array(tmp_path):
+    (tmp_path / "valid").mkdir()
+    named = {"little": np.ones((2, 3), "<f4"), "big": np.ones((3, 4), ">f4")}
+    np.savez(tmp_path / "valid" / "model.npz", **named)
+    variants = list(cases(Layout.read(tmp_path / "valid").format, ["valid"], tmp_path))
+    assert len(variants) == 4
+    for variant, _, file in variants:
+        assert facts(SAMPLES["npz"][1](file)) == facts(named), variant
+
+
+def test_an_index_whose_metadata_is_no_object_is_a_clear_error(tmp_path):
+    file = write_shards(tmp_path)
+    file.write_text(json.dumps({**json.loads(file.read_text()), "metadata": "none"}))
+    with pytest.raises(CheckpointError, match="metadata must be an object"):
+        Layout.read(tmp_path)
 
 
 @pytest.mark.parametrize(

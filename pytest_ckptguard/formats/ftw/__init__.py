@@ -11,8 +11,8 @@ from pytest_ckptguard.formats.ftw.draft import Draft, writer_starts
 from pytest_ckptguard.formats.ftw.faults import INDEX_RULES
 from pytest_ckptguard.formats.ftw.index import OFFSET, TAG, check_index, in_stream_order, padded
 from pytest_ckptguard.formats.ftw.variants import VALID_RULES
-from pytest_ckptguard.formats.index_rules import Indexed, Json
-from pytest_ckptguard.formats.json_text import is_index_with
+from pytest_ckptguard.formats.index_rules import Indexed
+from pytest_ckptguard.formats.json_text import Json, is_index_with
 from pytest_ckptguard.formats.tensor import Tensor, from_torch_name, torch_name
 
 RULES = {"index": INDEX_RULES, "valid": VALID_RULES}

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from pytest_ckptguard.formats.content import Changes, Entry, Piece, sliced
 from pytest_ckptguard.formats.ftw.index import ALIGN, OFFSET, in_stream_order, new_shard_name, padded
-from pytest_ckptguard.formats.index_rules import Json
+from pytest_ckptguard.formats.json_text import Json
 
 if TYPE_CHECKING:
     from pytest_ckptguard.formats.ftw import Ftw

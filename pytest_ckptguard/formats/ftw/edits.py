@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pytest_ckptguard.formats.base import Edit, Rule
 from pytest_ckptguard.formats.ftw.draft import Draft
-from pytest_ckptguard.formats.index_rules import Json
+from pytest_ckptguard.formats.json_text import Json
 
 if TYPE_CHECKING:
     from pytest_ckptguard.formats.ftw import Ftw

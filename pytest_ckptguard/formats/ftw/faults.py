@@ -7,8 +7,8 @@ from pytest_ckptguard.formats.ftw.edits import absent_rule, field_rule
 from pytest_ckptguard.formats.ftw.index import ALIGN, HEADER, TOP_FIELDS
 from pytest_ckptguard.formats.ftw.shard_faults import SHARD_RULES
 from pytest_ckptguard.formats.ftw.tensor_faults import TENSOR_RULES
-from pytest_ckptguard.formats.index_rules import Json, text_rule
-from pytest_ckptguard.formats.json_text import dump, with_duplicate
+from pytest_ckptguard.formats.index_rules import text_rule
+from pytest_ckptguard.formats.json_text import Json, dump, with_duplicate
 
 _PLACEHOLDER = "ckptguard-number"
 

@@ -6,8 +6,7 @@ from itertools import count
 from typing import Any
 
 from pytest_ckptguard.errors import CheckpointError
-from pytest_ckptguard.formats.index_rules import Json
-from pytest_ckptguard.formats.json_text import is_count
+from pytest_ckptguard.formats.json_text import Json, is_count
 from pytest_ckptguard.formats.tensor import aligned
 
 TAG = "freetoken_weight"

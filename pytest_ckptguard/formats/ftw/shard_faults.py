@@ -10,7 +10,8 @@ from pytest_ckptguard.formats.content import Changes, Link, Span
 from pytest_ckptguard.formats.ftw.draft import Draft
 from pytest_ckptguard.formats.ftw.edits import Done, absent_rule, field_rule, rule, set_field
 from pytest_ckptguard.formats.ftw.index import ALIGN, OFFSET, SHARD_FIELDS
-from pytest_ckptguard.formats.index_rules import Json, shard_rule
+from pytest_ckptguard.formats.index_rules import shard_rule
+from pytest_ckptguard.formats.json_text import Json
 
 if TYPE_CHECKING:
     from pytest_ckptguard.formats.ftw import Ftw

@@ -9,8 +9,7 @@ from pytest_ckptguard.formats.base import Rule
 from pytest_ckptguard.formats.ftw.draft import Draft
 from pytest_ckptguard.formats.ftw.edits import Change, Done, absent_rule, field_rule, rule, set_field
 from pytest_ckptguard.formats.ftw.index import ALIGN, MAX_INTEGER, OFFSET, TENSOR_FIELDS, in_stream_order
-from pytest_ckptguard.formats.index_rules import Json
-from pytest_ckptguard.formats.json_text import is_count
+from pytest_ckptguard.formats.json_text import Json, is_count
 
 EXTRA = "ckptguard.extra"
 BANK = "ckptguard.bank"

@@ -16,6 +16,7 @@ from pytest_ckptguard.formats.tensor import Shape, Tensor, aligned
 
 MAGIC = b"GGUF"
 ALIGNMENT = "general.alignment"
+ARCHITECTURE = "general.architecture"
 DEFAULT_ALIGNMENT = 32
 SPLIT_KEYS = SPLIT_NO, SPLIT_COUNT, SPLIT_TENSORS = "split.no", "split.count", "split.tensors.count"
 

@@ -6,8 +6,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pytest_ckptguard.formats.base import Edit, Rule
-from pytest_ckptguard.formats.gguf.part import ALIGNMENT, SPLIT_COUNT, SPLIT_NO, SPLIT_TENSORS, Part, Record
+from pytest_ckptguard.formats.base import NOT_FOUND, Edit, Rule
+from pytest_ckptguard.formats.gguf.part import (
+    ALIGNMENT,
+    ARCHITECTURE,
+    SPLIT_COUNT,
+    SPLIT_NO,
+    SPLIT_TENSORS,
+    Part,
+    Record,
+)
 from pytest_ckptguard.formats.gguf.tensor_types import MAX_NAME, MAX_RANK
 from pytest_ckptguard.formats.gguf.values import ARRAY, BOOL, STRING, UINT64, Pair, pair, u32, u64
 from pytest_ckptguard.formats.tensor import Tensor, aligned
@@ -15,7 +23,6 @@ from pytest_ckptguard.formats.tensor import Tensor, aligned
 if TYPE_CHECKING:
     from pytest_ckptguard.formats.gguf import Gguf
 
-ARCHITECTURE = "general.architecture"
 QUANTIZATION_VERSION = "general.quantization_version"
 KEY = "ckptguard.extra"
 LONG_NAME = "ckptguard.".ljust(MAX_NAME + 1, "x")
@@ -149,7 +156,7 @@ def _past_end(part: Part, record: Record) -> Record:
 def _part_absent(stored: "Gguf") -> Iterator[Edit]:
     if len(stored.parts) > 1:
         file = list(stored.parts)[-1]
-        yield Edit(lambda _: {file: None}, file, names=("split",), os_errors=(FileNotFoundError,))
+        yield Edit(lambda _: {file: None}, file, names=("split",), os_errors=NOT_FOUND)
 
 
 def _split_rule(name: str, key: str, right: Callable[["Gguf"], int], position: int) -> Rule:

@@ -66,6 +66,11 @@ def read_npy(member: Member) -> Tensor | None:
     return tensor
 
 
+def is_big_endian(member: Member) -> bool:
+    """Its ``Tensor`` is little-endian all the same, so an array that is written from that has another dtype."""
+    return str(_read_header(member)[1]["descr"]).startswith(">")
+
+
 def _read_header(member: Member) -> tuple[int, dict[str, Any]]:
     head = read_all(first_bytes(member.content(), CHUNK))
     if not head.startswith(MAGIC) or head[6:8] not in (b"\1\0", b"\2\0", b"\3\0"):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from pytest_ckptguard.formats.archive import NO_DIRECTORY, Member, members_edit, replaced
 from pytest_ckptguard.formats.base import Edit, Rule
 from pytest_ckptguard.formats.json_text import without
-from pytest_ckptguard.formats.npz.npy import SUFFIX, framed, header_of, npy_member
+from pytest_ckptguard.formats.npz.npy import SUFFIX, framed, header_of, is_big_endian, npy_member
 from pytest_ckptguard.formats.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -15,9 +15,10 @@ if TYPE_CHECKING:
 Header = dict[str, Any]
 
 
-def _sample(stored: "Npz") -> str | None:
-    """The last array that has data and an axis."""
-    return next((name for name, tensor in reversed(stored.tensors.items()) if tensor.nbytes and tensor.shape), None)
+def _sample(stored: "Npz", is_fit: Callable[[Tensor], object] = lambda tensor: tensor.shape) -> str | None:
+    """The last fit array that has data, and that can be written again with its dtype."""
+    names = (name for name, tensor in reversed(stored.tensors.items()) if tensor.nbytes and is_fit(tensor))
+    return next((name for name in names if not is_big_endian(stored.members[name + SUFFIX])), None)
 
 
 def _member_rule(name: str, summary: str, change: Callable[[Member, Tensor], list[Member]], *names: str) -> Rule:
@@ -62,9 +63,7 @@ def _reversed(stored: "Npz") -> Iterator[Edit]:
 
 
 def _fortran_order(stored: "Npz") -> Iterator[Edit]:
-    matrices = [name for name, tensor in stored.tensors.items() if sum(size > 1 for size in tensor.shape) > 1]
-    if matrices:
-        name = matrices[-1]
+    if (name := _sample(stored, lambda tensor: sum(size > 1 for size in tensor.shape) > 1)) is not None:
         tensor = stored.tensors[name]
         by_column = Tensor(tensor.dtype, tensor.shape, lambda: tensor.array().tobytes("F"))
         member = npy_member(name, by_column, stored.is_deflated, framed({**header_of(tensor), "fortran_order": True}))

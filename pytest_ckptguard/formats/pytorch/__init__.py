@@ -35,6 +35,7 @@ class PyTorch(Archive):
         self.tensors = {name: tensor for name in self._places if (tensor := self._described(self.loaded(name)))}
         self._config_key = find_config(self.root)
         self.config = copy.deepcopy(dict(self.root[self._config_key])) if self._config_key else None
+        self.shared = self._shared_names()
         self.shardable = list(self.root) == list(self.tensors)
 
     @classmethod
@@ -69,6 +70,14 @@ class PyTorch(Archive):
 
     def saved(self, root: Any) -> Content:
         return spooled(partial(self.torch.save, root))
+
+    def _shared_names(self) -> list[list[str]]:
+        names: dict[object, list[str]] = {}
+        for name, tensor in self.tensors.items():
+            if tensor.nbytes:
+                value = self.loaded(name)
+                names.setdefault((value.data_ptr(), value.dtype, tensor.shape, value.stride()), []).append(name)
+        return [alike for alike in names.values() if len(alike) > 1]
 
     def _load(self) -> Any:
         try:

@@ -1,6 +1,7 @@
 """Where the weights and the config are in the mapping that was saved."""
 
 import copy
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ _WEIGHT_KEYS = ("state_dict", "model_state_dict", "model", "module", "model_stat
 # nanoGPT has the model's sizes in model_args, and the settings of the training run in config.
 _CONFIG_KEYS = ("model_args", "model_config", "config", "hyper_parameters", "hparams", "cfg", "args")
 _TRAINING_WORDS = ("optim", "sched", "scaler", "rng")
+_PROGRESS = re.compile(r"(^|_)(loss(es)?|epochs?|steps?|iter(ation)?s?|acc(uracy)?|lr)(_|$)")
 
 
 def find_weights(root: Mapping[Any, Any], is_tensor: Callable[[Any], bool]) -> tuple[Keys, dict[str, Keys]]:
@@ -19,7 +21,11 @@ def find_weights(root: Mapping[Any, Any], is_tensor: Callable[[Any], bool]) -> t
             return (key,), _named(found, (key,))
     config = find_config(root)
     model = {key: value for key, value in root.items() if key != config and not _is_training_state(key, value)}
-    return (), _named(list(_leaves(model, is_tensor)), ())
+    found = list(_leaves(model, is_tensor))
+    # Beside whole state_dicts, a lone "loss" is a note on the run. In a flat one, it could be a weight.
+    if any(len(keys) > 1 for keys in found):
+        found = [keys for keys in found if len(keys) > 1 or not _PROGRESS.search(str(keys[0]))]
+    return (), _named(found, ())
 
 
 def find_config(root: Mapping[Any, Any]) -> str | None:

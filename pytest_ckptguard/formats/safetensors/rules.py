@@ -5,13 +5,20 @@ from typing import TYPE_CHECKING, Any
 
 from pytest_ckptguard.formats.base import Edit, Rule
 from pytest_ckptguard.formats.content import Content, Span, patched
-from pytest_ckptguard.formats.json_text import NOT_UTF8, not_utf8, respaced, reversed_keys, with_duplicate, without
+from pytest_ckptguard.formats.json_text import (
+    NOT_UTF8,
+    Json,
+    not_utf8,
+    respaced,
+    reversed_keys,
+    with_duplicate,
+    without,
+)
 from pytest_ckptguard.formats.safetensors.header import HEADER_LIMIT, METADATA, framed, header_text, length_field
 
 if TYPE_CHECKING:
     from pytest_ckptguard.formats.safetensors import Safetensors
 
-Json = dict[str, Any]
 OFFSETS = "data_offsets"
 FIELDS = ("dtype", "shape", OFFSETS)
 GAP = 8  # keeps every dtype aligned, so that the gap is the only fault

@@ -27,6 +27,8 @@ class Sharded(Indexed):
         listed = self.index.get(WEIGHT_MAP)
         if not (listed and isinstance(listed, dict) and all(isinstance(shard, str) for shard in listed.values())):
             raise CheckpointError(f"{file.name}: {WEIGHT_MAP} must map the names of tensors to the names of files")
+        if not isinstance(self.index.get(METADATA, {}), dict | None):
+            raise CheckpointError(f"{file.name}: {METADATA} must be an object")
         self.weight_map: dict[str, str] = listed
         self.shards: dict[str, Format] = {name: self._open_shard(name) for name in sorted(set(listed.values()))}
         for name, shard in self.shards.items():

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from pytest_ckptguard.formats import index_rules
-from pytest_ckptguard.formats.base import Edit, Rule
-from pytest_ckptguard.formats.content import Changes, Span, read_all
-from pytest_ckptguard.formats.index_rules import Json, text_rule
-from pytest_ckptguard.formats.json_text import dump, with_duplicate, without
+from pytest_ckptguard.formats.base import NOT_FOUND, Edit, Rule
+from pytest_ckptguard.formats.content import Changes, Span
+from pytest_ckptguard.formats.index_rules import text_rule
+from pytest_ckptguard.formats.json_text import Json, dump, with_duplicate, without
 from pytest_ckptguard.formats.sharded.names import METADATA, WEIGHT_MAP, shard_names
 from pytest_ckptguard.formats.sharded.split import deal, encode_shard, encode_shards
 
@@ -43,10 +43,9 @@ def _listed_in(stored: "Sharded", shard: str) -> list[str]:
     ]
 
 
-def _is_tied(stored: "Sharded", name: str) -> bool:
-    tensor = stored.tensors[name]
-    alike = (other for other in stored.tensors.values() if other is not tensor and other.shape == tensor.shape)
-    return any(read_all(other.content()) == read_all(tensor.content()) for other in alike)
+def _sample_first(stored: "Sharded") -> list[str]:
+    sample = stored.sample_shard()
+    return sorted(stored.shards, key=lambda file: file != sample)
 
 
 def _ghost_entry(stored: "Sharded") -> Iterator[Edit]:
@@ -54,11 +53,15 @@ def _ghost_entry(stored: "Sharded") -> Iterator[Edit]:
 
 
 def _tensor_gone(stored: "Sharded") -> Iterator[Edit]:
-    file = stored.sample_shard()
-    shard, listed = stored.shards[file], _listed_in(stored, file)
-    if listed and len(shard.tensors) > 1:
-        name = listed[-1]
-        yield Edit(lambda _: {file: encode_shard(shard, without(shard.tensors, name))}, name, names=(name,))
+    def edit(file: str, name: str) -> Edit:
+        shard = stored.shards[file]
+        return Edit(
+            lambda _: {file: encode_shard(shard, without(shard.tensors, name))}, name, names=(name,), loses=(name,)
+        )
+
+    for file in _sample_first(stored):
+        if len(stored.shards[file].tensors) > 1:
+            yield from (edit(file, name) for name in reversed(_listed_in(stored, file)))
 
 
 def _shard_copy(stored: "Sharded") -> Iterator[Edit]:
@@ -71,12 +74,15 @@ def _shard_copy(stored: "Sharded") -> Iterator[Edit]:
 
 
 def _shard_unlisted(stored: "Sharded") -> Iterator[Edit]:
-    file = stored.sample_shard()
-    lost = _listed_in(stored, file)
-    rest = {name: shard for name, shard in stored.weight_map.items() if shard != file}
-    # A shard with nothing but one half of a tied pair is not needed.
-    if rest and lost and (len(lost) > 1 or not _is_tied(stored, lost[0])):
-        yield Edit(lambda _: _with_map(stored, rest), file, f"no entry names {file}", (*lost, "total_size"))
+    def edit(file: str, lost: tuple[str, ...]) -> Edit:
+        rest = {name: shard for name, shard in stored.weight_map.items() if shard != file}
+        return Edit(
+            lambda _: _with_map(stored, rest), file, f"no entry names {file}", (*lost, "total_size"), loses=lost
+        )
+
+    for file in _sample_first(stored):
+        if len(stored.shards) > 1 and (lost := _listed_in(stored, file)):
+            yield edit(file, tuple(lost))
 
 
 def _other_sharding(stored: "Sharded") -> dict[str, str]:
@@ -91,7 +97,7 @@ def _stale(stored: "Sharded") -> Iterator[Edit]:
     if weight_map := _other_sharding(stored):
         shards = tuple(dict.fromkeys(weight_map.values()))
         detail = f"it lists {len(shards)} shards, and there are {len(stored.shards)}"
-        yield Edit(lambda _: _with_map(stored, weight_map), stored.file.name, detail, shards, (), (FileNotFoundError,))
+        yield Edit(lambda _: _with_map(stored, weight_map), stored.file.name, detail, shards, (), NOT_FOUND)
 
 
 def _resharded(stored: "Sharded") -> Iterator[Edit]:
