@@ -1,5 +1,7 @@
 """Errors that are the user's to mend, and are shown as a message with no traceback."""
 
+HOW_TO_SKIP = "To leave a family out, give it a `skip` with a reason under `per-family` in the settings"
+
 
 class CkptguardError(Exception):
     """The message names the cause and, where there is one, the way out."""

@@ -19,8 +19,8 @@ class Assignment(NamedTuple):
     is_fixture: bool  # the group is one of the project's fault fixtures
     errors: tuple[ErrorName, ...]
     optimized: bool
-    siblings: tuple[str, ...]  # the marker's other built-in groups
-    has_fixtures: bool  # the marker names fault fixtures, so the family has a case whatever the groups give
+    other_groups: tuple[str, ...]  # of the same marker
+    other_fixtures: tuple[str, ...]
     skip: str | None
 
 
@@ -33,8 +33,7 @@ def assignment_of(item: pytest.Item) -> Assignment | None:
 def function_of(item: pytest.Item, assignment: Assignment, settings: Settings) -> str:
     """The test as the baseline knows it: with the project's own parameters, and without the plugin's."""
     name, _, parameters = item.name.removesuffix(TWIN_SUFFIX).partition("[")
-    own = parameters[:-1].partition(id_of(assignment))
-    rest = "-".join(part.strip("-") for part in own[::2] if part.strip("-"))
+    rest = f"-{parameters[:-1]}-".replace(f"-{id_of(assignment)}-", "-", 1)[1:-1]
     classes = (node.name for node in item.listchain() if isinstance(node, pytest.Class))
     return "::".join([display_path(item.path, settings.root), *classes, f"{name}[{rest}]" if rest else name])
 

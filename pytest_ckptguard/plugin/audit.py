@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 
-from pytest_ckptguard.errors import CkptguardError
 from pytest_ckptguard.plugin.ledger import Entry
 from pytest_ckptguard.plugin.state import State
 from pytest_ckptguard.plugin.survey import Survey
@@ -17,22 +16,26 @@ class Audit:
         self._entries = entries
         self._is_complete = is_complete
         option = state.config.option
-        is_selection = any(getattr(option, name, None) for name in ("keyword", "markexpr", "deselect", "lf"))
+        is_selection = any(getattr(option, name, None) for name in ("keyword", "markexpr", "deselect"))
         expected = {scope for scope in survey.scopes if scope[3] in state.modes}
         self._ran_all = (
             is_complete
             and state.covers_folders
             and not state.case_patterns
+            and not getattr(option, "lf", False)  # it leaves tests out before the survey can see them
             and (bool(expected) or not is_selection)
             and expected <= {entry.scope for entry in entries}
         )
 
     def problems(self) -> Iterator[str]:
         state = self._state
-        has_case = any(entry.findings and entry.findings.cases for entry in self._entries)
-        if state.case_patterns and self._is_complete and not has_case and not self._has_failures():
-            yield f"--ckptguard-case={' and '.join(state.case_patterns)} matches no case of the selected tests"
+        if state.case_patterns and self._is_complete and not self._has_unjudged_items():
+            matched = {pattern for entry in self._entries if entry.findings for pattern in entry.findings.chosen_by}
+            for pattern in state.case_patterns:
+                if pattern not in matched:
+                    yield f"--ckptguard-case={pattern} matches no case of the selected tests"
         yield from self._unknown_families()
+        yield from self._forgotten_families()
         yield from self._idle_ignores()
         if not state.updates_baseline:
             for function, family in sorted({scope[:2] for scope in self.stale_scopes()}):
@@ -53,23 +56,33 @@ class Audit:
             if (file := scope.function.partition("::")[0]) in files or not (self._state.settings.root / file).exists()
         ]
 
-    def _has_failures(self) -> bool:
-        return any(entry.result.outcome == "failed" for entry in self._entries)
+    def _has_unjudged_items(self) -> bool:
+        return any(entry.result.outcome == "failed" and not entry.result.checked for entry in self._entries)
 
     def _unknown_families(self) -> Iterator[str]:
         state = self._state
-        if not state.settings.per_family or not self._survey.scopes:
+        if not self._survey.scopes:
             return
-        try:
-            families = state.families
-        except CkptguardError:  # collection has failed with it
-            return
+        families = state.families
         tested = sorted({scope[1] for scope in self._survey.scopes})
         unknown = [name for name in state.settings.per_family if name not in (families or tested)]
         if unknown and (families or self._is_full()):
             for name in unknown:
                 hint = closest(name, families or tested)
                 yield f"{self._file_name()}: per-family.{name} is for a family that does not exist{hint}"
+
+    def _forgotten_families(self) -> Iterator[str]:
+        """Every test may name its families, and then a new one gets no item that could fail."""
+        settings, tested = self._state.settings, {scope[1] for scope in self._survey.scopes}
+        forgotten = [
+            family
+            for family in (self._state.families if tested else None) or ()
+            if family not in tested and not settings.family(family).skip
+            if (path := settings.checkpoint_path(family)) and not path.exists()
+        ]
+        if forgotten and self._is_full():
+            for family in forgotten:
+                yield f"the family {family!r} has no checkpoint and no test; add them, or a `skip` with a reason"
 
     def _idle_ignores(self) -> Iterator[str]:
         settings = self._state.settings

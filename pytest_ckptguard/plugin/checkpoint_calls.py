@@ -1,13 +1,14 @@
 """The hooks of checkpoint items, in whichever process runs them."""
 
 from collections.abc import Generator
+from inspect import iscoroutine, iscoroutinefunction
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_ckptguard.errors import CkptguardError
+from pytest_ckptguard.errors import HOW_TO_SKIP, CkptguardError
 from pytest_ckptguard.plugin import CHECKPOINT_MARKERS
-from pytest_ckptguard.plugin.assignment import assignment_of
+from pytest_ckptguard.plugin.assignment import CHECKPOINT, assignment_of
 from pytest_ckptguard.plugin.state import State
 
 if TYPE_CHECKING:
@@ -21,16 +22,41 @@ class CheckpointCalls:
     def __init__(self, state: State) -> None:
         self._state = state
         self._examiner: Examiner | None = None
+        self._async_results: list[object] = []
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
         mark = next((mark for mark in item.iter_markers() if mark.name in CHECKPOINT_MARKERS), None)
-        if mark and not assignment_of(item):
-            pytest.fail(
-                f"{mark.name} has no effect here, so no checkpoint was tested. Put it on a plain pytest function, "
-                "class or module: not on a unittest class or a parameter, nor added after collection",
-                pytrace=False,
-            )
+        if mark is None:
+            return (yield)
+        problem = (
+            f"{mark.name} has no effect here, so no checkpoint was tested. Put it on a plain pytest function, "
+            "class or module: not on a unittest class or a parameter, nor added after collection"
+        )
+        try:
+            yield
+            if assignment_of(item):
+                return None
+        except pytest.skip.Exception as skip:
+            if not str(skip).startswith("could not import"):  # the words of importorskip
+                raise
+            problem = f"a fixture {skip}, so nothing was checked. {HOW_TO_SKIP}"
+        pytest.fail(problem, pytrace=False)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
+        """A plugin that runs an async body in its own loop drops the result, so it is caught on the way."""
+        if not (assignment_of(item) and isinstance(item, pytest.Function) and iscoroutinefunction(body := item.obj)):
+            return (yield)
+
+        async def keeping_the_result(**arguments: Any) -> None:
+            self._async_results.append(await body(**arguments))
+
+        item.obj = keeping_the_result
+        try:
+            return (yield)
+        finally:
+            item.obj = body
 
     # A wrapper, so that no plugin for async tests can call the body first, with the parameter in place of a path.
     @pytest.hookimpl(wrapper=True, trylast=True)
@@ -68,10 +94,18 @@ class CheckpointCalls:
 
         self._examiner = self._examiner or Examiner(self._state)
         try:
-            examination = self._examiner.examine(item, body, arguments)
+            examination = self._examiner.examine(item, lambda path: self._call(body, arguments | {CHECKPOINT: path}))
         except CkptguardError as error:
             problem = str(error)
         else:
             item.stash[FINDINGS] = examination.findings.to_text()
             return conclude(examination, self._state)
         pytest.fail(problem, pytrace=False)
+
+    def _call(self, body: Any, arguments: dict[str, Any]) -> object:
+        result = body(**arguments)
+        if iscoroutine(result):
+            import asyncio
+
+            result = asyncio.run(result)
+        return self._async_results.pop() if self._async_results else result

@@ -77,8 +77,8 @@ def _read_marker(mark: pytest.Mark, state: State) -> Iterator[Assignment]:
                 is_fixture=group in fixtures,
                 errors=errors or state.settings.errors_for(family),
                 optimized=optimized,
-                siblings=tuple(other for other in groups if other != group),
-                has_fixtures=bool(fixtures),
+                other_groups=tuple(other for other in groups if other != group),
+                other_fixtures=tuple(other for other in fixtures if other != group),
                 skip=state.settings.family(family).skip,
             )
 

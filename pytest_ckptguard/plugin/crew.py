@@ -47,11 +47,10 @@ class Crew:
     def run(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
         """False for an item that is to run in this process."""
         mode = self._modes.get(item)
-        next_mode = self._modes.get(nextitem) if nextitem else None
-        if next_mode:
-            self._remotes[next_mode].start()
         if mode is None:
             return False
+        if nextitem and nextitem in self._modes:  # not sooner, while this process's fixtures may have patched something
+            self._remotes[self._modes[nextitem]].start()
         remote, self._last_items[mode] = self._remotes[mode], item
         task, hooks = self._task(item, nextitem), item.ihook
         hooks.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)

@@ -1,25 +1,24 @@
 """Run one checkpoint item: choose its cases, load them, and turn what happened into findings."""
 
-import asyncio
 import builtins
-import inspect
 import pkgutil
 import tempfile
 import unittest
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pytest
 
 from pytest_ckptguard import pytest_internals
-from pytest_ckptguard.errors import SettingsError
+from pytest_ckptguard.errors import HOW_TO_SKIP, SettingsError
 from pytest_ckptguard.faults.case import Case, Plan
 from pytest_ckptguard.faults.catalogue import plan
 from pytest_ckptguard.faults.own import plan_own
 from pytest_ckptguard.faults.private_copy import PrivateCopy
-from pytest_ckptguard.plugin.assignment import CHECKPOINT, Assignment, ErrorName, assignment_of, function_of
+from pytest_ckptguard.plugin.assignment import Assignment, ErrorName, assignment_of, function_of
 from pytest_ckptguard.plugin.state import State
 from pytest_ckptguard.plugin.twins import mode_of
 from pytest_ckptguard.results import NORMAL, CaseResult
@@ -57,12 +56,12 @@ class Examiner:
     def close(self) -> None:
         remove_tree(self._scratch)
 
-    def examine(self, item: pytest.Function, body: Callable[..., object], arguments: dict[str, Any]) -> Examination:
+    def examine(self, item: pytest.Function, body: Callable[[Path], object]) -> Examination:
         state, assignment = self._state, assignment_of(item)
         if assignment is None:
             raise NotJudged(f"{item.name} is no checkpoint item")
         scope = Scope(function_of(item, assignment, state.settings), assignment.family, assignment.group, mode_of(item))
-        copy = self._copy_of(pytest_internals.fixture_value(item, "valid_checkpoint"))
+        copy = self._copy_of(_valid_checkpoint(item, assignment.family))
         if assignment.is_fixture:
             planned = plan_own(copy, assignment.group, pytest_internals.fixture_value(item, assignment.group))
         else:
@@ -71,7 +70,7 @@ class Examiner:
 
         trace = self._trace() if cases and state.traces_checks and scope.mode == NORMAL else None
         loads = Loads(
-            lambda path: _awaited(body(**{**arguments, CHECKPOINT: path})),
+            body,
             copy,
             self._scratch,
             Judge(state.project, [_resolve(name) for name in assignment.errors]),
@@ -93,7 +92,10 @@ class Examiner:
 
         results = [self._result(item, scope, case, outcome) for case, outcome in outcomes]
         findings = against_baseline(results, self._known(scope, planned, copy), is_whole=not state.case_patterns)
-        findings = findings._replace(ignored=self._matched_ignores(copy, planned, assignment))
+        findings = findings._replace(
+            ignored=self._matched_ignores(copy, planned, assignment),
+            chosen_by=[each for each in state.case_patterns if any(matches(each, case.id) for case, _ in outcomes)],
+        )
         if trace:
             raised_at = (
                 place for case, outcome in outcomes if outcome.verdict != "refused" for place in outcome.raised_at
@@ -146,8 +148,9 @@ class Examiner:
         return known
 
     def _require_other_cases(self, copy: PrivateCopy, assignment: Assignment, why_no_case: str) -> None:
-        others = (plan(copy, group, self._state.exhaustive) for group in assignment.siblings)
-        if not assignment.has_fixtures and not any(self._not_ignored(other, assignment) for other in others):
+        others = (plan(copy, group, self._state.exhaustive) for group in assignment.other_groups)
+        own = (plan_own(copy, name, copy.layout.path) for name in assignment.other_fixtures)  # for their ids alone
+        if not any(self._not_ignored(other, assignment) for other in chain(own, others)):
             raise NotJudged(f"the family {assignment.family!r} has no case at all in this test: {why_no_case}")
 
     def _trace(self) -> Any:
@@ -179,8 +182,11 @@ class Examiner:
         )
 
 
-def _awaited(result: Any) -> object:
-    return asyncio.run(result) if inspect.iscoroutine(result) else result
+def _valid_checkpoint(item: pytest.Function, family: str) -> Any:
+    try:
+        return pytest_internals.fixture_value(item, "valid_checkpoint")
+    except _SKIPS as skip:
+        raise NotJudged(f"the family {family!r} has no valid checkpoint ({skip}). {HOW_TO_SKIP}") from None
 
 
 def _resolve(name: ErrorName) -> type[BaseException]:

@@ -1,6 +1,7 @@
 """Follow a run's reports, and close it: the last checks, the baseline, the report files and the summary."""
 
 from collections.abc import Generator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -21,11 +22,21 @@ class Recorder:
     def __init__(self, state: State) -> None:
         self._state = state
         self._survey = Survey()
+        self._collected_in_part: set[Path] = set()
         self._closing: Closing | None = None
 
     @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        report = yield
+        if not report.passed:
+            self._collected_in_part.add(collector.path)
+        return report
+
+    @pytest.hookimpl(wrapper=True)
     def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> Generator[None]:
-        self._survey = Survey.of(items, self._state)
+        self._survey = Survey.of(items, self._state, self._collected_in_part)
         if self._state.is_xdist_worker:
             vars(config)["workeroutput"][_SURVEY] = self._survey.to_text()
         if self._state.case_patterns:

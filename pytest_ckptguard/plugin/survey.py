@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import NamedTuple
@@ -17,12 +17,13 @@ from pytest_ckptguard.results import MODES, NORMAL
 
 
 class Survey(NamedTuple):
-    files: Sequence[str] = ()  # the test files, relative to the settings
+    files: Sequence[str] = ()  # the test files that were collected whole, relative to the settings
     scopes: Sequence[tuple[str, str, str, str]] = ()  # function, family, group and mode, whichever modes this run has
 
     @classmethod
-    def of(cls, items: Sequence[pytest.Item], state: State) -> "Survey":
-        files = [display_path(path, state.settings.root) for path in dict.fromkeys(item.path for item in items)]
+    def of(cls, items: Sequence[pytest.Item], state: State, in_part: Collection[Path]) -> "Survey":
+        paths = dict.fromkeys(item.path for item in items)
+        files = [display_path(path, state.settings.root) for path in paths if path not in in_part]
         scopes = {
             (function_of(item, assignment, state.settings), assignment.family, assignment.group, mode): None
             for item in items

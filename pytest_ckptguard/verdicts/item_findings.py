@@ -13,6 +13,7 @@ class ItemFindings(NamedTuple):
     added: Mapping[str, str] = {}  # the gaps that the baseline lacks: case id -> verdict
     fixed: Sequence[str] = ()  # the baseline's cases that are no such gap any more
     ignored: Sequence[str] = ()  # the `ignore` patterns that matched
+    chosen_by: Sequence[str] = ()  # the --ckptguard-case patterns that matched
     fired: Sequence[Location] = ()
     undeclared: Sequence[Location] = ()
 
@@ -22,9 +23,9 @@ class ItemFindings(NamedTuple):
 
     @classmethod
     def from_text(cls, text: str) -> "ItemFindings":
-        cases, added, fixed, ignored, fired, undeclared = json.loads(text)
+        cases, added, fixed, ignored, chosen_by, fired, undeclared = json.loads(text)
         places = ([Location(*place) for place in group] for group in (fired, undeclared))
-        return cls([CaseResult(*case) for case in cases], added, fixed, ignored, *places)
+        return cls([CaseResult(*case) for case in cases], added, fixed, ignored, chosen_by, *places)
 
     def tally(self) -> str:
         counts = Counter(case.verdict for case in self.cases if case.gap and not case.known)

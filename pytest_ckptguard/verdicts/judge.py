@@ -3,6 +3,7 @@
 import dis
 import re
 from collections.abc import Iterator, Sequence
+from linecache import getline
 from pathlib import Path
 from types import TracebackType
 
@@ -28,11 +29,15 @@ class Judge:
         # Without the scratch path a message is the same on every run, and cannot name the target by chance.
         message = _ADDRESS.sub("", _message(error).replace(str(folder), CASE_FOLDER))
         is_deliberate = bool(steps) and self._is_projects_raise(steps[-1])
+        frames = [_place(step) for step in steps]
+        if remote := _frames_in_another_process(error):
+            is_deliberate = bool(self._project.path_of(remote[-1][0]) and re.search(r"\braise\b", getline(*remote[-1])))
+            frames += remote
         return Outcome(
             verdict=self._verdict(error, case, message, is_deliberate),
             error=type(error).__name__,
             message=message[:MAX_MESSAGE].encode(errors="backslashreplace").decode(),
-            site=self._project.site(_place(step) for step in reversed(steps)),
+            site=self._project.site(reversed(frames)),
             raised_at=tuple(
                 _place(step) for link in _chain(error) for step in _steps(link) if self._is_projects_raise(step)
             ),
@@ -70,6 +75,12 @@ def _message(error: BaseException) -> str:
         return "\n".join([str(error), *getattr(error, "__notes__", ())])
     except Exception:
         return f"<a {type(error).__name__} that cannot be printed>"
+
+
+def _frames_in_another_process(error: BaseException) -> list[tuple[str, int]]:
+    """A process pool passes an error on with its traceback as text."""
+    text = str(error.__cause__) if type(error.__cause__).__name__.endswith("RemoteTraceback") else ""
+    return [(file, int(line)) for file, line in re.findall(r'^  File "(.*)", line (\d+)', text, re.MULTILINE)]
 
 
 def _steps(error: BaseException) -> Iterator[TracebackType]:

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from types import MappingProxyType
 
-from pytest_ckptguard.errors import CannotBuild, CkptguardError
+from pytest_ckptguard.errors import HOW_TO_SKIP, CannotBuild, CkptguardError
 from pytest_ckptguard.faults.case import Case, Writer
 from pytest_ckptguard.faults.private_copy import PrivateCopy
 from pytest_ckptguard.verdicts.digest import digest, drain
@@ -109,8 +109,7 @@ class Loads:
             raise
         except self._skips as skip:
             raise NotJudged(
-                f"the test skipped while it loaded {name} ({skip}), so nothing was checked. "
-                "To leave a family out, give it a `skip` with a reason under `per-family` in the settings"
+                f"the test skipped while it loaded {name} ({skip}), so nothing was checked. {HOW_TO_SKIP}"
             ) from None
         except BaseException as error:
             if self._watch.keeps_errors:

@@ -1,8 +1,8 @@
 """The worker process: it takes its pipes, prepares the interpreter, and starts a pytest session."""
 
 import os
-import pickle
 import sys
+from os import getpid  # by name, since a test may patch the module
 from typing import Any
 
 import pytest
@@ -17,7 +17,7 @@ class Channel:
     """The pipes, moved off the standard streams so that no test can read, write or close them."""
 
     def __init__(self) -> None:
-        self._pid = os.getpid()
+        self._pid = getpid()
         self._incoming = os.fdopen(os.dup(0), "rb")
         self._outgoing = os.fdopen(os.dup(1), "wb")
         with open(os.devnull, "rb") as nothing:
@@ -25,14 +25,14 @@ class Channel:
         os.dup2(2, 1)
 
     def send(self, message: object) -> None:
-        if os.getpid() != self._pid:  # a test forked, and its child ran on into pytest
+        if getpid() != self._pid:  # a test forked, and its child ran on into pytest
             os._exit(0)
         self._outgoing.write(messages.encode(message))
         self._outgoing.flush()
 
     def receive(self) -> Any:
         data = self._incoming.read(int.from_bytes(self._incoming.read(8), "little"))
-        return pickle.loads(data) if data else messages.Stop()
+        return messages.decode(data) if data else messages.Stop()
 
 
 def main() -> None:

@@ -5,10 +5,8 @@ from pathlib import Path
 
 import pytest
 
+# -k and -m stay, since a conftest may read them. The worker lists its items before they apply.
 _SELECTION = {
-    "keyword": "",
-    "markexpr": "",
-    "deselect": None,
     "lf": False,
     "failedfirst": False,
     "newfirst": False,

@@ -1,7 +1,6 @@
 """The plugin that makes a pytest session a worker: it collects some files, then runs the items that it is sent."""
 
 import gc
-import pickle
 import sys
 import warnings
 from collections.abc import Callable, Generator, Mapping
@@ -150,7 +149,7 @@ class ChildSession:
             return None
         self.send(messages.NeedParameters())
         try:
-            values = pickle.loads(self.receive().pickled)
+            values = messages.decode(self.receive().pickled)
         except Exception:  # there were none to send, or their class objects
             return None
         item = directory.find_stand_in(address)

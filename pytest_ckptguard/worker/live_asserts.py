@@ -6,6 +6,7 @@ little (helper modules, ``--assert=plain``). So it is held back from the first, 
 
 import ast
 from importlib.machinery import SourceFileLoader
+from multiprocessing import spawn
 from pathlib import Path
 from types import CodeType
 
@@ -19,7 +20,12 @@ def install(own: OwnChecks) -> None:
             return False
         return own.includes_registered(module, file) and b"PYTEST_DONT_REWRITE" not in Path(file).read_bytes()
 
-    compile_as_usual = SourceFileLoader.get_code
+    _compile_own_checks(own)
+    pytest_internals.limit_rewriting(may_rewrite)
+
+
+def _compile_own_checks(own: OwnChecks) -> None:
+    compile_as_usual, prepare_child = SourceFileLoader.get_code, spawn.get_preparation_data
 
     def get_code(loader: SourceFileLoader, fullname: str) -> CodeType | None:
         if not own.includes(fullname or loader.name, loader.path):
@@ -31,8 +37,18 @@ def install(own: OwnChecks) -> None:
 
     # The loader and not a finder, so that a helper loaded by its path is covered too.
     setattr(SourceFileLoader, "get_code", get_code)  # noqa: B010
-    pytest_internals.limit_rewriting(may_rewrite)
+    setattr(spawn, "get_preparation_data", lambda name: {**prepare_child(name), "ckptguard": _Heirloom(own)})  # noqa: B010
     pytest_internals.revive_excinfo_match()
+
+
+class _Heirloom:
+    """A multiprocessing child inherits -O and imports the test module anew. Unpickling this prepares it first."""
+
+    def __init__(self, own: OwnChecks) -> None:
+        self._own = own
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _compile_own_checks, (self._own,)
 
 
 class _KeepAsserts(ast.NodeTransformer):

@@ -1,8 +1,8 @@
 """What the parent and a worker say to each other, as pickles over the worker's standard input and output."""
 
-import pickle
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from pickle import HIGHEST_PROTOCOL, dumps, loads  # by name, since a test may patch the module
 from typing import Any, NamedTuple
 
 from pytest_ckptguard.worker.addresses import Address
@@ -124,8 +124,12 @@ class Stopped(NamedTuple):
 
 
 def encode(message: object) -> bytes:
-    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    data = dumps(message, HIGHEST_PROTOCOL)
     return len(data).to_bytes(8, "little") + data
+
+
+def decode(data: bytes) -> Any:
+    return loads(data)
 
 
 def take_whole(buffer: bytearray) -> Iterator[bytes]:

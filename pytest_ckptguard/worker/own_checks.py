@@ -25,7 +25,7 @@ class OwnChecks:
         self._mixed_folders: set[str] = set()
         for file in test_files:
             self._test_files.update(_spellings(file))
-            if top := top_folder(file, root):
+            if top := _top_folder(file, root, boundary):
                 folders.update(os.path.join(spelling, "") for spelling in _spellings(top))
             else:
                 self._mixed_folders.update(_spellings(file.parent))
@@ -38,8 +38,7 @@ class OwnChecks:
             return True
         if any(path.startswith(folder) and not _INSTALLED.search(path[len(folder) :]) for folder in self._folders):
             return True
-        folder = os.path.dirname(path)
-        if folder in self._mixed_folders:
+        if os.path.dirname(path) in self._mixed_folders:
             if self.boundary or _looks_like_a_helper(module, file):
                 return True
             if re.search(rb"^\s*assert\b", _read(file), re.MULTILINE):
@@ -59,18 +58,20 @@ class OwnChecks:
         return inside and not _INSTALLED.search(path)
 
 
-def top_folder(test_file: Path, root: Path) -> Path | None:
-    """The folder that holds nothing but tests and their helpers; None where they lie among the project's code."""
-    if root.name in ("test", "tests") and root in test_file.parents:
-        return root
+def _top_folder(test_file: Path, root: Path, boundary: "Boundary | None") -> Path | None:
+    """The folder that holds nothing but tests and their helpers; None where they may lie among the project's code."""
     is_inside = root in test_file.parents
     above = [folder for folder in test_file.parents if root in folder.parents] if is_inside else [test_file.parent]
     for folder in reversed(above):
         if _TESTS_FOLDER.fullmatch(folder.name):
             return folder
-    if not above or (test_file.parent / "__init__.py").exists() or test_file.parent.name in _SOURCE_FOLDERS:
-        return None
-    return test_file.parent if above[-1].name in _SOURCE_FOLDERS else above[-1]
+    is_whole_project = any((root / name).exists() for name in (*_SOURCE_FOLDERS, "setup.py", ".git"))
+    if is_inside and root.name in ("test", "tests") and not is_whole_project:
+        return root
+    # Under any other name, it is the boundary that shows where the project's code is not.
+    if above and boundary and above[-1].name not in _SOURCE_FOLDERS and not boundary.regions_in(above[-1:]):
+        return above[-1]
+    return None
 
 
 def _spellings(path: Path) -> set[str]:

@@ -3,13 +3,13 @@
 import codecs
 import contextlib
 import os
-import pickle
 import queue
 import signal
 import subprocess
 import sys
 import threading
 from collections.abc import Mapping, Sequence
+from io import BufferedReader
 from pathlib import Path
 from time import sleep  # by name, since a test that runs meanwhile may patch the module
 from typing import IO, Any, cast
@@ -87,7 +87,7 @@ class WorkerProcess:
         if data is None:
             self._inbox.put(None)
             raise Died
-        return pickle.loads(data)
+        return messages.decode(data)
 
     def has_exited(self, within: float) -> bool:
         try:
@@ -143,8 +143,8 @@ class WorkerProcess:
 
     def _listen(self) -> None:
         buffer = bytearray()
-        with cast(IO[bytes], self._process.stdout) as pipe:
-            while chunk := os.read(pipe.fileno(), _CHUNK):
+        with cast(BufferedReader, self._process.stdout) as pipe:
+            while chunk := pipe.read1(_CHUNK):
                 buffer += chunk
                 for data in messages.take_whole(buffer):
                     self._inbox.put(data)

@@ -264,3 +264,44 @@ def test_lines_that_run_only_in_a_worker_are_covered_even_if_it_crashes(project,
     assert result.named("failed") == {"test_crash[-O]"}
     assert project.covered_lines("src/code_.py") == [1, 2, 3, 4, 5]
     assert [file.name for file in project.path.glob(".coverage*")] == [".coverage"]
+
+
+def test_under_xdist_no_worker_starts_while_a_fixture_forbids_processes(project):
+    project.write({"tests/test_a.py": """
+        from unittest import mock
+        import pytest
+
+        @pytest.fixture(scope="session", autouse=True)
+        def no_processes():
+            with mock.patch("subprocess.Popen", None):
+                yield
+
+        def test_it(optimized_mode): pass
+    """})  # fmt: skip
+    assert project.run("-n1", plugins=["ckptguard", "xdist"]).named("passed") == {"test_it", "test_it[-O]"}
+
+
+def test_a_conftest_sees_the_same_selection_and_a_test_may_patch_what_the_worker_uses(project):
+    project.write({
+        "conftest.py": """
+            import pytest
+
+            def pytest_runtest_setup(item):
+                if not item.config.option.markexpr:
+                    pytest.skip("only on request")
+        """,
+        "tests/test_a.py": """
+            from unittest import mock
+            import pytest
+
+            @pytest.fixture(scope="module", autouse=True)
+            def patched():
+                with mock.patch("os.getpid", lambda: 1), mock.patch.multiple("pickle", dumps=None, loads=None):
+                    yield
+
+            @pytest.mark.optimized_mode
+            @pytest.mark.parametrize("number", [1, 2])
+            def test_it(number): pass
+        """,
+    })  # fmt: skip
+    assert list(project.run("-m", "optimized_mode", "-x").outcomes.values()) == ["passed"] * 4

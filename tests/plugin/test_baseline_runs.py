@@ -80,3 +80,26 @@ def test_a_damaged_or_newer_file_is_an_error_and_is_left_alone(project, text, wo
     project.write({"ckptguard.toml": "", BASELINE: text})
     result = project.run(UPDATE)
     assert (result.code, words in result.output, project.read(BASELINE)) == (4, True, text)
+
+
+def test_neither_last_failed_nor_an_error_in_collection_drops_entries(project):
+    small_zoo.create(project)
+    small_zoo.check_shapes_with(project, ASSERT)
+    project.write({"tests/test_zoo.py": """
+        import pytest, zoo
+
+        pytestmark = pytest.mark.malformed_checkpoints(groups=["tensor-shape"])
+
+        @pytest.mark.parametrize("device", [-1, 1])
+        def test_load(checkpoint, device): zoo.load(checkpoint)
+
+        class TestMore:
+            def test_load(self, checkpoint): zoo.load(checkpoint)
+    """})  # fmt: skip
+    project.run(UPDATE, NORMAL_ONLY, "-k", "not More")
+    assert project.run(NORMAL_ONLY).named("failed") == {"TestMore::test_load[ant-tensor-shape]"}
+    assert project.run(UPDATE, NORMAL_ONLY, "--lf").code == 0
+    project.replace("tests/test_zoo.py", "(self, checkpoint)", "(self)")
+    project.run(UPDATE, NORMAL_ONLY, "--continue-on-collection-errors")
+    tests = [name.partition("::")[2] for name in json.loads(project.read(BASELINE))["cases"]]
+    assert tests == ["TestMore::test_load", "test_load[-1]", "test_load[1]"]

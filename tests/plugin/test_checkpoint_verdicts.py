@@ -255,3 +255,29 @@ def test_a_long_item_shows_progress_on_a_terminal_only(project):
     assert process.wait() == 0
     assert re.search(rb" case \d+ of \d+ *\x08", shown)
     assert "\b" not in project.run(NORMAL_ONLY).output
+
+
+def test_an_async_body_and_a_process_pool_are_judged_like_any_other(project):
+    small_zoo.create(project)
+    small_zoo.check_shapes_with(project, "if actual != shape: raise ValueError('no')")
+    project.write({"tests/test_zoo.py": """
+        from concurrent.futures import ProcessPoolExecutor
+        import pytest, zoo
+
+        @pytest.mark.asyncio
+        @pytest.mark.valid_variants
+        async def test_async(checkpoint):
+            return zoo.load(checkpoint)
+
+        @pytest.fixture
+        def pool():
+            with ProcessPoolExecutor(1) as pool:
+                yield pool
+
+        @pytest.mark.malformed_checkpoints(groups="tensor-shape")
+        def test_pool(checkpoint, pool):
+            return pool.submit(zoo.load, checkpoint).result()
+    """})  # fmt: skip
+    result = project.run_with_report(NORMAL_ONLY, plugins=["ckptguard", "asyncio"])
+    assert set(result.verdicts().values()) == {"loaded", "vague"}
+    assert result.case(GROW_EMBED)["site"] == SHAPE_SITE

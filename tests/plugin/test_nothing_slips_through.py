@@ -54,6 +54,7 @@ def test_a_new_family_fails_until_it_has_a_checkpoint_or_a_reason(project):
         ("errors = 'zoo.Absent'", [], "'zoo.Absent', which cannot be imported"),
         ("", ["--ckptguard-case=tensor-shape/nope"], "matches no case"),
         ("", ["--ckptguard-case=nope/*"], "matches no case"),
+        ("", ["--ckptguard-case=tensor-shape/*", "--ckptguard-case=typo/*"], "=typo/* matches no case"),
         ("", ["--ckptguard-report=pytest.ini/report.json"], "cannot be written"),
     ],
 )
@@ -94,3 +95,32 @@ def test_wrong_usage_is_told_without_a_traceback(project, files, arguments, word
     project.write(files)
     result = project.run(*arguments)
     assert (result.code, words in result.output, "Traceback" in result.output) == (4, True, False)
+
+
+def test_ignoring_a_fixtures_case_too_leaves_no_case(project):
+    small_zoo.create(project, "malformed_checkpoints(groups='file', fixtures='tmp_path')", "ignore = {'*' = 'lazy'}")
+    assert set(project.run(NORMAL_ONLY).outcomes.values()) == {"failed"}
+
+
+def test_a_family_cannot_be_left_out_by_a_narrow_marker_or_a_fixture(project):
+    small_zoo.create(project, settings="families = ['ant', 'bee', 'cat', 'new']", families=("ant", "bee", "cat"))
+    project.write({"tests/test_zoo.py": """
+        import pytest, zoo
+
+        @pytest.fixture
+        def loader(family):
+            return pytest.importorskip("absent" if family == "bee" else "zoo")
+
+        @pytest.fixture
+        def valid_checkpoint(valid_checkpoint, family):
+            return pytest.skip("too large") if family == "cat" else valid_checkpoint
+
+        @pytest.mark.valid_variants(families=["ant", "bee", "cat"])
+        def test_load(checkpoint, loader):
+            return loader.load(checkpoint)
+    """})  # fmt: skip
+    result = project.run(NORMAL_ONLY)
+    assert result.named("passed", "skipped") == {"test_load[ant-valid]"}
+    assert "could not import 'absent'" in result.texts["test_load[bee-valid]"]
+    assert "too large" in result.texts["test_load[cat-valid]"]
+    assert "'new' has no checkpoint and no test" in result.texts["settings"]

@@ -236,3 +236,30 @@ def test_a_twin_gets_its_originals_parameter_or_fails_by_name(project):
     assert project.read("seen-True") == project.read("seen-False")
     assert result.named("error", "failed") == {"test_cannot_be_copied[value0][-O]"}
     assert "collected other parameters" in result.texts["test_cannot_be_copied[value0][-O]"]
+
+
+def test_checks_stay_alive_in_a_spawned_child(project):
+    project.write({"src/loader.py": LOADER, "tests/test_a.py": """
+        import multiprocessing
+        import loader
+
+        def in_child(optimized_mode):
+            loader.load(not optimized_mode)
+            assert not optimized_mode, "still checked"
+
+        def test_it(optimized_mode):
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                pool.apply(in_child, [optimized_mode])
+    """})  # fmt: skip
+    result = project.run()
+    assert result.named("failed") == {"test_it[-O]"}
+    assert "AssertionError: still checked" in result.texts["test_it[-O]"]
+
+
+@pytest.mark.parametrize(
+    ("root", "module", "test"), [("tests", "src/model.py", "tests/test_a.py"), (".", "zoo/model.py", "zoo/test_a.py")]
+)
+def test_the_projects_code_is_not_taken_for_the_tests_folder(project, root, module, test):
+    files = {"pytest.ini": "[pytest]\npythonpath = src", module: LOADER, test: LOSES_ITS_ASSERT.format(module="model")}
+    project.write({f"{root}/{name}": text for name, text in files.items()})
+    assert project.run(cwd=project.path / root).outcomes == BOTH_PASS
