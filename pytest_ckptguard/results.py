@@ -84,4 +84,5 @@ class Run(NamedTuple):
     guard_ran: bool = False
     coverage_ran: bool = False
     command: str = "pytest -p ckptguard"  # with the flags that a rerun needs
+    settings_folder: str = "."  # from the folder where pytest was started; "." too if it lies above that
     test_prefix: str = ""  # put before a node id, it gives a path from the folder where pytest was started

@@ -7,6 +7,7 @@ from pytest_ckptguard.plugin.state import State
 from pytest_ckptguard.plugin.survey import Survey
 from pytest_ckptguard.settings.parse import closest
 from pytest_ckptguard.verdicts.baseline import Scope
+from pytest_ckptguard.verdicts.patterns import may_match_in
 
 
 class Audit:
@@ -93,10 +94,14 @@ class Audit:
         ]
         idle = []
         for key, patterns, families in tables:
-            found = [entry.findings for entry in self._entries if entry.scope.family in families]
-            if found and all(findings is not None for findings in found):
-                matched = {pattern for findings in found if findings for pattern in findings.ignored}
-                idle += [(key, pattern) for pattern in patterns if pattern not in matched]
+            entries = [entry for entry in self._entries if entry.scope.family in families]
+            matched = {pattern for entry in entries if entry.findings for pattern in entry.findings.ignored}
+            unknown = {entry.scope.group for entry in entries if not entry.findings}  # their cases were not listed
+            idle += [
+                (key, pattern)
+                for pattern in patterns
+                if entries and pattern not in matched and not any(may_match_in(pattern, group) for group in unknown)
+            ]
         if idle and self._is_full():
             for key, pattern in idle:
                 yield f"{self._file_name()}: {pattern!r} in `{key}` matches no case; correct it or take it out"

@@ -38,9 +38,12 @@ class CheckpointCalls:
             if assignment_of(item):
                 return None
         except pytest.skip.Exception as skip:
-            if not str(skip).startswith("could not import"):  # the words of importorskip
+            if str(skip).startswith("could not import"):  # the words of importorskip
+                problem = f"a fixture {skip}, so nothing was checked. {HOW_TO_SKIP}"
+            elif str(skip).startswith("got empty parameter set"):
+                problem = f"the test has no case: it {skip}"
+            else:
                 raise
-            problem = f"a fixture {skip}, so nothing was checked. {HOW_TO_SKIP}"
         pytest.fail(problem, pytrace=False)
 
     @pytest.hookimpl(wrapper=True)

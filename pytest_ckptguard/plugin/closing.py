@@ -1,5 +1,8 @@
 """The end of a run, in the process that has seen every report."""
 
+import os
+from pathlib import Path
+
 import pytest
 
 from pytest_ckptguard.errors import CkptguardError
@@ -20,6 +23,7 @@ class Closing:
         self._state = state
         self._run: Run | None = None
         self._written: list[str] = []
+        self._notes: list[str] = []
 
     def close(self, session: pytest.Session, survey: Survey) -> None:
         from pytest_ckptguard.reports.write import write_report
@@ -33,7 +37,7 @@ class Closing:
         for file in state.report_files:
             try:
                 write_report(self._run, file)
-                self._written.append(f"Report written to {self._shown(file)}")
+                self._written.append(self._shown(file))
             except CkptguardError as error:
                 problems.append(str(error))
                 self._run = self._run._replace(problems=[*self._run.problems, str(error)])
@@ -41,12 +45,12 @@ class Closing:
             self._fail(session, problems)
 
     def print_summary(self, terminal: pytest.TerminalReporter) -> None:
-        run, lines = self._run, self._written
+        run, lines = self._run, self._notes + ([f"Written: {', '.join(self._written)}"] if self._written else [])
         # The guard's own failure says all that there is to say of it.
         if run and (run.items or run.problems or run.coverage_ran):
             from pytest_ckptguard.reports.terminal import summary_lines
 
-            lines = [*summary_lines(run, terminal.config.get_terminal_writer().fullwidth), *_on_one_line(lines)]
+            lines = [*summary_lines(run, terminal.config.get_terminal_writer().fullwidth), *lines]
         if lines:
             terminal.section("ckptguard")
             for line in lines:
@@ -59,7 +63,7 @@ class Closing:
         if is_recorded:
             cases = [case._replace(known=case.gap) for case in cases]
             in_source = [each._replace(known=True) for each in in_source] if guard and guard.is_whole else in_source
-        run = run_for_commands(self._state.config)._replace(
+        run = run_for_commands(self._state)._replace(
             complete=is_complete,
             items=[entry.result for entry in entries],
             guard=in_source,
@@ -83,7 +87,7 @@ class Closing:
         baseline, guard, path = self._state.baseline, self.ledger.guard, self._state.settings.baseline_path
         stale = audit.stale_scopes()
         if not (guard or stale or any(entry.findings for entry in entries)):
-            self._written.append("Nothing was checked, so the baseline is as it was")
+            self._notes.append("Nothing was checked, so the baseline is as it was")
             return False
         if guard and guard.is_whole:
             baseline.replace_findings(guard.findings)
@@ -102,7 +106,7 @@ class Closing:
         except CkptguardError as error:
             problems.append(str(error))
             return False
-        self._written.append(f"Baseline written to {self._shown(path)}")
+        self._written.append(self._shown(path))
         return True
 
     def _fail(self, session: pytest.Session, problems: list[str]) -> None:
@@ -116,10 +120,6 @@ class Closing:
         if session.exitstatus in _ENDED_IN_ORDER:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
-    def _shown(self, path: object) -> str:
-        shown = display_path(str(path), self._state.config.invocation_params.dir)
-        return str(path) if shown.startswith("../") else shown
-
-
-def _on_one_line(notes: list[str]) -> list[str]:
-    return [". ".join(notes)] if notes else []
+    def _shown(self, path: Path) -> str:
+        shown = display_path(path, self._state.config.invocation_params.dir)
+        return os.path.normpath(path) if shown.startswith("../") else shown

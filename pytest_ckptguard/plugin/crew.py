@@ -6,6 +6,7 @@ from itertools import zip_longest
 
 import pytest
 
+from pytest_ckptguard.plugin.assignment import assignment_of
 from pytest_ckptguard.plugin.progress import Progress
 from pytest_ckptguard.plugin.state import State
 from pytest_ckptguard.plugin.time_limits import TimeLimits
@@ -77,8 +78,11 @@ class Crew:
 
     def _task(self, item: pytest.Item, nextitem: pytest.Item | None) -> Task:
         locate_twin(item)
-        stays = nextitem is not None and self._modes.get(nextitem) == self._modes[item]
-        return Task(self._addresses[item], item.location, self._addresses[nextitem] if nextitem and stays else None)
+        if nextitem is None or self._modes.get(nextitem) != self._modes[item]:
+            return Task(self._addresses[item], item.location, None)
+        # A wide fixture built on the project's own `family` must not live on into a checkpoint item.
+        shares_fixtures = bool(assignment_of(item)) == bool(assignment_of(nextitem))
+        return Task(self._addresses[item], item.location, self._addresses[nextitem] if shares_fixtures else None)
 
     def _tasks_after(self, item: pytest.Item) -> Iterator[Task]:
         """What the worker may run ahead of the reporting, so that the two overlap."""

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_ckptguard.errors import SettingsError
+from pytest_ckptguard.errors import HOW_TO_SKIP, SettingsError
+from pytest_ckptguard.files import display_path
 from pytest_ckptguard.plugin.assignment import FAMILY, assignment_of
 from pytest_ckptguard.plugin.state import State
 from pytest_ckptguard.results import DEFAULT_FAMILY
@@ -68,12 +69,12 @@ def configured_checkpoint(request: pytest.FixtureRequest, state: State) -> Path:
     family = _family_of(request, state)
     path = state.settings.checkpoint_path(family)
     if path is None or not os.path.lexists(path):
-        cause = f"{path} does not exist" if path else "the setting `checkpoints` is not given"
-        pytest.fail(
-            f"the family {family!r} has no valid checkpoint: {cause}. Add one, override the fixture "
-            f'valid_checkpoint, or leave the family out with: per-family.{family}.skip = "<reason>"',
-            pytrace=False,
-        )
+        shown = path and display_path(path, state.settings.root)
+        cause = f"{shown} does not exist" if shown else "the setting `checkpoints` is not given"
+        advice = "Add one, or override the fixture valid_checkpoint"
+        if family == DEFAULT_FAMILY:
+            pytest.fail(f"there is no valid checkpoint: {cause}. {advice}", pytrace=False)
+        pytest.fail(f"the family {family!r} has no valid checkpoint: {cause}. {advice}. {HOW_TO_SKIP}", pytrace=False)
     return path
 
 

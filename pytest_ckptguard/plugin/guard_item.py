@@ -73,7 +73,8 @@ class GuardCollection:
         """The settings file usually lies outside `testpaths`, so collection has not come across it."""
         if self._file and self._state.covers_folders and not any(isinstance(item, GuardItem) for item in items):
             nodeid = display_path(self._file, session.config.rootpath)
-            items[:0] = session.genitems(SettingsFile.from_parent(session, path=self._file, nodeid=nodeid))
+            file = SettingsFile.from_parent(session, path=self._file, nodeid=nodeid)
+            items[:0] = list(session.genitems(file)) or file.collect()  # --lf passes over any file above rootdir
         return (yield)
 
     @pytest.hookimpl(wrapper=True)

@@ -51,7 +51,7 @@ class ItemReports:
         from pytest_ckptguard.verdicts.item_findings import ItemFindings
 
         cases = ItemFindings.from_text(getattr(report, FINDINGS_ATTRIBUTE)).cases
-        run = run_for_commands(item.config)
+        run = run_for_commands(self._state)
         for cause in group_by_cause(case._replace(test=item.nodeid) for case in cases if case.gap and not case.known):
             title, text = printable(cause.title), describe_cause(cause, run)
             if subtest := pytest_internals.failed_subtest(report, title, text, item.config):

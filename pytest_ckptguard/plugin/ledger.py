@@ -52,14 +52,16 @@ class Ledger:
             findings = ItemFindings.from_text(text)
             findings = findings._replace(cases=[case._replace(test=report.nodeid) for case in findings.cases])
         outcome = "xfailed" if report.skipped and hasattr(report, "wasxfail") else report.outcome
-        result = ItemResult(report.nodeid, *scope[1:], outcome, _reason(report), checked=findings is not None)
+        result = ItemResult(
+            report.nodeid, *scope[1:], outcome, _reason(report, findings is not None), checked=findings is not None
+        )
         self._entries[report.nodeid] = Entry(scope, result, findings)
 
 
-def _reason(report: pytest.TestReport) -> str | None:
+def _reason(report: pytest.TestReport, is_judged: bool) -> str | None:
     if report.passed:
         return None
-    if hasattr(report, "wasxfail"):
+    if hasattr(report, "wasxfail") and is_judged:
         return report.wasxfail.removeprefix("reason: ") or None
     if isinstance(report.longrepr, tuple):
         return report.longrepr[2].removeprefix("Skipped: ")

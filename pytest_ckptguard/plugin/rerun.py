@@ -2,9 +2,8 @@
 
 import sys
 
-import pytest
-
 from pytest_ckptguard.files import display_path
+from pytest_ckptguard.plugin.state import State
 from pytest_ckptguard.results import Run
 from pytest_ckptguard.verdicts.causes import quote
 
@@ -13,8 +12,9 @@ _KEPT_WITH_VALUE = ("-c", "--config-file", "--rootdir", "--confcutdir", "--impor
 _KEPT = ("--ckptguard-exhaustive", "--disable-plugin-autoload", "--noconftest")
 
 
-def run_for_commands(config: pytest.Config) -> Run:
+def run_for_commands(state: State) -> Run:
     """An empty run, which knows how to name a command."""
+    config = state.config
     words = ["pytest", "-p", "ckptguard"]
     arguments = map(str, config.invocation_params.args)
     for argument in arguments:
@@ -24,5 +24,10 @@ def run_for_commands(config: pytest.Config) -> Run:
             words += [argument, value]
     if getattr(getattr(sys.modules["__main__"], "__spec__", None), "name", "") == "pytest.__main__":
         words[:1] = ["python", "-m", "pytest"]  # which also puts the working folder on the import path
-    folder = display_path(config.rootpath, config.invocation_params.dir)
-    return Run(command=" ".join(map(quote, words)), test_prefix="" if folder == "." else f"{folder}/")
+    here = config.invocation_params.dir
+    folder = display_path(config.rootpath, here)
+    return Run(
+        settings_folder="." if here.is_relative_to(state.settings.root) else display_path(state.settings.root, here),
+        command=" ".join(map(quote, words)),
+        test_prefix="" if folder == "." else f"{folder}/",
+    )

@@ -52,12 +52,12 @@ def arrange(items: list[pytest.Item], state: State) -> None:
         (dropped if is_replaced or is_left_out else kept).append(item)
         if needs_twin and TWIN not in item.stash:  # it was marked after collection
             kept.append(_make_twin(item))
-        elif is_replaced and id(item.stash[TWIN]) not in present and _is_named_on_the_command_line(item):
-            kept.append(item.stash[TWIN])
+        elif needs_twin and (is_replaced or state.optimize_all) and id(item.stash[TWIN]) not in present:
+            kept += [item.stash[TWIN]] if _is_named_on_the_command_line(item) else []
     if dropped:
         state.config.hook.pytest_deselected(items=dropped)
     # Fixtures are finished at each change of process, since one that holds a lock or a port can exist only once.
-    items[:] = sorted(kept, key=lambda item: (is_twin(item), not is_twin(item) and assignment_of(item) is not None))
+    items[:] = sorted(kept, key=lambda item: (is_twin(item), assignment_of(item) is not None))
 
 
 def locate_twin(item: pytest.Item) -> None:

@@ -26,7 +26,7 @@ def next_steps(run: Run) -> list[Step]:
     findings = [finding for finding in run.guard if not finding.known]
     gaps = new_gaps(run.cases)
     if any(finding.rule == "assert" for finding in findings):
-        steps.append(Step("Turn the boundary's asserts into raises", _on_folder("ckptguard fix", run.test_prefix)))
+        steps.append(Step("Turn the boundary's asserts into raises", _on_folder("ckptguard fix", run.settings_folder)))
     elif run.guard_ran and not (run.guard or run.coverage_ran) and any(case.verdict == "assert" for case in gaps):
         steps.append(Step("Find the asserts that lie outside the boundary", again(run, "--ckptguard-coverage")))
     if gaps and (example := top_causes(gaps)[0].rows[0].example):

@@ -3,13 +3,16 @@
 import dataclasses
 import enum
 import hashlib
+import io
 import os
 import types
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 ADDED_BY_A_VARIANT = "ckptguard"  # every key and file that a valid variant adds has this in its name
+_OF_THE_CONTAINER = ("general.alignment", "GGUF.version", "GGUF.kv_count")  # GGUF lists these among the metadata
 _PLAIN = (str, int, float, complex, bool, type(None))
+_MACHINERY = ("logging", "threading", "_thread", "mmap")
 _MAX_DEPTH = 40
 _MAX_OBJECTS = 1_000_000
 
@@ -60,14 +63,16 @@ class _Walk:
             self._open.discard(id(value))
 
     def _container(self, value: Any, depth: int) -> bytes:
+        if type(value).__module__ in _MACHINERY or isinstance(value, io.IOBase):
+            return b"machinery"
         if isinstance(value, Mapping):
-            return self._unordered(self._entry(key, value[key], depth) for key in value if not _was_added(key))
+            return self._unordered(self._entry(key, value[key], depth) for key in value if not _may_vary(key))
         if isinstance(value, bytes | bytearray | memoryview):
             return self._joined([bytes(value)])
         if isinstance(value, str | int | float | enum.Enum | os.PathLike | type):
             return repr(value).encode(errors="backslashreplace")
         if isinstance(value, Set):
-            return self._unordered(self.visit(member, depth) for member in value if not _was_added(member))
+            return self._unordered(self.visit(member, depth) for member in value if not _may_vary(member))
         if isinstance(value, Sequence | Iterator) or type(value).__name__.endswith(("_values", "ValuesView")):
             return self._sequence(value, depth)
         if callable(getattr(type(value), "state_dict", None)):
@@ -80,9 +85,17 @@ class _Walk:
             return self._array(value, depth) if self._hashing else b""
         if isinstance(value, types.ModuleType | types.FunctionType | types.MethodType):
             return value.__name__.encode()
-        # Of any other object only the plain attributes: it may hold a file or a logger, which are not to be read.
-        attributes = {name: each for name, each in getattr(value, "__dict__", {}).items() if _is_data(each)}
-        return self.visit(attributes, depth) if attributes else type(value).__name__.encode()
+        return self._other(value, depth)
+
+    def _other(self, value: object, depth: int) -> bytes:
+        """Its public attributes. The private ones are a reader's own state, such as a map of the file."""
+        slots = (name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()))
+        names = [name for name in (*getattr(value, "__dict__", ()), *slots) if not name.startswith("_")]
+        if attributes := {name: each for name in names if not isinstance(each := getattr(value, name, None), Iterator)}:
+            return self.visit(attributes, depth)
+        text = repr(value)
+        self.is_whole &= " at 0x" not in text  # it shows nothing of what it holds
+        return text.encode(errors="backslashreplace")
 
     def _sequence(self, members: Iterable[Any], depth: int) -> bytes:
         """(name, value) pairs are a mapping, whose order is the file's and so may vary."""
@@ -90,7 +103,7 @@ class _Walk:
         for member in members:  # one at a time: a loader may reuse its buffer
             is_named = type(member) in (tuple, list) and len(member) == 2 and isinstance(member[0], str)
             are_named &= is_named
-            if not _was_added(member[0] if is_named else member):
+            if not _may_vary(member[0] if is_named else member):
                 parts.append(self.visit(member, depth))
             self._objects += 1
             if self._objects > _MAX_OBJECTS:
@@ -128,9 +141,5 @@ class _Walk:
         return found.digest()
 
 
-def _was_added(key: object) -> bool:
-    return isinstance(key, str) and ADDED_BY_A_VARIANT in key and os.sep not in key
-
-
-def _is_data(value: object) -> bool:
-    return not isinstance(value, Iterator) and type(value).__module__.partition(".")[0] not in ("logging", "threading")
+def _may_vary(key: object) -> bool:
+    return isinstance(key, str) and (key in _OF_THE_CONTAINER or (ADDED_BY_A_VARIANT in key and os.sep not in key))

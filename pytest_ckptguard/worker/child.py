@@ -1,5 +1,6 @@
 """The worker process: it takes its pipes, prepares the interpreter, and starts a pytest session."""
 
+import gc
 import os
 import sys
 from os import getpid  # by name, since a test may patch the module
@@ -50,4 +51,12 @@ def main() -> None:
     if start.own_checks:
         live_asserts.install(start.own_checks)
     session = ChildSession(start, channel.send, channel.receive, measurement)
-    sys.exit(pytest.main(list(start.arguments), plugins=[*start.plugins, session]))
+    status = pytest.main(list(start.arguments), plugins=[*start.plugins, session])
+    if measurement:
+        measurement.stop()
+        line_coverage.flush(measurement)
+    # Failed tests do not count here, so any other status means that the session itself went wrong.
+    if status not in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
+        sys.exit(status)
+    channel.send(messages.Stopped())
+    gc.freeze()  # the parent waits for the exit, most of which would be collecting garbage

@@ -99,15 +99,6 @@ class ChildSession:
         self._tear_down(session, None, only_if_failed=True)
         return True
 
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_sessionfinish(self) -> Generator[None]:
-        yield
-        if self._measurement:
-            self._measurement.stop()
-            line_coverage.flush(self._measurement)
-        self.send(messages.Stopped())
-        gc.freeze()  # the parent waits for the exit, most of which would be collecting garbage
-
     @pytest.hookimpl(optionalhook=True)
     def pytest_timeout_set_timer(self, settings: Any) -> None:
         self.send(messages.TimeLimit(settings.timeout))
@@ -184,6 +175,6 @@ class ChildSession:
             self._doubtful.add(file)
             text = (
                 "under python -O this module lost its asserts, as code under test. If it holds checks of the tests, "
-                "move it and them into a tests folder, or set a ckptguard `boundary` that leaves it out."
+                "move it into their folder, named tests; if not, put it in the ckptguard `boundary`."
             )
             self.send(messages.Warned(text, "pytest", "PytestWarning", file, 1))

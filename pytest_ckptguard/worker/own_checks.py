@@ -41,8 +41,7 @@ class OwnChecks:
         if os.path.dirname(path) in self._mixed_folders:
             if self.boundary or _looks_like_a_helper(module, file):
                 return True
-            if re.search(rb"^\s*assert\b", _read(file), re.MULTILINE):
-                self.doubtful.add(file)
+            self._doubt(file)
             return False
         if _HELPER_NAME.search(module.partition(".")[0]):
             return self._lies_under_a_mixed_folder(path)
@@ -51,7 +50,15 @@ class OwnChecks:
     def includes_registered(self, module: str, file: str) -> bool:
         """The same for a module that pytest would rewrite: a plugin, or one named to ``register_assert_rewrite``."""
         is_tooling = module.startswith("pytest_") or "testing" in module.split(".")
-        return self.includes(module, file) or is_tooling or bool(_IMPORTS_PYTEST.search(_read(file)))
+        if self.includes(module, file) or is_tooling or _IMPORTS_PYTEST.search(_read(file)):
+            return True
+        if not _INSTALLED.search(file):
+            self._doubt(file)
+        return False
+
+    def _doubt(self, file: str) -> None:
+        if re.search(rb"^\s*assert\b", _read(file), re.MULTILINE):
+            self.doubtful.add(file)
 
     def _lies_under_a_mixed_folder(self, path: str) -> bool:
         inside = any(path.startswith(os.path.join(folder, "")) for folder in self._mixed_folders)

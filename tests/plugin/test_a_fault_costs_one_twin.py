@@ -183,3 +183,13 @@ def test_no_process_and_no_scratch_is_left(project, ending):
     assert "test_later[-O]" not in result.outcomes
     wait_until(lambda: all(is_gone(int(pid)) for pid in project.read("pids").split()))
     wait_until(lambda: not list(project.temporary.glob("ckptguard-*")))
+
+
+def test_a_workers_session_that_ends_badly_fails_the_run(project):
+    project.write({
+        "conftest.py": "def pytest_sessionfinish(session):\n    if not __debug__: session.exitstatus = 1",
+        "tests/test_a.py": "def test_it(optimized_mode): pass",
+    })  # fmt: skip
+    result = project.run()
+    assert result.code == 1
+    assert "exited with code 1 as its session ended" in result.texts["test_it[-O]"]

@@ -31,6 +31,7 @@ TWINS = ["test_param[2][-O]", "TestClass::test_fails_under_O[-O]"]
         (["tests/test_a.py::test_param[2]"], ["test_param[2]"]),
         (["tests/test_a.py::test_param[2][-O]"], ["test_param[2][-O]"]),
         (["tests/test_a.py::test_param[2]", "--ckptguard-mode=optimized"], ["test_param[2][-O]"]),
+        (["tests/test_a.py::test_param[1]", "--ckptguard-optimize-all"], ["test_param[1]", "test_param[1][-O]"]),
         (["--ckptguard-mode=normal"], ORIGINALS),
         (["--ckptguard-mode=optimized"], TWINS),
         (["--ckptguard-optimize-all", "-k", "plain"], ["test_plain", "test_plain[-O]"]),

@@ -281,3 +281,22 @@ def test_an_async_body_and_a_process_pool_are_judged_like_any_other(project):
     result = project.run_with_report(NORMAL_ONLY, plugins=["ckptguard", "asyncio"])
     assert set(result.verdicts().values()) == {"loaded", "vague"}
     assert result.case(GROW_EMBED)["site"] == SHAPE_SITE
+
+
+def test_a_wide_fixture_on_the_projects_own_family_is_made_anew_for_a_checkpoint_item(project):
+    small_zoo.create(project)
+    project.write({"tests/test_zoo.py": """
+        import pytest, zoo
+
+        @pytest.fixture(scope="session")
+        def family(): return "own"
+
+        @pytest.fixture(scope="session")
+        def who(family): return family
+
+        def test_plain(who, optimized_mode): assert who == "own"
+
+        @pytest.mark.valid_variants
+        def test_load(who, checkpoint): assert who == "ant"
+    """})  # fmt: skip
+    assert list(project.run().outcomes.values()) == ["passed"] * 4

@@ -47,3 +47,9 @@ def test_the_failure_names_the_line_and_last_failed_reruns_it(guarded):
 def test_a_boundary_that_matches_nothing_fails(guarded):
     guarded.replace("pyproject.toml", "loader.py", "*/loader.py")
     assert "matches no Python file" in guarded.run(cwd=guarded.path / "tests").texts["source_guard"]
+
+
+def test_last_failed_finds_a_guard_whose_settings_lie_above_the_rootdir(guarded):
+    guarded.write({"tests/pytest.ini": "[pytest]", "tests/test_a.py": "def test_a(): assert False"})
+    guarded.run("tests")
+    assert guarded.run("tests", "--lf").named("failed") == {"source_guard", "test_a"}

@@ -15,6 +15,7 @@ def test_a_marker_that_is_used_wrongly_is_an_error_that_names_the_cause(project)
         "malformed_checkpoints(fixtures=['nope'])\ndef test(checkpoint): ...": "no fixture 'nope'",
         "malformed_checkpoints(errors=[3])\ndef test(checkpoint): ...": "errors must be exception classes",
         "valid_variants(families=['aunt'])\ndef test(checkpoint): ...": "unknown family 'aunt'",
+        "valid_variants\n@pytest.mark.parametrize('x', [])\ndef test(checkpoint, x): ...": "empty parameter set",
         "valid_variants\ndef test(): ...": "must have the argument `checkpoint`",
         "valid_variants\ndef test(checkpoint, net): ...\n@pytest.fixture\ndef net(checkpoint): ...": "'net' asks",
         "valid_variants\n@pytest.mark.parametrize('family', 'a')\ndef test(checkpoint, family): ...": "from the marker",
@@ -124,3 +125,11 @@ def test_a_family_cannot_be_left_out_by_a_narrow_marker_or_a_fixture(project):
     assert "could not import 'absent'" in result.texts["test_load[bee-valid]"]
     assert "too large" in result.texts["test_load[cat-valid]"]
     assert "'new' has no checkpoint and no test" in result.texts["settings"]
+
+
+def test_a_skipped_test_of_another_group_does_not_excuse_an_idle_pattern(project):
+    small_zoo.create(project, settings="ignore = {'tensor-shape/typo*' = 'padded'}")
+    project.write(
+        {"tests/test_b.py": "import pytest\n@pytest.mark.skip\n@pytest.mark.valid_variants\ndef test(checkpoint): ..."}
+    )
+    assert "matches no case" in project.run(NORMAL_ONLY).texts["settings"]

@@ -79,6 +79,7 @@ def test_code_that_pytest_would_rewrite_loses_its_asserts(project):
     })  # fmt: skip
     result = project.run("tests", "-m", "not source_guard")
     assert (result.code, len(result.named("passed"))) == (0, 6)
+    assert "registered.py:1: PytestWarning" in result.output
 
 
 def test_in_a_file_that_is_partly_in_the_boundary_only_that_part_loses_its_asserts(project):

@@ -195,7 +195,7 @@ def test_coverage_lists_idle_checks_and_outside_asserts():
 
 
 def test_the_next_commands_work_from_where_pytest_started():
-    run = day_one_run()._replace(command="pytest -q", test_prefix="my zoo/")
+    run = day_one_run()._replace(command="pytest -q", test_prefix="my zoo/", settings_folder="my zoo")
     assert commands(run) == [
         ["ckptguard", "fix", "my zoo"],
         [

@@ -48,7 +48,7 @@ def test_the_order_of_names_does_not_count_and_that_of_a_sequence_does():
 
 
 def test_a_key_that_a_valid_variant_adds_does_not_count():
-    assert digest({"a": A, "config": {"ckptguard_note": 1}}) == digest({"a": A, "config": {}})
+    assert digest({"a": A, "config": {"ckptguard_note": 1, "general.alignment": 64}}) == digest({"a": A, "config": {}})
 
 
 def test_nothing_and_an_endless_result_have_no_digest():
@@ -71,3 +71,22 @@ def test_torch_tensors():
     assert digest(tensor.T) == digest(tensor.T.contiguous()) != digest(tensor.T + 1)
     assert digest(torch.nn.Parameter(torch.tensor(1.0))) != digest(torch.tensor(2.0))
     assert digest({"a": torch.empty(2, device="meta")}) is None
+
+
+def test_a_readers_own_state_is_not_read(tmp_path):
+    with open(tmp_path / "file", "w") as closed:
+        reader = Model(A)
+    reader._map = B
+    assert digest([reader, Weights(closed), np.dtype("f4")]) == digest([Model(A), Weights(closed), np.dtype("f4")])
+    assert digest(reader)
+
+
+def test_slots_are_read_and_an_opaque_part_spoils_the_whole():
+    class Slotted:
+        __slots__ = ("weight",)
+
+        def __init__(self, weight):
+            self.weight = weight
+
+    assert digest(Slotted(A)) == digest(Slotted(A)) != digest(Slotted(B))
+    assert digest([A, object()]) is None
