@@ -106,6 +106,7 @@ def failed_subtest(report: pytest.TestReport, title: str, text: str, config: pyt
         "when": "call",
         "start": report.stop,
         "stop": report.stop,
+        **{name: value for name, value in vars(report).items() if name in ("node", "worker_id")},  # xdist's
     }
     subtest: pytest.TestReport | None = config.hook.pytest_report_from_serializable(config=config, data=data)
     return subtest

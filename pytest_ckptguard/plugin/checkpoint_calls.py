@@ -74,7 +74,14 @@ class CheckpointCalls:
             pyfuncitem.obj = body
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        if FINDINGS in item.stash and call.excinfo and isinstance(error := call.excinfo.value, pytest.fail.Exception):
+            # Only the message is shown, and pytest would look at the source file of each frame first.
+            while error.__traceback__ and error.__traceback__.tb_next:
+                error.__traceback__ = error.__traceback__.tb_next
+            call.excinfo = pytest.ExceptionInfo.from_exception(error)
         report = yield
         if report.when == "call" and FINDINGS in item.stash:
             setattr(report, FINDINGS_ATTRIBUTE, item.stash[FINDINGS])

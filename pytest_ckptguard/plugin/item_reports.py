@@ -23,28 +23,25 @@ def scope_of(item: pytest.Item, state: State) -> tuple[str, str, str, str] | Non
 
 
 class ItemReports:
-    """In the process that holds the items, which under xdist is not the one that sums up."""
-
     def __init__(self, state: State) -> None:
         self._state = state
-        self._item: pytest.Item | None = None
         self._scope = ""
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
         scope = scope_of(item, self._state)
-        self._item, self._scope = (item, json.dumps(scope)) if scope else (None, "")
+        self._scope = json.dumps(scope) if scope else ""
         return (yield)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if self._item is None or pytest_internals.is_subtest(report):
-            return
-        setattr(report, SCOPE_ATTRIBUTE, self._scope)
-        if report.failed and hasattr(report, FINDINGS_ATTRIBUTE):
-            self._log_causes(self._item, report)
+        if self._scope and not pytest_internals.is_subtest(report):
+            setattr(report, SCOPE_ATTRIBUTE, self._scope)
+        # Under xdist in the controller, which spares thousands of subtests the journey.
+        if report.failed and hasattr(report, FINDINGS_ATTRIBUTE) and not self._state.is_xdist_worker:
+            self._log_causes(report)
 
-    def _log_causes(self, item: pytest.Item, report: pytest.TestReport) -> None:
+    def _log_causes(self, report: pytest.TestReport) -> None:
         from pytest_ckptguard.reports.failures import describe_cause
         from pytest_ckptguard.reports.text import printable
         from pytest_ckptguard.verdicts.causes import group_by_cause
@@ -52,9 +49,9 @@ class ItemReports:
 
         cases = ItemFindings.from_text(getattr(report, FINDINGS_ATTRIBUTE)).cases
         run = run_for_commands(self._state)
-        for cause in group_by_cause(case._replace(test=item.nodeid) for case in cases if case.gap and not case.known):
+        for cause in group_by_cause(case._replace(test=report.nodeid) for case in cases if case.gap and not case.known):
             title, text = printable(cause.title), describe_cause(cause, run)
-            if subtest := pytest_internals.failed_subtest(report, title, text, item.config):
-                item.ihook.pytest_runtest_logreport(report=subtest)
+            if subtest := pytest_internals.failed_subtest(report, title, text, self._state.config):
+                self._state.config.hook.pytest_runtest_logreport(report=subtest)
             else:
                 report.sections.append((title, text))

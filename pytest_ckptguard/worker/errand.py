@@ -18,6 +18,7 @@ from pytest_ckptguard.worker.process import Died, WorkerProcess
 from pytest_ckptguard.worker.remote import POLL, Remote, Unavailable
 
 _GRACE = 2  # seconds in which pytest-timeout can end the test itself, with its own report
+_PAUSE_BETWEEN_LOADS = 0.004
 _OVER_MEMORY = "passed `memory-limit` and was killed"
 _PHASE_WORDS = {"setup": "while it set up", "call": "during", "teardown": "while it tore down"}
 
@@ -89,7 +90,7 @@ class Errand:
         self._allow(self._seconds)
         while True:
             message = process.receive(POLL)
-            is_lockstep_report = not process.is_streaming and isinstance(message, messages.Passed | messages.Report)
+            is_lockstep_report = not process.pause and isinstance(message, messages.Passed | messages.Report)
             if not self._interruption and (message is None or is_lockstep_report or type(message) is messages.Done):
                 self._pass_output_on(process)
             if isinstance(message, messages.Done):
@@ -104,7 +105,8 @@ class Errand:
             if isinstance(message, messages.NeedParameters):
                 process.send(messages.Parameters(self._pickled_parameters(address)))
             elif message is not None:
-                process.is_streaming |= isinstance(message, messages.LoadBegins)
+                if not process.pause and isinstance(message, messages.LoadBegins):
+                    process.pause = _PAUSE_BETWEEN_LOADS
                 self._handle(message)
             if cause := self._reason_to_kill(process, is_up_to_date=message is None):
                 return cause

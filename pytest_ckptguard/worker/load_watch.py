@@ -22,17 +22,18 @@ class WorkerWatch(Watch):
         self._seconds = seconds
         self._mebibytes = mebibytes
         self._process = psutil.Process()
-        self._most_memory = self._peak = 0
+        self._most_memory = 0
+        self._peak = memory.own_peak()
 
     def begin(self, name: str, progress: str, is_control: bool) -> None:
         mebibytes = self._mebibytes + CONTROL_MIB * is_control
         self._most_memory = self._process.memory_info().rss + int(mebibytes * MIB)
-        self._peak = memory.own_peak()
         seconds = self._seconds + CONTROL_SECONDS * is_control
         self._session.send(messages.LoadBegins(name, progress, seconds, self._most_memory))
 
     def end(self, name: str, outcome: Outcome) -> None:
-        if memory.own_peak() > max(self._peak, self._most_memory):
+        earlier_peak, self._peak = self._peak, memory.own_peak()
+        if self._peak > max(earlier_peak, self._most_memory):
             # It was over between two looks of the parent. The peak cannot be reset, so this worker must go as well.
             self._session.send(messages.OverMemoryLimit())
             self._session.receive()

@@ -18,7 +18,6 @@ from pytest_ckptguard.worker import messages
 
 _TAIL = 4000
 _CHUNK = 1 << 16
-_PAUSE = 0.005
 # Not -m, which would put the working folder first on the path and let the project shadow a module of pytest's.
 # The imports that follow make no garbage worth looking for; a worker turns the collector on before its first test.
 _BOOTSTRAP = (
@@ -65,7 +64,8 @@ class WorkerProcess:
         self._recent_output = ""
         self._inbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        self.is_streaming = False  # nothing waits on an answer, so messages may be read a few at a time
+        # Between reads, while nothing waits on an answer: waking for each message costs more than a trivial test.
+        self.pause = 0.0
         # Threads, because Windows cannot use a pipe with a time limit, and a hung worker must not hang the parent.
         for job in (self._listen, self._talk):
             threading.Thread(target=job, name="ckptguard-pipe", daemon=True).start()
@@ -148,8 +148,8 @@ class WorkerProcess:
                 buffer += chunk
                 for data in messages.take_whole(buffer):
                     self._inbox.put(data)
-                if self.is_streaming and not buffer:
-                    sleep(_PAUSE)  # waking for each message costs both processes more than a trivial test does
+                if self.pause and not buffer:
+                    sleep(self.pause)
         self._inbox.put(None)
 
 

@@ -11,7 +11,8 @@ from pytest_ckptguard.worker.launcher import Launcher
 from pytest_ckptguard.worker.post_mortem import Death, examine
 from pytest_ckptguard.worker.process import Died, WorkerProcess
 
-POLL = 0.02
+POLL = 0.03
+_PAUSE_WHILE_AHEAD = POLL / 2  # shorter, so that a poll that finds nothing means that nothing was said
 _SECONDS_TO_WIND_DOWN = 3
 
 
@@ -46,14 +47,14 @@ class Remote:
         process = self._ready_for(task.address.function[0])
         self._pending = deque([task, *takewhile(lambda each: each.address.function[0] not in self._unavailable, later)])
         process.forget_output()
-        process.is_streaming = len(self._pending) > 1
+        process.pause = _PAUSE_WHILE_AHEAD if len(self._pending) > 1 else 0
         process.send(messages.Run(list(self._pending), loads))
         return process
 
     def finish(self) -> None:
         self._pending.popleft()
         if self._process and len(self._pending) <= 1:
-            self._process.is_streaming = False
+            self._process.pause = 0
 
     def bury(self, cause: str | None = None) -> Death:
         """``cause`` is given for a worker that is still alive, and is killed for it."""

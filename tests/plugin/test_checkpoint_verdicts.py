@@ -218,10 +218,11 @@ def test_pytest_timeout_does_not_strike_a_case(project):
 def test_xdist_gives_the_same_report(project):
     small_zoo.create(project, "malformed_checkpoints", "boundary = 'src'", families=("ant", "bee"))
     small_zoo.check_shapes_with(project, "assert actual == shape")
-    serial = project.run_with_report()
+    serial = project.run_with_report(plugins=["ckptguard", "xdist"])
     parallel = project.run_with_report("-n2", plugins=["ckptguard", "xdist"])
     assert (serial.code, serial.outcomes) == (parallel.code, parallel.outcomes)
     assert serial.report == parallel.report
+    assert serial.subtests == parallel.subtests != {}
     assert serial.report["guard"]
 
 
