@@ -77,10 +77,11 @@ class CheckpointCalls:
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        if FINDINGS in item.stash and call.excinfo and isinstance(error := call.excinfo.value, pytest.fail.Exception):
+        if FINDINGS in item.stash and call.excinfo and type(error := call.excinfo.value) is pytest.fail.Exception:
             # Only the message is shown, and pytest would look at the source file of each frame first.
-            while error.__traceback__ and error.__traceback__.tb_next:
-                error.__traceback__ = error.__traceback__.tb_next
+            # The last frame is pytest.fail's own, which is hidden, so its caller's stays too.
+            while (step := error.__traceback__) and step.tb_next and step.tb_next.tb_next:
+                error.__traceback__ = step.tb_next
             call.excinfo = pytest.ExceptionInfo.from_exception(error)
         report = yield
         if report.when == "call" and FINDINGS in item.stash:

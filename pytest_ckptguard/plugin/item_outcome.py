@@ -14,7 +14,7 @@ _MAX_LISTED = 10
 
 
 def conclude(examination: "Examination", state: State) -> None:
-    __tracebackhide__ = True
+    __tracebackhide__ = examination.error is not None
     findings = examination.findings
     problems = []
     if findings.added:

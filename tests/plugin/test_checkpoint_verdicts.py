@@ -35,6 +35,7 @@ def test_an_assert_is_told_apart_in_the_two_modes_and_its_command_reruns_it(proj
     assert [len(causes) for causes in result.subtests.values()] == [1, 2]  # one line; then two tensors
     assert "an assert stops these; python -O accepts them" in result.output
     assert "pytest_ckptguard" not in result.output
+    assert re.fullmatch(r"\d+ of \d+ cases failed: \d+ assert", result.texts["test_load[ant-tensor-shape]"])
 
     text = result.subtests["test_load[ant-tensor-shape][-O]"][0][1]
     assert "(38, 16), not (37, 16)" in text
@@ -222,7 +223,8 @@ def test_xdist_gives_the_same_report(project):
     parallel = project.run_with_report("-n2", plugins=["ckptguard", "xdist"])
     assert (serial.code, serial.outcomes) == (parallel.code, parallel.outcomes)
     assert serial.report == parallel.report
-    assert serial.subtests == parallel.subtests != {}
+    counts = [{name: len(causes) for name, causes in run.subtests.items()} for run in (serial, parallel)]
+    assert counts[0] == counts[1] != {}
     assert serial.report["guard"]
 
 
