@@ -11,6 +11,14 @@ def decode_text(data: bytes) -> str:
     return data.decode("utf-16" if is_utf16 else "utf-8-sig")
 
 
+def bytes_if_readable(path: str | Path) -> bytes:
+    """For a search through files, in which one that cannot be read holds nothing."""
+    try:
+        return Path(path).read_bytes()
+    except OSError:
+        return b""
+
+
 def write_atomically(path: Path, data: bytes) -> None:
     """Replace the file whole or not at all, keeping its mode and any symbolic link to it."""
     target = Path(os.path.realpath(path))

@@ -30,7 +30,12 @@ def assignment_of(item: pytest.Item) -> Assignment | None:
     return value if isinstance(value, Assignment) else None
 
 
-def function_of(item: pytest.Item, assignment: Assignment, settings: Settings) -> str:
+def scope_of(item: pytest.Item, assignment: Assignment, settings: Settings, mode: str) -> tuple[str, str, str, str]:
+    """The fields of the baseline's ``Scope``."""
+    return _function_of(item, assignment, settings), assignment.family, assignment.group, mode
+
+
+def _function_of(item: pytest.Item, assignment: Assignment, settings: Settings) -> str:
     """The test as the baseline knows it: with the project's own parameters, and without the plugin's."""
     name, _, parameters = item.name.removesuffix(TWIN_SUFFIX).partition("[")
     rest = f"-{parameters[:-1]}-".replace(f"-{id_of(assignment)}-", "-", 1)[1:-1]

@@ -18,7 +18,7 @@ from pytest_ckptguard.faults.case import Case, Plan
 from pytest_ckptguard.faults.catalogue import plan
 from pytest_ckptguard.faults.own import plan_own
 from pytest_ckptguard.faults.private_copy import PrivateCopy
-from pytest_ckptguard.plugin.assignment import Assignment, ErrorName, assignment_of, function_of
+from pytest_ckptguard.plugin.assignment import Assignment, ErrorName, assignment_of, scope_of
 from pytest_ckptguard.plugin.state import State
 from pytest_ckptguard.plugin.twins import mode_of
 from pytest_ckptguard.results import NORMAL, CaseResult
@@ -60,7 +60,7 @@ class Examiner:
         state, assignment = self._state, assignment_of(item)
         if assignment is None:
             raise NotJudged(f"{item.name} is no checkpoint item")
-        scope = Scope(function_of(item, assignment, state.settings), assignment.family, assignment.group, mode_of(item))
+        scope = Scope(*scope_of(item, assignment, state.settings, mode_of(item)))
         copy = self._copy_of(_valid_checkpoint(item, assignment.family))
         if assignment.is_fixture:
             planned = plan_own(copy, assignment.group, pytest_internals.fixture_value(item, assignment.group))

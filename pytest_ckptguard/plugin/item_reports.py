@@ -6,20 +6,13 @@ from collections.abc import Generator
 import pytest
 
 from pytest_ckptguard import pytest_internals
-from pytest_ckptguard.plugin.assignment import assignment_of, function_of
+from pytest_ckptguard.plugin.assignment import assignment_of, scope_of
 from pytest_ckptguard.plugin.checkpoint_calls import FINDINGS_ATTRIBUTE
 from pytest_ckptguard.plugin.rerun import run_for_commands
 from pytest_ckptguard.plugin.state import State
 from pytest_ckptguard.plugin.twins import mode_of
 
 SCOPE_ATTRIBUTE = "ckptguard_scope"
-
-
-def scope_of(item: pytest.Item, state: State) -> tuple[str, str, str, str] | None:
-    assignment = assignment_of(item)
-    if assignment is None:
-        return None
-    return function_of(item, assignment, state.settings), assignment.family, assignment.group, mode_of(item)
 
 
 class ItemReports:
@@ -29,7 +22,8 @@ class ItemReports:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
-        scope = scope_of(item, self._state)
+        assignment = assignment_of(item)
+        scope = assignment and scope_of(item, assignment, self._state.settings, mode_of(item))
         self._scope = json.dumps(scope) if scope else ""
         return (yield)
 

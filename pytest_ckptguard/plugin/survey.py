@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import pytest
 
-from pytest_ckptguard.files import display_path
+from pytest_ckptguard.files import bytes_if_readable, display_path
 from pytest_ckptguard.plugin import CHECKPOINT_MARKERS
-from pytest_ckptguard.plugin.assignment import assignment_of, function_of
+from pytest_ckptguard.plugin.assignment import assignment_of, scope_of
 from pytest_ckptguard.plugin.state import State
 from pytest_ckptguard.results import MODES, NORMAL
 
@@ -25,7 +25,7 @@ class Survey(NamedTuple):
         paths = dict.fromkeys(item.path for item in items)
         files = [display_path(path, state.settings.root) for path in paths if path not in in_part]
         scopes = {
-            (function_of(item, assignment, state.settings), assignment.family, assignment.group, mode): None
+            scope_of(item, assignment, state.settings, mode): None
             for item in items
             if (assignment := assignment_of(item))
             for mode in (MODES if assignment.optimized else (NORMAL,))
@@ -45,7 +45,8 @@ class Survey(NamedTuple):
         markers = [marker.encode() for marker in CHECKPOINT_MARKERS]
         collected = set(self.files)
         return any(
-            display_path(file, state.settings.root) not in collected and any(map(_read(file).__contains__, markers))
+            display_path(file, state.settings.root) not in collected
+            and any(map(bytes_if_readable(file).__contains__, markers))
             for file in _test_files(state)
         )
 
@@ -63,10 +64,3 @@ def _test_files(state: State) -> Iterator[Path]:
                 and not os.path.exists(os.path.join(folder, name, "pyvenv.cfg"))
             ]
             yield from (Path(folder, file) for file in files if any(fnmatch(file, pattern) for pattern in names))
-
-
-def _read(file: Path) -> bytes:
-    try:
-        return file.read_bytes()
-    except OSError:
-        return b""

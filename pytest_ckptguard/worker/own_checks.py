@@ -6,13 +6,15 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pytest_ckptguard.files import bytes_if_readable
+from pytest_ckptguard.guard.paths import SOURCE_FOLDERS
+
 if TYPE_CHECKING:
     from pytest_ckptguard.guard.boundary import Boundary
 
 _TESTS_FOLDER = re.compile(r"(.*[-_])?(tests?|testing|testsuite|unittests?)([-_].*)?", re.IGNORECASE)
 _HELPER_NAME = re.compile(r"(^|[_.])(tests?|testing|testutils?|helpers?|fixtures?|assertions?|asserts)($|[_.])")
 _IMPORTS_PYTEST = re.compile(rb"^[ \t]*(import|from)[ \t]+pytest\b", re.MULTILINE)
-_SOURCE_FOLDERS = ("src", "python", "lib")
 _INSTALLED = re.compile(r"(^|[/\\])(site|dist)-packages[/\\]")
 
 
@@ -50,14 +52,14 @@ class OwnChecks:
     def includes_registered(self, module: str, file: str) -> bool:
         """The same for a module that pytest would rewrite: a plugin, or one named to ``register_assert_rewrite``."""
         is_tooling = module.startswith("pytest_") or "testing" in module.split(".")
-        if self.includes(module, file) or is_tooling or _IMPORTS_PYTEST.search(_read(file)):
+        if self.includes(module, file) or is_tooling or _IMPORTS_PYTEST.search(bytes_if_readable(file)):
             return True
         if not _INSTALLED.search(file):
             self._doubt(file)
         return False
 
     def _doubt(self, file: str) -> None:
-        if re.search(rb"^\s*assert\b", _read(file), re.MULTILINE):
+        if re.search(rb"^\s*assert\b", bytes_if_readable(file), re.MULTILINE):
             self.doubtful.add(file)
 
     def _lies_under_a_mixed_folder(self, path: str) -> bool:
@@ -72,11 +74,11 @@ def _top_folder(test_file: Path, root: Path, boundary: "Boundary | None") -> Pat
     for folder in reversed(above):
         if _TESTS_FOLDER.fullmatch(folder.name):
             return folder
-    is_whole_project = any((root / name).exists() for name in (*_SOURCE_FOLDERS, "setup.py", ".git"))
+    is_whole_project = any((root / name).exists() for name in (*SOURCE_FOLDERS, "setup.py", ".git"))
     if is_inside and root.name in ("test", "tests") and not is_whole_project:
         return root
     # Under any other name, it is the boundary that shows where the project's code is not.
-    if above and boundary and above[-1].name not in _SOURCE_FOLDERS and not boundary.regions_in(above[-1:]):
+    if above and boundary and above[-1].name not in SOURCE_FOLDERS and not boundary.regions_in(above[-1:]):
         return above[-1]
     return None
 
@@ -86,11 +88,4 @@ def _spellings(path: Path) -> set[str]:
 
 
 def _looks_like_a_helper(module: str, file: str) -> bool:
-    return bool(_HELPER_NAME.search(module.rpartition(".")[2]) or _IMPORTS_PYTEST.search(_read(file)))
-
-
-def _read(file: str) -> bytes:
-    try:
-        return Path(file).read_bytes()
-    except OSError:
-        return b""
+    return bool(_HELPER_NAME.search(module.rpartition(".")[2]) or _IMPORTS_PYTEST.search(bytes_if_readable(file)))
