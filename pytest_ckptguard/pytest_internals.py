@@ -25,6 +25,11 @@ def append_to_name(item: pytest.Item, suffix: str) -> None:
     item.keywords[item.name] = True
 
 
+def id_for_reports(item: pytest.Item) -> Any:
+    """From pytest 9.2 on, each report would parse the text of the id again."""
+    return getattr(item, "_id", None) or item.nodeid
+
+
 def set_location(item: pytest.Item, location: tuple[str, int | None, str]) -> None:
     """Finding it is a tenth of the cost of a trivial test, so it is done once for an original and its twin."""
     vars(item)["location"] = location

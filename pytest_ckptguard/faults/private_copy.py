@@ -31,6 +31,7 @@ class PrivateCopy:
         self._trust_time = time_shows_mapped_writes(self.layout.root.parent.parent)
         self._stamps = {name: Stamp(Path(file), self._trust_time) for name, file in self._paths.items()}
         self._other_form: PrivateCopy | None = None
+        self._lent: set[str] = set()  # the files that cases have linked to since the last ``restore``
 
     @classmethod
     def of(cls, valid: Path | Checkpoint, folder: Path, size_limit: float) -> "PrivateCopy":
@@ -63,25 +64,24 @@ class PrivateCopy:
 
     def restore(self) -> None:
         """Undo whatever a loader did to the copy through a case's links."""
-        damaged = [name for name, stamp in self._stamps.items() if not stamp.holds()]
-        sources = self._sources() if damaged else {}
-        for name in damaged:
-            # A new file, since the loader may still have the old one open or mapped.
-            path = Path(self._paths[name])
-            path.unlink(missing_ok=True)
-            write_entry(path, sources[name])
-            self._stamps[name] = Stamp(path, self._trust_time)
-        if self._other_form:
-            self._other_form.restore()
+        forms = (self, self._other_form) if self._other_form else (self,)
+        lent = {name for form in forms for name in form._lent}  # the forms share files of the same name
+        for form in forms:
+            form._restore(lent)
+
+    def lend(self, name: str, path: str | Path) -> None:
+        """Put the file ``name`` at ``path``."""
+        self._lent.add(name)
+        link_or_copy(self._paths[name], path)
 
     def write(self, folder: Path, changes: Changes | None = None) -> Path:
         """The checkpoint with ``changes``, in a new subfolder of ``folder``. Returns what a loader takes."""
         root = f"{folder}{os.sep}{self._folder_name}"
         changes = changes or {}
         self.folders.make(root)
-        for name, path in self._paths.items():
+        for name in self._paths:
             if name not in changes:
-                link_or_copy(path, _place(root, name))
+                self.lend(name, _place(root, name))
         _write_entries(root, changes)
         return self.loader_path(root)
 
@@ -105,6 +105,17 @@ class PrivateCopy:
             folder = Path(tempfile.mkdtemp(dir=self.layout.root.parent.parent))
             self._other_form = PrivateCopy(self._origin, self.write(folder, changes()), sources, self.folders)
         return self._other_form
+
+    def _restore(self, lent: set[str]) -> None:
+        damaged = [name for name, stamp in self._stamps.items() if not stamp.holds(name in lent)]
+        sources = self._sources() if damaged else {}
+        for name in damaged:
+            # A new file, since the loader may still have the old one open or mapped.
+            path = Path(self._paths[name])
+            path.unlink(missing_ok=True)
+            write_entry(path, sources[name])
+            self._stamps[name] = Stamp(path, self._trust_time)
+        self._lent.clear()
 
 
 def _write_entries(root: str, entries: Changes) -> None:

@@ -25,15 +25,15 @@ class Stamp:
         # Reading a small file costs little, and also finds a loader that sets the time back.
         self._checksum = None if trust_time and status.st_size >= _ALWAYS_READ_BELOW else self._read_checksum()
 
-    def holds(self) -> bool:
-        """Whether the bytes are as they were. A changed mode is put back."""
+    def holds(self, was_lent: bool) -> bool:
+        """Whether the bytes are as they were. They are read only if a case had the file. A changed mode is put back."""
         try:
             status = os.stat(self._path)
             if status.st_mode != self._mode:
                 os.chmod(self._path, stat.S_IMODE(self._mode))
             if (status.st_size, status.st_mtime_ns) != self._state:
                 return False
-            return self._checksum is None or self._checksum == self._read_checksum()
+            return not was_lent or self._checksum is None or self._checksum == self._read_checksum()
         except OSError:
             return False
 

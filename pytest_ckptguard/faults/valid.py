@@ -13,7 +13,7 @@ from pytest_ckptguard.faults.format_rules import rule_cases
 from pytest_ckptguard.faults.groups import VALID_GROUP as GROUP
 from pytest_ckptguard.faults.private_copy import PrivateCopy
 from pytest_ckptguard.formats.base import Config
-from pytest_ckptguard.formats.content import Link, link_or_copy, write_entry
+from pytest_ckptguard.formats.content import Link, write_entry
 from pytest_ckptguard.formats.json_text import dump, respaced, reversed_keys
 
 _ODD_FOLDER = "ckptguard mod\u00e8les (copie 1)"
@@ -25,7 +25,7 @@ def _hub_links(copy: PrivateCopy, folder: Path) -> Path:
     root = copy.root_in(snapshots)
     for name in copy.layout.names:
         blob = blobs / hashlib.sha256(os.fsencode(name)).hexdigest()
-        link_or_copy(copy.layout.root / name, blob)
+        copy.lend(name, blob)
         link = root / name
         link.parent.mkdir(parents=True, exist_ok=True)
         write_entry(link, Link(os.path.relpath(blob, link.parent)))

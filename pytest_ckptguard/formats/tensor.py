@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,7 +55,7 @@ class Tensor:
 
     @property
     def type_name(self) -> str:
-        return self.packing.name if self.packing else self.dtype.name
+        return self.packing.name if self.packing else _name_of(self.dtype)
 
     def array(self) -> Array:
         """A private, writable copy. A packed tensor comes as its bytes: a row of them for each row, else flat."""
@@ -119,3 +119,9 @@ def from_torch_name(dtype: str, shape: Shape, content: Callable[[], Content]) ->
 
 def torch_name(tensor: Tensor) -> str | None:
     return tensor.type_name if tensor.type_name in (*_TORCH_DTYPES, *_TORCH_PACKINGS) else None
+
+
+@lru_cache(typed=True)
+def _name_of(dtype: np.dtype[Any]) -> str:
+    """numpy works it out anew each time, and each case asks for that of every tensor."""
+    return dtype.name

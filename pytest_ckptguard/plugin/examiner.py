@@ -69,12 +69,15 @@ class Examiner:
         cases, why_no_case = self._choose(planned, assignment)
 
         trace = self._trace() if cases and state.traces_checks and scope.mode == NORMAL else None
+        judge = Judge(state.project, [_resolve(name) for name in assignment.errors])
+        settings = state.settings
+        watch = WorkerWatch(state.worker, settings.timeout, settings.memory_limit) if state.worker else Watch()
         loads = Loads(
             body,
             copy,
             self._scratch,
-            Judge(state.project, [_resolve(name) for name in assignment.errors]),
-            WorkerWatch(state.worker, state.settings.timeout, state.settings.memory_limit) if state.worker else Watch(),
+            judge,
+            watch,
             skips=_SKIPS,
             stops=(pytest.exit.Exception,),
             trace=trace.during if trace else nullcontext,
@@ -86,6 +89,7 @@ class Examiner:
         except FormNotTaken as reason:
             why_no_case = str(reason)
         finally:
+            watch.close()
             in_cases, in_any_load = trace.finish() if trace else ({}, {})
         if not outcomes and not state.case_patterns:
             self._require_other_cases(copy, assignment, why_no_case)

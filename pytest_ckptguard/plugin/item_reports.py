@@ -2,15 +2,16 @@
 
 import json
 from collections.abc import Generator
+from functools import cached_property
 
 import pytest
 
 from pytest_ckptguard import pytest_internals
 from pytest_ckptguard.plugin.assignment import assignment_of, scope_of
 from pytest_ckptguard.plugin.checkpoint_calls import FINDINGS_ATTRIBUTE
-from pytest_ckptguard.plugin.rerun import run_for_commands
 from pytest_ckptguard.plugin.state import State
 from pytest_ckptguard.plugin.twins import mode_of
+from pytest_ckptguard.results import Run
 
 SCOPE_ATTRIBUTE = "ckptguard_scope"
 
@@ -35,16 +36,21 @@ class ItemReports:
         if report.failed and hasattr(report, FINDINGS_ATTRIBUTE) and not self._state.is_xdist_worker:
             self._log_causes(report)
 
+    @cached_property
+    def _run(self) -> Run:
+        from pytest_ckptguard.plugin.rerun import run_for_commands
+
+        return run_for_commands(self._state)
+
     def _log_causes(self, report: pytest.TestReport) -> None:
         from pytest_ckptguard.reports.failures import describe_cause
         from pytest_ckptguard.reports.text import printable
         from pytest_ckptguard.verdicts.causes import group_by_cause
         from pytest_ckptguard.verdicts.item_findings import ItemFindings
 
-        cases = ItemFindings.from_text(getattr(report, FINDINGS_ATTRIBUTE)).cases
-        run = run_for_commands(self._state)
-        for cause in group_by_cause(case._replace(test=report.nodeid) for case in cases if case.gap and not case.known):
-            title, text = printable(cause.title), describe_cause(cause, run)
+        cases = ItemFindings.from_text(getattr(report, FINDINGS_ATTRIBUTE), report.nodeid).cases
+        for cause in group_by_cause(case for case in cases if case.gap and not case.known):
+            title, text = printable(cause.title), describe_cause(cause, self._run)
             if subtest := pytest_internals.failed_subtest(report, title, text, self._state.config):
                 self._state.config.hook.pytest_runtest_logreport(report=subtest)
             else:

@@ -47,10 +47,7 @@ class Ledger:
         earlier = self._entries.get(report.nodeid) if report.when == "teardown" else None
         if (report.passed and report.when != "call") or (earlier and earlier.result.outcome == "failed"):
             return
-        findings = earlier.findings if earlier else None
-        if text:
-            findings = ItemFindings.from_text(text)
-            findings = findings._replace(cases=[case._replace(test=report.nodeid) for case in findings.cases])
+        findings = ItemFindings.from_text(text, report.nodeid) if text else earlier.findings if earlier else None
         outcome = "xfailed" if report.skipped and hasattr(report, "wasxfail") else report.outcome
         result = ItemResult(
             report.nodeid, *scope[1:], outcome, _reason(report, findings is not None), checked=findings is not None

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_ckptguard.plugin.assignment import assignment_of
+from pytest_ckptguard.plugin.checkpoint_calls import FINDINGS_ATTRIBUTE
 from pytest_ckptguard.plugin.guard_item import GUARD_ATTRIBUTE
 from pytest_ckptguard.plugin.item_reports import SCOPE_ATTRIBUTE
 from pytest_ckptguard.plugin.state import State
@@ -23,6 +24,7 @@ class Recorder:
         self._state = state
         self._survey = Survey()
         self._collected_in_part: set[Path] = set()
+        self._checkpoint_tests: set[str] = set()
         self._closing: Closing | None = None
 
     @pytest.hookimpl(wrapper=True)
@@ -50,7 +52,11 @@ class Recorder:
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if not self._state.is_xdist_worker and (hasattr(report, SCOPE_ATTRIBUTE) or hasattr(report, GUARD_ATTRIBUTE)):
+        if hasattr(report, SCOPE_ATTRIBUTE):
+            self._checkpoint_tests.add(report.nodeid)
+        if self._state.is_xdist_worker:
+            vars(report).pop(FINDINGS_ATTRIBUTE, None)  # the controller has them now, and the terminal keeps the report
+        elif hasattr(report, SCOPE_ATTRIBUTE) or hasattr(report, GUARD_ATTRIBUTE):
             self._get_closing().ledger.add(report)
 
     @pytest.hookimpl(tryfirst=True)
@@ -64,8 +70,8 @@ class Recorder:
     # The outermost wrapper: after pytest's list of failures, which may run to thousands of lines.
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> Generator[None]:
-        if self._closing and terminalreporter.config.getoption("durations", None) is None:
-            self._forget_silent_phases(terminalreporter, {entry.result.test for entry in self._closing.ledger.entries})
+        if self._checkpoint_tests and terminalreporter.config.getoption("durations", None) is None:
+            self._forget_silent_phases(terminalreporter, self._checkpoint_tests)
         yield
         if self._closing:
             self._closing.print_summary(terminalreporter)

@@ -2,9 +2,10 @@
 
 import unicodedata
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from pytest_ckptguard.reports.commands import Step, again, next_steps
-from pytest_ckptguard.reports.rows import Row, Section
+from pytest_ckptguard.reports.rows import Section
 from pytest_ckptguard.reports.sections import sections
 from pytest_ckptguard.reports.text import ELLIPSIS, MODE_NAMES, printable
 from pytest_ckptguard.reports.totals import headline, totals
@@ -35,16 +36,26 @@ def summary_lines(run: Run, width: int) -> list[str]:
     return lines if head else lines[1:]
 
 
+class _Row(NamedTuple):
+    """A row as text. It is laid out many times, and counting its cases is slow."""
+
+    amount: str
+    place: str
+    text: str
+    detail: str
+
+
 class _List:
     """A section, of which a part is printed. Each stage prints a little more."""
 
     def __init__(self, section: Section, width: int) -> None:
         self.title = section.title
-        self.rows = [row for row in section.rows if not row.known]
+        new = [row for row in section.rows if not row.known]
+        self.rows = [_Row(row.amount, row.place, row.text, row.detail) for row in new]
         self.width = width
         self.stage = 0
         most = min(len(self.rows), section.terminal_rows or MAX_LINES)
-        first = int(bool(self.rows and self.rows[0].example))
+        first = int(bool(new and new[0].example))
         # How many rows are shown, and how many of those with their detail. One example comes before a second row.
         self.stages = [(0, 0), (min(most, 1), 0), *((shown, first) for shown in range(1, most + 1))]
 
@@ -93,9 +104,9 @@ def _totals(run: Run, width: int) -> list[str]:
     return [title, *(f"{line}  {note}".rstrip() for line, note in zip(lines, notes, strict=True))]
 
 
-def _rows(rows: Sequence[Row], width: int) -> list[str]:
+def _rows(rows: Sequence[_Row], width: int) -> list[str]:
     digits = max((len(row.amount) for row in rows), default=0)
-    by_text: dict[str, list[Row]] = {}
+    by_text: dict[str, list[_Row]] = {}
     for row in rows:
         by_text.setdefault(row.text, []).append(row)
     if 2 * len(by_text) > len(rows) or not all(row.place and row.text for row in rows):
@@ -107,7 +118,7 @@ def _rows(rows: Sequence[Row], width: int) -> list[str]:
     return lines
 
 
-def _row(row: Row, margin: str, digits: int, width: int) -> list[str]:
+def _row(row: _Row, margin: str, digits: int, width: int) -> list[str]:
     margin += f"{row.amount:>{digits}}  " if digits else ""
     indent = " " * (len(margin) + 2)
     whole = printable(margin + ": ".join(part for part in (row.place, row.text) if part))

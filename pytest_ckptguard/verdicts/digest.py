@@ -28,7 +28,8 @@ def digest(result: object) -> bytes | None:
 
 def drain(result: object) -> None:
     """Read a lazy result as ``digest`` would, at less cost."""
-    _walk(result, _Walk(hashing=False))
+    if not (type(result) is dict and all(map(_is_array, result.values()))):  # the usual result, with nothing lazy
+        _walk(result, _Walk(hashing=False))
 
 
 def _walk(result: object, walk: "_Walk") -> bytes | None:
@@ -49,7 +50,7 @@ class _Walk:
     def visit(self, value: Any, depth: int) -> bytes:
         if type(value) in _PLAIN:
             return repr(value).encode(errors="backslashreplace")
-        if hasattr(type(value), "dtype") and hasattr(value, "shape") and not isinstance(value, Mapping):
+        if _is_array(value):
             return self._array(value, depth) if self._hashing else b""
         self._objects += 1
         if depth > _MAX_DEPTH or self._objects > _MAX_OBJECTS:
@@ -139,6 +140,10 @@ class _Walk:
         kind = data.dtype.type if isinstance(value, np.ndarray) else getattr(value, "dtype", None)
         found.update(f"{kind}{tuple(getattr(value, 'shape', ()))}".encode())
         return found.digest()
+
+
+def _is_array(value: object) -> bool:
+    return hasattr(type(value), "dtype") and hasattr(value, "shape") and not isinstance(value, Mapping)
 
 
 def _may_vary(key: object) -> bool:

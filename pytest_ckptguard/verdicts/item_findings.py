@@ -22,10 +22,11 @@ class ItemFindings(NamedTuple):
         return json.dumps(self)
 
     @classmethod
-    def from_text(cls, text: str) -> "ItemFindings":
+    def from_text(cls, text: str, test: str) -> "ItemFindings":
+        """``test`` is the node id in this process; a worker's may differ."""
         cases, added, fixed, ignored, chosen_by, fired, undeclared = json.loads(text)
         places = ([Location(*place) for place in group] for group in (fired, undeclared))
-        return cls([CaseResult(*case) for case in cases], added, fixed, ignored, chosen_by, *places)
+        return cls([CaseResult(test, *case[1:]) for case in cases], added, fixed, ignored, chosen_by, *places)
 
     def tally(self) -> str:
         counts = Counter(case.verdict for case in self.cases if case.gap and not case.known)

@@ -32,6 +32,9 @@ class Watch:
     def end(self, name: str, outcome: Outcome) -> None:
         pass
 
+    def close(self) -> None:
+        pass
+
 
 class Loads:
     def __init__(

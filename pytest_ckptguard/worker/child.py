@@ -1,39 +1,15 @@
 """The worker process: it takes its pipes, prepares the interpreter, and starts a pytest session."""
 
 import gc
-import os
 import sys
-from os import getpid  # by name, since a test may patch the module
-from typing import Any
 
 import pytest
 
 from pytest_ckptguard import pytest_internals
 from pytest_ckptguard.results import OPTIMIZED
 from pytest_ckptguard.worker import line_coverage, live_asserts, messages
+from pytest_ckptguard.worker.channel import Channel
 from pytest_ckptguard.worker.child_session import ChildSession
-
-
-class Channel:
-    """The pipes, moved off the standard streams so that no test can read, write or close them."""
-
-    def __init__(self) -> None:
-        self._pid = getpid()
-        self._incoming = os.fdopen(os.dup(0), "rb")
-        self._outgoing = os.fdopen(os.dup(1), "wb")
-        with open(os.devnull, "rb") as nothing:
-            os.dup2(nothing.fileno(), 0)
-        os.dup2(2, 1)
-
-    def send(self, message: object) -> None:
-        if getpid() != self._pid:  # a test forked, and its child ran on into pytest
-            os._exit(0)
-        self._outgoing.write(messages.encode(message))
-        self._outgoing.flush()
-
-    def receive(self) -> Any:
-        data = self._incoming.read(int.from_bytes(self._incoming.read(8), "little"))
-        return messages.decode(data) if data else messages.Stop()
 
 
 def main() -> None:
@@ -50,7 +26,8 @@ def main() -> None:
         measurement = line_coverage.start(start.coverage_settings, start.scratch / messages.COVERAGE)
     if start.own_checks:
         live_asserts.install(start.own_checks)
-    session = ChildSession(start, channel.send, channel.receive, measurement)
+    session = ChildSession(start, channel, measurement)
+    gc.freeze()  # pytest's own modules: nothing of the project is loaded yet, so its garbage is collected as ever
     status = pytest.main(list(start.arguments), plugins=[*start.plugins, session])
     if measurement:
         measurement.stop()

@@ -3,7 +3,8 @@
 import gc
 import sys
 import warnings
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Generator, Mapping
+from pickle import loads  # by name, since a test may patch the module
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -11,6 +12,7 @@ import pytest
 from pytest_ckptguard import pytest_internals
 from pytest_ckptguard.worker import child_options, line_coverage, messages, stacks
 from pytest_ckptguard.worker.addresses import Address, Directory, parameters_of
+from pytest_ckptguard.worker.channel import Channel
 from pytest_ckptguard.worker.plain_reports import as_message, bare_report
 
 if TYPE_CHECKING:
@@ -20,19 +22,14 @@ if TYPE_CHECKING:
 class ChildSession:
     __name__ = "ckptguard-worker"  # pluggy registers it under this, and the plugin looks it up
 
-    def __init__(
-        self,
-        start: messages.Start,
-        send: Callable[[object], None],
-        receive: Callable[[], Any],
-        measurement: "Coverage | None",
-    ) -> None:
+    def __init__(self, start: messages.Start, channel: Channel, measurement: "Coverage | None") -> None:
         self.mode = start.mode
         self.scratch = start.scratch
-        self.send = send
+        self.send = channel.send
+        self.receive = channel.receive
+        self.tasks_done = 0
         self.loads_so_far: Mapping[str, Any] = {}
         self._start = start
-        self.receive = receive
         self._measurement = measurement
         self._items: list[pytest.Item] = []
         self._uncollected: dict[str, pytest.CollectReport] = {}
@@ -89,6 +86,7 @@ class ChildSession:
             for task in run.tasks:
                 self._run(session, directory, task)
                 self.loads_so_far = {}
+                self.tasks_done += 1
                 self._note_doubtful_modules()
                 if self._measurement:
                     line_coverage.flush(self._measurement)
@@ -140,7 +138,7 @@ class ChildSession:
             return None
         self.send(messages.NeedParameters())
         try:
-            values = messages.decode(self.receive().pickled)
+            values = loads(self.receive().pickled)
         except Exception:  # there were none to send, or their class objects
             return None
         item = directory.find_stand_in(address)

@@ -12,13 +12,14 @@ import pytest
 from pytest_ckptguard import pytest_internals
 from pytest_ckptguard.worker import messages
 from pytest_ckptguard.worker.addresses import Address, parameters_of
-from pytest_ckptguard.worker.plain_reports import Phase, as_message, as_report, bare_report, keywords_of
+from pytest_ckptguard.worker.journal import Journal
+from pytest_ckptguard.worker.messages import Phase
+from pytest_ckptguard.worker.plain_reports import as_message, as_report, bare_report, keywords_of
 from pytest_ckptguard.worker.post_mortem import Death
 from pytest_ckptguard.worker.process import Died, WorkerProcess
 from pytest_ckptguard.worker.remote import POLL, Remote, Unavailable
 
 _GRACE = 2  # seconds in which pytest-timeout can end the test itself, with its own report
-_PAUSE_BETWEEN_LOADS = 0.004
 _OVER_MEMORY = "passed `memory-limit` and was killed"
 _PHASE_WORDS = {"setup": "while it set up", "call": "during", "teardown": "while it tore down"}
 
@@ -66,16 +67,19 @@ class Errand:
                 process = self._remote.begin(task, later(), self._loads)
             except Unavailable as error:
                 return self._fail(f"{self._item.name} was not run: {error}")
+            journal = Journal(process.scratch, process.tasks_done)
             try:
-                cause = self._follow(process, task.address)
+                cause = self._follow(process, journal, task.address)
             except Died:
                 cause = None
+                self._catch_up(journal)
             else:
                 if cause is None:
                     return None
             hung = time.monotonic() > self._deadline and cause is not None
             death = self._remote.bury(cause)
             load, self._load = self._load, None
+            self._loads.update(journal.outcomes())
             if load and not self._interruption and (outcome := self._on_fatal_load(load.name, death, hung)):
                 self._loads[load.name] = outcome
                 self._is_restarted = True
@@ -85,9 +89,10 @@ class Errand:
             doing = f"while it loaded {load.name}" if load else f"{_PHASE_WORDS[self._phase or 'teardown']} the test"
             return self._fail(death.describe(self._remote.name, doing + (self._advice if hung else "")))
 
-    def _follow(self, process: WorkerProcess, address: Address) -> str | None:
+    def _follow(self, process: WorkerProcess, journal: Journal, address: Address) -> str | None:
         """None when the item is done; else why the worker must be killed."""
-        self._allow(self._seconds)
+        self._restart_clock()
+        next_look = self._began + POLL
         while True:
             message = process.receive(POLL)
             is_lockstep_report = not process.pause and isinstance(message, messages.Passed | messages.Report)
@@ -101,33 +106,26 @@ class Errand:
                     self._remote.replace()
                 return None
             if isinstance(message, messages.OverMemoryLimit):
+                self._catch_up(journal)
                 return _OVER_MEMORY
             if isinstance(message, messages.NeedParameters):
                 process.send(messages.Parameters(self._pickled_parameters(address)))
             elif message is not None:
-                if not process.pause and isinstance(message, messages.LoadBegins):
-                    process.pause = _PAUSE_BETWEEN_LOADS
                 self._handle(message)
-            if cause := self._reason_to_kill(process, is_up_to_date=message is None):
-                return cause
+            if message is None or time.monotonic() > next_look:
+                next_look = time.monotonic() + POLL
+                if cause := self._reason_to_kill(process, journal):
+                    return cause
 
     def _handle(self, message: object) -> None:
         if isinstance(message, messages.Passed | messages.Report):
             self._log(as_report(message, self._item, self._keywords))
-        elif isinstance(message, messages.LoadBegins):
-            self._load = message
-            self._allow(message.seconds)
-            self._show_progress(message.progress)
-        elif isinstance(message, messages.LoadEnded):
-            self._load = None
-            self._loads[message.name] = message.outcome
-            self._allow(self._seconds)
         elif isinstance(message, messages.TimeLimit):
             self._seconds, self._advice = (
                 message.seconds + _GRACE,
                 f" (Timeout of {message.seconds:g} s from pytest-timeout)",
             )
-            self._allow(self._seconds)
+            self._restart_clock()
         elif isinstance(message, messages.Interrupted):
             self._interruption = message.reason
         elif isinstance(message, messages.Warned):
@@ -141,21 +139,35 @@ class Errand:
         self._hooks.pytest_runtest_logreport(report=report)
         if not pytest_internals.is_subtest(report):
             self._phase = None if when == "teardown" else "call" if when == "setup" and passed else "teardown"
-            self._allow(self._seconds)
+            self._restart_clock()
 
-    def _allow(self, seconds: float | None) -> None:
+    def _catch_up(self, journal: Journal) -> bool:
+        """Whether the worker has got on with its loads."""
+        if not journal.catch_up():
+            return False
+        self._load = journal.load
+        self._restart_clock()
+        if self._load:
+            self._show_progress(self._load.progress)
+        return True
+
+    def _restart_clock(self) -> None:
+        seconds = self._load.seconds if self._load else self._seconds
         self._began = time.monotonic()
         self._deadline = self._began + (seconds or float("inf"))
 
-    def _reason_to_kill(self, process: WorkerProcess, is_up_to_date: bool) -> str | None:
+    def _reason_to_kill(self, process: WorkerProcess, journal: Journal) -> str | None:
+        if self._catch_up(journal):
+            return None
         now = time.monotonic()
         if now > self._deadline:
             return f"did not finish in {self._deadline - self._began:.3g} s and was killed"
-        if self._load and is_up_to_date:
+        if self._load:
             from pytest_ckptguard.worker.memory import in_use
 
             # Listing children is slow, and only a slow load can have started any.
-            if in_use(process.pid, with_children=now - self._began > 0.5) > self._load.most_memory:
+            is_over = in_use(process.pid, with_children=now - self._began > 0.5) > self._load.most_memory
+            if is_over and not self._catch_up(journal):  # else the memory may be the next load's
                 return _OVER_MEMORY
         return None
 

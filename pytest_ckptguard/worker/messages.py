@@ -1,9 +1,9 @@
-"""What the parent and a worker say to each other, as pickles over the worker's standard input and output."""
+"""What the parent and a worker say to each other, as pickles over its standard streams and in its journal."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from pickle import HIGHEST_PROTOCOL, dumps, loads  # by name, since a test may patch the module
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from pytest_ckptguard.worker.addresses import Address
 
@@ -13,6 +13,9 @@ CAPTURED = ("stdout", "stderr")
 STACK = "stack"
 STACK_REQUEST = "stack-request"
 COVERAGE = "coverage"
+
+Message = tuple[Any, ...]
+Phase = Literal["setup", "call", "teardown"]
 
 
 class Start(NamedTuple):
@@ -73,7 +76,7 @@ class Report(NamedTuple):
 class Passed(NamedTuple):
     """Most reports say no more than this, and cost much less this way."""
 
-    when: str
+    when: Phase
     duration: float
     start: float
     stop: float
@@ -94,6 +97,8 @@ class TimeLimit(NamedTuple):
 
 
 class LoadBegins(NamedTuple):
+    """In the journal."""
+
     name: str
     progress: str
     seconds: float
@@ -105,8 +110,10 @@ class OverMemoryLimit(NamedTuple):
 
 
 class LoadEnded(NamedTuple):
+    """In the journal."""
+
     name: str
-    outcome: Any
+    outcome: tuple[Any, ...]  # the fields of an Outcome
 
 
 class Interrupted(NamedTuple):
@@ -123,13 +130,20 @@ class Stopped(NamedTuple):
     """The worker's session has ended in order."""
 
 
-def encode(message: object) -> bytes:
-    data = dumps(message, HIGHEST_PROTOCOL)
+def journal_file(scratch: Path, task_number: int) -> Path:
+    """Each side counts the tasks that this worker has done."""
+    return scratch / f"loads-{task_number}"
+
+
+def encode(message: Message) -> bytes:
+    # The class goes by its name, since pickle would import it anew for each message.
+    data = dumps((type(message).__name__, *message), HIGHEST_PROTOCOL)
     return len(data).to_bytes(8, "little") + data
 
 
 def decode(data: bytes) -> Any:
-    return loads(data)
+    kind, *fields = loads(data)
+    return globals()[kind](*fields)
 
 
 def take_whole(buffer: bytearray) -> Iterator[bytes]:

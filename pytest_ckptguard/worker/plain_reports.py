@@ -8,13 +8,12 @@ import pytest
 from pytest_ckptguard import pytest_internals
 from pytest_ckptguard.worker import messages
 
-Phase = Literal["setup", "call", "teardown"]
 Keywords = dict[str, Literal[1]]
 MAX_SECTION = 1 << 20
 _PLAIN = (str, int, float, bool, type(None))
 
 
-def bare_report(when: Phase, failure: str | None = None, duration: float = 0) -> pytest.TestReport:
+def bare_report(when: messages.Phase, failure: str | None = None, duration: float = 0) -> pytest.TestReport:
     """A report that no test made. The parent gives it the item's id and place."""
     now = time.time()
     return pytest.TestReport(
@@ -50,7 +49,9 @@ def keywords_of(item: pytest.Item) -> Keywords:
 def as_report(message: messages.Report | messages.Passed, item: pytest.Item, keywords: Keywords) -> pytest.TestReport:
     """The worker's item may have another id, so the report takes that of ``item``."""
     if isinstance(message, messages.Passed):
-        return pytest.TestReport(item.nodeid, item.location, keywords, "passed", None, **message._asdict())
+        when, duration, start, stop = message
+        nodeid = pytest_internals.id_for_reports(item)
+        return pytest.TestReport(nodeid, item.location, keywords, "passed", None, when, (), duration, start, stop)
     identity = {"nodeid": item.nodeid, "location": item.location, "keywords": message.data["keywords"] or keywords}
     return pytest_internals.report_from(message.data | identity, item.config)
 

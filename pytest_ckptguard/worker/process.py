@@ -47,6 +47,7 @@ class WorkerProcess:
         self, scratch: Path, flags: Sequence[str], path: Sequence[str], environment: Mapping[str, str], folder: Path
     ) -> None:
         self.scratch = scratch
+        self.tasks_done = 0
         with open(scratch / messages.OUTPUT, "ab") as output:
             self._process: subprocess.Popen[bytes] = start_python(
                 "pytest_ckptguard.worker.child",
@@ -70,7 +71,7 @@ class WorkerProcess:
         for job in (self._listen, self._talk):
             threading.Thread(target=job, name="ckptguard-pipe", daemon=True).start()
 
-    def send(self, message: object) -> None:
+    def send(self, message: messages.Message) -> None:
         self._outbox.put(messages.encode(message))
 
     def receive(self, seconds: float) -> Any:

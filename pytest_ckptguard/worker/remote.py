@@ -53,8 +53,10 @@ class Remote:
 
     def finish(self) -> None:
         self._pending.popleft()
-        if self._process and len(self._pending) <= 1:
-            self._process.pause = 0
+        if self._process:
+            self._process.tasks_done += 1
+            if len(self._pending) <= 1:
+                self._process.pause = 0
 
     def bury(self, cause: str | None = None) -> Death:
         """``cause`` is given for a worker that is still alive, and is killed for it."""
