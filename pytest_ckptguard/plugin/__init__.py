@@ -72,7 +72,9 @@ def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(starter, "ckptguard-starter")
     has_flag = any(value for name, value in vars(config.option).items() if name.startswith("ckptguard_"))
     is_xdist_controller = config.pluginmanager.has_plugin("dsession") or config.getoption("tx", None)
-    if file or has_flag or is_xdist_controller or config.pluginmanager.has_plugin(WORKER):
+    if is_xdist_controller:  # it collects nothing, and may get the reports of any kind of test
+        starter.start_with_checkpoints()
+    elif file or has_flag or config.pluginmanager.has_plugin(WORKER):
         starter.start()
 
 
@@ -99,12 +101,19 @@ class _Starter:
             self._state = start(self._config, self._settings_file, self._first_path)
         return self._state
 
+    def start_with_checkpoints(self) -> "State":
+        state = self.start()
+        from pytest_ckptguard.plugin.parts import add_checkpoint_parts
+
+        add_checkpoint_parts(state)
+        return state
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if any(mark.name in CHECKPOINT_MARKERS for mark in metafunc.definition.iter_markers()):
             from pytest_ckptguard.plugin.checkpoint_items import parametrize
 
-            parametrize(metafunc, self.start())
+            parametrize(metafunc, self.start_with_checkpoints())
 
     # The innermost wrapper, so that --lf and selection by node id see the twins.
     @pytest.hookimpl(wrapper=True, trylast=True)

@@ -13,7 +13,7 @@ import pytest
 
 from pytest_ckptguard.results import OPTIMIZED
 from pytest_ckptguard.scratch import remove_tree
-from pytest_ckptguard.worker import child_options, line_coverage, messages
+from pytest_ckptguard.worker import child_options, line_coverage, messages, strays
 from pytest_ckptguard.worker.own_checks import OwnChecks
 from pytest_ckptguard.worker.process import WorkerProcess, start_python
 
@@ -69,9 +69,7 @@ class Launcher:
 
     def bury(self, worker: WorkerProcess) -> None:
         """Kill a worker with all that it started, and keep its coverage."""
-        from pytest_ckptguard.worker.reaper import kill_marked
-
-        kill_marked(self._mark, worker.scratch.name, [worker.pid])
+        strays.kill_marked(self._mark, worker.scratch.name, [worker.pid])
         worker.close()
         self._alive.remove(worker)
         self._tell_reaper()
@@ -84,8 +82,10 @@ class Launcher:
 
     def close(self) -> None:
         try:
-            for worker in self._alive:
-                worker.has_exited(within=_SECONDS_TO_EXIT)
+            staying = [worker for worker in self._alive if not worker.has_exited(within=_SECONDS_TO_EXIT)]
+            if self._reaper and not staying and not strays.may_be_marked(self._mark):
+                strays.kill_groups([worker.pid for worker in self._alive])
+                self._reaper.kill()
         finally:
             if self._reaper:
                 self._reaper.communicate(b"\n")

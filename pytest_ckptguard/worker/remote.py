@@ -12,7 +12,7 @@ from pytest_ckptguard.worker.post_mortem import Death, examine
 from pytest_ckptguard.worker.process import Died, WorkerProcess
 
 POLL = 0.03
-_PAUSE_WHILE_AHEAD = POLL / 2  # shorter, so that a poll that finds nothing means that nothing was said
+_PAUSE_WHILE_AHEAD = POLL / 6  # shorter, so that a poll that finds nothing means that nothing was said
 _SECONDS_TO_WIND_DOWN = 3
 
 

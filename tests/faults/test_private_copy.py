@@ -79,6 +79,15 @@ def test_a_write_that_leaves_the_time_alone_is_noticed(tmp_path, monkeypatch, ro
     assert outcome(copy, copy.write, contents, tmp_path) == before
 
 
+@pytest.mark.parametrize("form", ["hub-links", "shards"])
+def test_a_write_that_leaves_the_time_alone_is_noticed_in_any_form(valid, tmp_path, form):
+    copy = copy_of(valid, tmp_path)
+    write = plan(copy, "index").control if form == "shards" else cases_of(copy, "valid")["valid/hub-links"].write
+    before = [outcome(copy, each, contents, tmp_path) for each in (write, copy.write)]
+    assert outcome(copy, write, lambda path: keeping_the_time(path / "config.json"), tmp_path) is None
+    assert [outcome(copy, each, contents, tmp_path) for each in (copy.write, write)] == before[::-1]
+
+
 def test_a_case_links_to_the_copy_and_never_to_the_users_files(valid, tmp_path):
     copy = copy_of(valid, tmp_path)
     inode = (copy.layout.root / WEIGHTS).stat().st_ino

@@ -185,6 +185,21 @@ def test_no_process_and_no_scratch_is_left(project, ending):
     wait_until(lambda: not list(project.temporary.glob("ckptguard-*")))
 
 
+@posix_only
+@pytest.mark.parametrize("options", ["env={}", "start_new_session=True"])
+def test_a_green_run_leaves_no_child_of_a_worker(project, options):
+    project.write({"tests/test_a.py": f"""
+        import pathlib, subprocess
+
+        def test_it(optimized_mode):
+            if optimized_mode:
+                pathlib.Path("pid").write_text(str(subprocess.Popen(["sleep", "300"], {options}).pid))
+    """})  # fmt: skip
+    assert project.run().code == 0
+    wait_until(lambda: is_gone(int(project.read("pid"))))
+    assert not list(project.temporary.glob("ckptguard-*"))
+
+
 def test_a_workers_session_that_ends_badly_fails_the_run(project):
     project.write({
         "conftest.py": "def pytest_sessionfinish(session):\n    if not __debug__: session.exitstatus = 1",

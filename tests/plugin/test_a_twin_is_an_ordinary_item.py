@@ -306,3 +306,19 @@ def test_a_conftest_sees_the_same_selection_and_a_test_may_patch_what_the_worker
         """,
     })  # fmt: skip
     assert list(project.run("-m", "optimized_mode", "-x").outcomes.values()) == ["passed"] * 4
+
+
+def test_a_twin_can_collect_what_its_module_made_on_import(project):
+    project.write({"tests/test_a.py": """
+        import gc, weakref
+
+        class Model: pass
+        models = [Model()]
+        models[0].itself = models[0]
+
+        def test_it(optimized_mode):
+            reference = weakref.ref(models.pop())
+            gc.collect()
+            assert gc.isenabled() and reference() is None
+    """})  # fmt: skip
+    assert project.run().outcomes == {"test_it": "passed", "test_it[-O]": "passed"}

@@ -92,6 +92,29 @@ def test_a_crash_a_hang_or_a_flood_of_memory_costs_one_case(project):
     assert result.case(GROW_EMBED)["site"] == "src/zoo.py:20"
     assert "SIGSEGV" in result.case(GROW_EMBED)["detail"]
     assert "memory-limit" in result.case(f"tensor-shape/shrink-last:{EMBED}")["detail"]
+    assert "did not finish in 1.5 s" in result.case(f"tensor-shape/shrink-first:{EMBED}")["detail"]
+
+
+@pytest.mark.parametrize("flags", [[], ["-n1"]], ids=["ahead", "lockstep"])
+def test_a_death_in_a_later_item_is_laid_to_its_case_and_repeats_no_other(project, flags):
+    small_zoo.create(project, families=("ant", "bee", "cat"))
+    project.write({"tests/test_0.py": "def test_that_loads_nothing(optimized_mode): pass"})
+    small_zoo.check_shapes_with(project, """import os
+        if actual != shape:
+            with open("loads", "a") as log: print(__debug__, WAY, name, actual, file=log)
+        if WAY != "ant" and actual == (37, 17): os._exit(0)
+        """ + small_zoo.SHAPE_CHECK)  # fmt: skip
+    body = "zoo.WAY = checkpoint.name; zoo.load(checkpoint)"
+    small_zoo.write_test(project, "malformed_checkpoints(groups='tensor-shape')", body)
+    result = project.run_with_report(*flags, plugins=["ckptguard", "xdist"])
+    cases = result.report["cases"]
+    assert {(each["family"], each["mode"], each["case"], each["verdict"]) for each in cases if each["gap"]} == {
+        (family, mode, f"tensor-shape/grow-last:{EMBED}", "crashed")
+        for family in ("bee", "cat")
+        for mode in ("normal", "optimized")
+    }
+    loads = project.read("loads").splitlines()
+    assert len(loads) == len(set(loads)) == len(cases)
 
 
 def test_without_a_control_that_loads_nothing_counts(project):
