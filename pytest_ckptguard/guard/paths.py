@@ -1,6 +1,7 @@
 """Find the source files that a glob, a folder or a dotted module name stands for."""
 
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatch
@@ -20,6 +21,12 @@ class Match(NamedTuple):
     @classmethod
     def of(cls, path: str) -> "Match":
         return cls(path, os.path.realpath(path))
+
+
+def installed_name(path: str) -> str | None:
+    """The package or module that ``path`` belongs to, if it lies in a folder of installed ones."""
+    match = re.match(r"(?:.*[/\\])?(?:site|dist)-packages[/\\]([^/\\]+)", path)
+    return match[1] if match else None
 
 
 def find_sources(pattern: str, root: str) -> list[Match]:

@@ -6,6 +6,7 @@ import tempfile
 import unittest
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import cache, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -95,9 +96,11 @@ class Examiner:
             self._require_other_cases(copy, assignment, why_no_case)
 
         results = [self._result(item, scope, case, outcome) for case, outcome in outcomes]
-        findings = against_baseline(results, self._known(scope, planned, copy), is_whole=not state.case_patterns)
+        every_id = cache(partial(self._every_id, copy, planned, assignment))
+        findings = against_baseline(results, self._known(scope, planned, every_id), is_whole=not state.case_patterns)
+        ignore = settings.ignore_for(assignment.family)
         findings = findings._replace(
-            ignored=self._matched_ignores(copy, planned, assignment),
+            ignored=[each for each in ignore if any(matches(each, case) for case in every_id())],
             chosen_by=[each for each in state.case_patterns if any(matches(each, case.id) for case, _ in outcomes)],
         )
         if trace:
@@ -136,20 +139,17 @@ class Examiner:
         patterns = self._state.settings.ignore_for(assignment.family)
         return [case for case in planned.cases if not any(matches(pattern, case.id) for pattern in patterns)]
 
-    def _matched_ignores(self, copy: PrivateCopy, planned: Plan, assignment: Assignment) -> list[str]:
-        patterns = self._state.settings.ignore_for(assignment.family)
-        if patterns and not assignment.is_fixture and assignment.group.startswith("tensor-"):
-            planned = plan(copy, assignment.group, exhaustive=True)  # a pattern may be meant for exhaustive runs
-        return [pattern for pattern in patterns if any(matches(pattern, case.id) for case in planned.cases)]
+    def _every_id(self, copy: PrivateCopy, planned: Plan, assignment: Assignment) -> set[str]:
+        """With those of an exhaustive run, for which an `ignore` pattern or a baseline entry may be meant."""
+        if not self._state.exhaustive and not assignment.is_fixture and assignment.group.startswith("tensor-"):
+            planned = plan(copy, assignment.group, exhaustive=True)
+        return {case.id for case in planned.cases}
 
-    def _known(self, scope: Scope, planned: Plan, copy: PrivateCopy) -> dict[str, str]:
+    def _known(self, scope: Scope, planned: Plan, every_id: Callable[[], set[str]]) -> dict[str, str]:
         """The baseline's gaps for this item, without those that only an exhaustive run tests."""
+        tested = {case.id for case in planned.cases}
         known = self._state.baseline.gaps.get(scope, {})
-        untested = known.keys() - {case.id for case in planned.cases}
-        if untested and not self._state.exhaustive and scope.group.startswith("tensor-"):
-            untested &= {case.id for case in plan(copy, scope.group, exhaustive=True).cases}
-            return {case: verdict for case, verdict in known.items() if case not in untested}
-        return known
+        return {case: verdict for case, verdict in known.items() if case in tested or case not in every_id()}
 
     def _require_other_cases(self, copy: PrivateCopy, assignment: Assignment, why_no_case: str) -> None:
         others = (plan(copy, group, self._state.exhaustive) for group in assignment.other_groups)

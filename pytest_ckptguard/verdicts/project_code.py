@@ -1,16 +1,14 @@
 """Tell the project's own source files from those of libraries."""
 
 import os
-import re
 import sysconfig
 from collections.abc import Iterable
 from pathlib import Path
 
 from pytest_ckptguard.files import display_path
 from pytest_ckptguard.guard.boundary import Boundary
-from pytest_ckptguard.guard.paths import SOURCE_FOLDERS
+from pytest_ckptguard.guard.paths import SOURCE_FOLDERS, installed_name
 
-_INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]([^/\\]+)")
 _OWN_PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 _STANDARD_LIBRARY = tuple(
     {os.path.join(folder, "") for folder in (sysconfig.get_path("stdlib"), os.path.dirname(os.__file__))}
@@ -21,7 +19,7 @@ class ProjectCode:
     def __init__(self, root: Path, boundary: Boundary) -> None:
         self.root = root
         self.boundary = boundary
-        self._installed = {match[1] for file in boundary.files if (match := _INSTALLED.match(str(file)))}
+        self._installed = {name for file in boundary.files if (name := installed_name(str(file)))}
         self.is_installed = bool(self._installed)
         self._paths: dict[str, str | None] = {}
 
@@ -40,9 +38,9 @@ class ProjectCode:
             return False
         if self.boundary.touches(file):
             return True
-        if installed := _INSTALLED.match(file):  # the project may be tested as an installed wheel
-            copies = (self.root / folder / installed[1] for folder in ("", *SOURCE_FOLDERS))
-            return installed[1] in self._installed or any(copy.is_file() or any(copy.glob("*.py")) for copy in copies)
+        if installed := installed_name(file):  # the project may be tested as an installed wheel
+            copies = (self.root / folder / installed for folder in ("", *SOURCE_FOLDERS))
+            return installed in self._installed or any(copy.is_file() or any(copy.glob("*.py")) for copy in copies)
         return not file.startswith(_STANDARD_LIBRARY)
 
     def _shown(self, file: str) -> str:

@@ -26,7 +26,7 @@ class Journal:
                 file.seek(self._position)
                 self._unfinished += file.read()
                 self._position = file.tell()
-        except FileNotFoundError:  # no load yet, or a test that has none
+        except OSError:  # no load yet, or a test that has none
             return False
         records = list(messages.take_whole(self._unfinished))
         if records:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pytest_ckptguard.files import bytes_if_readable
-from pytest_ckptguard.guard.paths import SOURCE_FOLDERS
+from pytest_ckptguard.guard.paths import SOURCE_FOLDERS, installed_name
 
 if TYPE_CHECKING:
     from pytest_ckptguard.guard.boundary import Boundary
@@ -15,7 +15,6 @@ if TYPE_CHECKING:
 _TESTS_FOLDER = re.compile(r"(.*[-_])?(tests?|testing|testsuite|unittests?)([-_].*)?", re.IGNORECASE)
 _HELPER_NAME = re.compile(r"(^|[_.])(tests?|testing|testutils?|helpers?|fixtures?|assertions?|asserts)($|[_.])")
 _IMPORTS_PYTEST = re.compile(rb"^[ \t]*(import|from)[ \t]+pytest\b", re.MULTILINE)
-_INSTALLED = re.compile(r"(^|[/\\])(site|dist)-packages[/\\]")
 
 
 class OwnChecks:
@@ -38,7 +37,7 @@ class OwnChecks:
         path = os.path.normcase(os.path.abspath(file))
         if path in self._test_files or os.path.basename(path) == "conftest.py":
             return True
-        if any(path.startswith(folder) and not _INSTALLED.search(path[len(folder) :]) for folder in self._folders):
+        if any(path.startswith(folder) and not installed_name(path[len(folder) :]) for folder in self._folders):
             return True
         if os.path.dirname(path) in self._mixed_folders:
             if self.boundary or _looks_like_a_helper(module, file):
@@ -54,7 +53,7 @@ class OwnChecks:
         is_tooling = module.startswith("pytest_") or "testing" in module.split(".")
         if self.includes(module, file) or is_tooling or _IMPORTS_PYTEST.search(bytes_if_readable(file)):
             return True
-        if not _INSTALLED.search(file):
+        if not installed_name(file):
             self._doubt(file)
         return False
 
@@ -64,7 +63,7 @@ class OwnChecks:
 
     def _lies_under_a_mixed_folder(self, path: str) -> bool:
         inside = any(path.startswith(os.path.join(folder, "")) for folder in self._mixed_folders)
-        return inside and not _INSTALLED.search(path)
+        return inside and not installed_name(path)
 
 
 def _top_folder(test_file: Path, root: Path, boundary: "Boundary | None") -> Path | None:
