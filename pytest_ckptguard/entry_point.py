@@ -4,4 +4,9 @@ It only names the real plugin: pytest refuses to register one module under two n
 may list the real one in ``pytest_plugins`` too.
 """
 
-pytest_plugins = ["pytest_ckptguard.plugin"]
+import pytest
+
+
+def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
+    # For a name in `pytest_plugins`, pytest would search the metadata of every installed package again.
+    pluginmanager.import_plugin("pytest_ckptguard.plugin")

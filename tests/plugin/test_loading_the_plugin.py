@@ -36,3 +36,24 @@ def test_unused_it_changes_nothing_and_imports_nothing_heavy(project):
     results = [project.run("-v", plugins=plugins) for plugins in ([], ["ckptguard"])]
     without, loaded = (re.sub(r"plugins: .*\n|=* 1 passed in .*", "", result.output) for result in results)
     assert (results[1].code, loaded) == (0, without)
+
+
+def test_loading_it_searches_the_installed_packages_only_for_its_own_name(project):
+    project.write({"counter.py": """
+        import pytest
+
+        search = pytest.PytestPluginManager.load_setuptools_entrypoints
+        names = []
+
+        def counted(self, group, name=None):
+            names.append(name)
+            return search(self, group, name)
+
+        pytest.PytestPluginManager.load_setuptools_entrypoints = counted
+    """, "tests/test_a.py": """
+        from counter import names
+
+        def test_a():
+            assert names == ["ckptguard"]
+    """})  # fmt: skip
+    assert project.run(plugins=["counter", "ckptguard"]).outcomes == {"test_a": "passed"}
