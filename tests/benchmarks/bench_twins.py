@@ -61,7 +61,7 @@ def main():
 
     sizes = {"1,000 tests": thousand, "10,000 tests": make_project(10_000)}
     runs = {name: lambda each=each: python(*PYTEST, "-p", "ckptguard", folder=each) for name, each in sizes.items()}
-    print_table("Ten times the tests (target: at most 11)", best_of(2, runs))
+    print_table("Ten times the tests (target: at most 11)", best_of(options.runs, runs))
 
     unused = make_project(0, "def test_one(): pass\n")
     flags = {"without the plugin": ("-p", "empty_plugin"), "loaded and unused": ("-p", "ckptguard")}
