@@ -4,6 +4,7 @@ python tests/benchmarks/bench_twins.py [--runs N] [--no-peer]
 """
 
 import argparse
+import statistics
 import tempfile
 from pathlib import Path
 
@@ -64,9 +65,12 @@ def main():
     print_table("Ten times the tests (target: at most 11)", best_of(options.runs, runs))
 
     unused = make_project(0, "def test_one(): pass\n")
-    flags = {"without the plugin": ("-p", "empty_plugin"), "loaded and unused": ("-p", "ckptguard")}
-    runs = {name: lambda each=each: python(*PYTEST, *each, folder=unused) for name, each in flags.items()}
-    print_table("One unmarked test (target: under 1.03)", best_of(8 * options.runs, runs))
+    # The median of pairs, as one lucky run moves the best time by more than the plugin does.
+    ratios = [
+        python(*PYTEST, "-p", "ckptguard", folder=unused).wall / python(*WITHOUT, folder=unused).wall
+        for _ in range(30 * options.runs)
+    ]
+    print(f"\nOne unmarked test, the plugin loaded and unused (target: under 1.03): {statistics.median(ratios):.3f}")
 
 
 if __name__ == "__main__":
