@@ -51,6 +51,18 @@ def compare(title, folder, options):
     print_table(f"{title} (target: CPU at most 1.25, wall at most 1.0)", costs)
 
 
+def compare_sizes(small, large, rounds):
+    """Over equal spans: the best of a short run catches a quiet moment that a long one never gets."""
+
+    def seconds(folder, times=1):
+        return statistics.mean(python(*PYTEST, "-p", "ckptguard", folder=folder).wall for _ in range(times))
+
+    seconds(large)  # fills the bytecode cache
+    ratios = [seconds(large) / seconds(small, times=10) for _ in range(rounds)]
+    spread = f"from {min(ratios):.1f} to {max(ratios):.1f}"
+    print(f"\nTen times the tests (target: at most 11): {statistics.median(ratios):.1f}, {spread}", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=5)
@@ -60,9 +72,7 @@ def main():
     compare("1,000 trivial tests", thousand, options)
     compare("50 tests in a module that takes a second to import", make_project(50, SLOW_IMPORT), options)
 
-    sizes = {"1,000 tests": thousand, "10,000 tests": make_project(10_000)}
-    runs = {name: lambda each=each: python(*PYTEST, "-p", "ckptguard", folder=each) for name, each in sizes.items()}
-    print_table("Ten times the tests (target: at most 11)", best_of(options.runs, runs))
+    compare_sizes(thousand, make_project(10_000), options.runs)
 
     unused = make_project(0, "def test_one(): pass\n")
     # The median of pairs, as one lucky run moves the best time by more than the plugin does.
