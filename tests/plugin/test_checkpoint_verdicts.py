@@ -246,8 +246,11 @@ def test_xdist_gives_the_same_report(project):
     parallel = project.run_with_report("-n2", plugins=["ckptguard", "xdist"])
     assert (serial.code, serial.outcomes) == (parallel.code, parallel.outcomes)
     assert serial.report == parallel.report
-    counts = [{name: len(causes) for name, causes in run.subtests.items()} for run in (serial, parallel)]
-    assert counts[0] == counts[1] != {}
+    without_xdists_line = {
+        name: [(outcome, re.sub(r"\A\[gw\d+\] .*\n", "", text)) for outcome, text in causes]
+        for name, causes in parallel.subtests.items()
+    }
+    assert serial.subtests == without_xdists_line != {}
     assert serial.report["guard"]
 
 
