@@ -43,7 +43,7 @@ class Target:
         scan = scan_boundary(self.boundary, sift(self.regions))
         if not self.settings.boundary or not os.path.lexists(self.settings.baseline_path):
             return scan
-        from pytest_ckptguard.verdicts.baseline import Baseline
+        from pytest_ckptguard.baseline import Baseline
 
         scanned = {display_path(region.path, self.settings.root) for region in self.regions}
 

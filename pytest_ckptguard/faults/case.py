@@ -1,12 +1,11 @@
 """A case: one checkpoint to load, described before it is written."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Generic, TypeVar
 
-# Fills an empty folder and returns the path that a loader takes. It may raise CannotBuild.
-Writer = Callable[[Path], Path]
+from pytest_ckptguard.workspace import Writer
+
 How = TypeVar("How")
 
 

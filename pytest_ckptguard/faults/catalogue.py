@@ -12,7 +12,7 @@ from pytest_ckptguard.faults import (
 )
 from pytest_ckptguard.faults.case import Plan
 from pytest_ckptguard.faults.format_rules import resharded, rule_cases
-from pytest_ckptguard.faults.private_copy import PrivateCopy
+from pytest_ckptguard.workspace import CaseWorkspace
 
 # The groups that need nothing of a format but its tensors and files. Each module has GROUP, FAULTS and cases().
 MODULES = {
@@ -27,17 +27,17 @@ _NOTHING_TO_DAMAGE = {
 }
 
 
-def plan(copy: PrivateCopy, group: str, exhaustive: bool = False) -> Plan:
+def plan(workspace: CaseWorkspace, group: str, exhaustive: bool = False) -> Plan:
     """No case is built until it is written."""
-    if group == "index" and (shards := resharded(copy)):
-        why = f"the loader does not take {copy.layout.format.file.name} resharded, with an index"
+    if group == "index" and (shards := resharded(workspace)):
+        why = f"the loader does not take {workspace.layout.format.file.name} resharded, with an index"
         return Plan(list(rule_cases(shards, group)), shards.write, why_optional=why)
-    cases = list(MODULES[group].cases(copy, exhaustive) if group in MODULES else rule_cases(copy, group))
-    return Plan(cases, copy.write, why_empty="" if cases else _why_empty(copy, group))
+    cases = list(MODULES[group].cases(workspace, exhaustive) if group in MODULES else rule_cases(workspace, group))
+    return Plan(cases, workspace.write, why_empty="" if cases else _why_empty(workspace, group))
 
 
-def _why_empty(copy: PrivateCopy, group: str) -> str:
-    layout = copy.layout
+def _why_empty(workspace: CaseWorkspace, group: str) -> str:
+    layout = workspace.layout
     name, stored = layout.format.file.name, layout.format
     if group.startswith("config") and layout.config is None:
         return "the checkpoint has no config"

@@ -8,12 +8,12 @@ from typing import Any
 from pytest_ckptguard.faults import file
 from pytest_ckptguard.faults.case import Case, Fault
 from pytest_ckptguard.faults.config_case import setting_case
-from pytest_ckptguard.faults.config_fields import NOT_A_SIZE
-from pytest_ckptguard.faults.config_ties import Grouping, Setting
-from pytest_ckptguard.faults.private_copy import PrivateCopy
 from pytest_ckptguard.formats.base import Extent
 from pytest_ckptguard.formats.content import Changes
 from pytest_ckptguard.formats.json_text import dump, with_duplicate
+from pytest_ckptguard.model.config_fields import NOT_A_SIZE
+from pytest_ckptguard.model.config_ties import Grouping, Setting
+from pytest_ckptguard.workspace import CaseWorkspace
 
 GROUP = "config"
 UNKNOWN = "ckptguard_unknown"
@@ -50,80 +50,82 @@ TEXT_FAULTS: tuple[Fault[Callable[[bytes], bytes]], ...] = (
 FAULTS = (*SIZE_FAULTS, INDIVISIBLE, UNGROUPED, *LIST_FAULTS, MODEL_TYPE, DUPLICATE, *TEXT_FAULTS, *file.ACCIDENTS)
 
 
-def cases(copy: PrivateCopy, exhaustive: bool) -> Iterator[Case]:
-    for setting in copy.anatomy.settings:
-        yield from (_size_cases if isinstance(setting.value, int) else _list_cases)(copy, setting)
-    if name := copy.layout.config_file:
-        yield from _text_cases(copy, name)
-        size = (copy.layout.root / name).stat().st_size
-        yield from file.file_cases(copy, GROUP, name, Extent(size, size), file.ACCIDENTS)
+def cases(workspace: CaseWorkspace, exhaustive: bool) -> Iterator[Case]:
+    for setting in workspace.structure.settings:
+        yield from (_size_cases if isinstance(setting.value, int) else _list_cases)(workspace, setting)
+    if name := workspace.layout.config_file:
+        yield from _text_cases(workspace, name)
+        size = (workspace.layout.root / name).stat().st_size
+        yield from file.file_cases(workspace, GROUP, name, Extent(size, size), file.ACCIDENTS)
 
 
-def _size_cases(copy: PrivateCopy, setting: Setting) -> Iterator[Case]:
+def _size_cases(workspace: CaseWorkspace, setting: Setting) -> Iterator[Case]:
     size = setting.value
     always = NOT_A_SIZE if setting.must_divide else setting.field.always
     wrong = {fault.name: fault.how(size) for fault in SIZE_FAULTS if setting.is_confirmed or fault.name in always}
-    places = copy.anatomy.places.values()
+    places = workspace.structure.places.values()
     if setting.stacks and any(place.stack in setting.stacks and place.numbers[0] == size for place in places):
         del wrong["plus-one"]  # a stored prediction layer could serve as one more layer
     if whole := setting.must_divide:
         wrong[INDIVISIBLE.name] = _next_non_divisor(size, whole)
     for fault, value in wrong.items():
         if repr(value) != repr(size):
-            yield _size_case(copy, fault, setting, value)
+            yield _size_case(workspace, fault, setting, value)
     if setting.grouping:
-        yield from _ungrouped_cases(copy, setting, setting.grouping)
+        yield from _ungrouped_cases(workspace, setting, setting.grouping)
 
 
 def _next_non_divisor(size: int, whole: int) -> int:
     return next(part for part in count(size + 1) if whole % part)
 
 
-def _ungrouped_cases(copy: PrivateCopy, setting: Setting, grouping: Grouping) -> Iterator[Case]:
+def _ungrouped_cases(workspace: CaseWorkspace, setting: Setting, grouping: Grouping) -> Iterator[Case]:
     wrong = _next_non_divisor(setting.value, grouping.heads)
-    stored = copy.layout.format
+    stored = workspace.layout.format
     tensors = dict(stored.tensors)
     for name, axis in grouping.axes.items():
         shape = tensors[name].shape
         tensors[name] = tensors[name].resized((*shape[:axis], wrong * grouping.head_size, *shape[axis + 1 :]))
     if all(stored.can_store(name, tensors[name]) for name in grouping.axes):
         detail = f"is {wrong}, which does not divide the {grouping.heads} heads"
-        yield setting_case(copy, GROUP, UNGROUPED.name, setting, lambda _: wrong, detail, str(wrong), tensors=tensors)
+        yield setting_case(
+            workspace, GROUP, UNGROUPED.name, setting, lambda _: wrong, detail, str(wrong), tensors=tensors
+        )
 
 
-def _size_case(copy: PrivateCopy, fault: str, setting: Setting, value: Any) -> Case:
+def _size_case(workspace: CaseWorkspace, fault: str, setting: Setting, value: Any) -> Case:
     shown = json.dumps(value)
     detail = f"is {shown}, not {setting.value}"
-    return setting_case(copy, GROUP, fault, setting, lambda _: value, detail, *dict.fromkeys((shown, repr(value))))
+    return setting_case(workspace, GROUP, fault, setting, lambda _: value, detail, *dict.fromkeys((shown, repr(value))))
 
 
-def _list_cases(copy: PrivateCopy, setting: Setting) -> Iterator[Case]:
+def _list_cases(workspace: CaseWorkspace, setting: Setting) -> Iterator[Case]:
     for fault in LIST_FAULTS:
         wrong = fault.how(setting.value)
         if len(wrong) != len(setting.value):
             detail = f"has {len(wrong)} entries for {len(setting.value)} layers"
-            yield setting_case(copy, GROUP, fault.name, setting, fault.how, detail, str(len(wrong)))
+            yield setting_case(workspace, GROUP, fault.name, setting, fault.how, detail, str(len(wrong)))
         elif wrong != setting.value:
             detail = f"ends with {wrong[-1]!r}, not {setting.value[-1]!r}"
-            yield setting_case(copy, GROUP, fault.name, setting, fault.how, detail, UNKNOWN, UNKNOWN_LETTER)
+            yield setting_case(workspace, GROUP, fault.name, setting, fault.how, detail, UNKNOWN, UNKNOWN_LETTER)
 
 
-def _text_cases(copy: PrivateCopy, name: str) -> Iterator[Case]:
-    config = copy.anatomy.config
+def _text_cases(workspace: CaseWorkspace, name: str) -> Iterator[Case]:
+    config = workspace.structure.config
     names = (name, "config")
     if isinstance(known := config.get("model_type"), str):
-        write = copy.writer(lambda: {name: dump({**config, "model_type": UNKNOWN})})
+        write = workspace.writer(lambda: {name: dump({**config, "model_type": UNKNOWN})})
         description = f"model_type is {UNKNOWN!r}, not {known!r}"
         words = ("model_type", "model type")
         yield Case(GROUP, MODEL_TYPE.name, "model_type", description, write, words, (UNKNOWN,), role="model_type")
-    sizes = [setting.name for setting in copy.anatomy.settings if type(config.get(setting.name)) is int]
+    sizes = [setting.name for setting in workspace.structure.settings if type(config.get(setting.name)) is int]
     if config:
         key = sizes[0] if sizes else min(config)
         first = config[key] + 1 if sizes else UNKNOWN
-        write = copy.writer(lambda: {name: dump(with_duplicate(config, key, first))})
+        write = workspace.writer(lambda: {name: dump(with_duplicate(config, key, first))})
         yield Case(GROUP, DUPLICATE.name, key, f"{name} has {key} twice, first as {first}", write, (*names, key))
     for fault in TEXT_FAULTS:
-        write = copy.writer(_rewriting(name, fault.how, config))
+        write = workspace.writer(_rewriting(name, fault.how, config))
         yield Case(GROUP, fault.name, name, f"in {name}, {fault.summary}", write, names)
 
 

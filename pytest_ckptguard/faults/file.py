@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 
 from pytest_ckptguard.faults.case import Case, Fault
-from pytest_ckptguard.faults.private_copy import PrivateCopy
 from pytest_ckptguard.formats.base import NOT_A_FILE, NOT_FOUND, Extent
 from pytest_ckptguard.formats.content import DANGLING_LINK, Entry, Folder, Span, read_all, zeros
 from pytest_ckptguard.formats.layout import Layout
@@ -16,6 +15,7 @@ from pytest_ckptguard.formats.registry import LFS_SIGNATURE, read_head
 from pytest_ckptguard.formats.safetensors import Safetensors, encode_safetensors
 from pytest_ckptguard.formats.sharded.names import INDEX_SUFFIX
 from pytest_ckptguard.formats.tensor import Tensor
+from pytest_ckptguard.workspace import CaseWorkspace
 
 GROUP = "file"
 _LFS_POINTER = LFS_SIGNATURE + b".github.com/spec/v1\noid sha256:" + b"0123456789abcdef" * 4 + b"\nsize %d\n"
@@ -78,15 +78,15 @@ FAULTS: tuple[Fault[Damage], ...] = (
 _OS_ERRORS = {ABSENT.name: NOT_FOUND, DANGLING.name: NOT_FOUND, FOLDER.name: NOT_A_FILE}
 
 
-def cases(copy: PrivateCopy, exhaustive: bool) -> Iterator[Case]:
-    layout = copy.layout
+def cases(workspace: CaseWorkspace, exhaustive: bool) -> Iterator[Case]:
+    layout = workspace.layout
     (main, main_extent), *shards = layout.format.files.items()
     # Without the main file, a loader may rightly turn to the same weights in another format, or to the only shard.
     is_optional = spare_weights(layout) or [name + INDEX_SUFFIX for name, _ in shards] == [main]
     faults = [fault for fault in FAULTS if not (is_optional and fault.name in _OS_ERRORS)]
-    yield from file_cases(copy, GROUP, layout.name_of(main), main_extent, faults)
+    yield from file_cases(workspace, GROUP, layout.name_of(main), main_extent, faults)
     for name, extent in shards if exhaustive else shards[-1:]:
-        yield from file_cases(copy, GROUP, layout.name_of(name), extent, FAULTS)
+        yield from file_cases(workspace, GROUP, layout.name_of(name), extent, FAULTS)
 
 
 def spare_weights(layout: Layout) -> list[str]:
@@ -99,16 +99,16 @@ def spare_weights(layout: Layout) -> list[str]:
 
 
 def file_cases(
-    copy: PrivateCopy, group: str, name: str, extent: Extent, faults: Iterable[Fault[Damage]]
+    workspace: CaseWorkspace, group: str, name: str, extent: Extent, faults: Iterable[Fault[Damage]]
 ) -> Iterator[Case]:
-    valid = Span.of(copy.layout.root / name)
+    valid = Span.of(workspace.layout.root / name)
     for fault in faults:
         if entry := fault.how(valid, extent):
-            yield _case(copy, group, name, fault, entry)
+            yield _case(workspace, group, name, fault, entry)
 
 
-def _case(copy: PrivateCopy, group: str, name: str, fault: Fault[Damage], entry: Callable[[], Entry]) -> Case:
-    write = copy.writer(lambda: {name: entry()})
+def _case(workspace: CaseWorkspace, group: str, name: str, fault: Fault[Damage], entry: Callable[[], Entry]) -> Case:
+    write = workspace.writer(lambda: {name: entry()})
     description = fault.summary.replace("the file", name, 1)
     return Case(
         group, fault.name, name, description, write, (Path(name).name,), os_errors=_OS_ERRORS.get(fault.name, ())

@@ -5,40 +5,40 @@ from pathlib import Path
 
 from pytest_ckptguard.faults.case import Case
 from pytest_ckptguard.faults.file import spare_weights
-from pytest_ckptguard.faults.private_copy import PrivateCopy
 from pytest_ckptguard.formats import sharded
 from pytest_ckptguard.formats.base import Edit, Rule
 from pytest_ckptguard.formats.content import Changes
+from pytest_ckptguard.workspace import CaseWorkspace
 
 
-def rule_cases(copy: PrivateCopy, group: str) -> Iterator[Case]:
+def rule_cases(workspace: CaseWorkspace, group: str) -> Iterator[Case]:
     has_lost: set[str] = set()
-    for rule, edit in copy.layout.format.edits(group):
+    for rule, edit in workspace.layout.format.edits(group):
         if edit.loses:
-            if rule.name in has_lost or not copy.anatomy.needs_any(edit.loses):
+            if rule.name in has_lost or not workspace.structure.needs_any(edit.loses):
                 continue
             has_lost.add(rule.name)
-        yield _case(copy, group, rule, edit)
+        yield _case(workspace, group, rule, edit)
 
 
-def resharded(copy: PrivateCopy) -> PrivateCopy | None:
+def resharded(workspace: CaseWorkspace) -> CaseWorkspace | None:
     """A single file in a folder as shards with an index, where its format can be stored so."""
-    layout = copy.layout
+    layout = workspace.layout
     if not layout.is_folder or layout.format.is_index or sharded.reshard(layout.format) is None:
         return None
 
     def changes() -> Changes:
         return {**dict.fromkeys(spare_weights(layout)), **layout.placed(sharded.reshard(layout.format) or {})}
 
-    return copy.in_other_form(changes)
+    return workspace.in_other_form(changes)
 
 
-def _case(copy: PrivateCopy, group: str, rule: Rule, edit: Edit) -> Case:
-    layout = copy.layout
+def _case(workspace: CaseWorkspace, group: str, rule: Rule, edit: Edit) -> Case:
+    layout = workspace.layout
 
     def write(folder: Path) -> Path:
-        format_folder = (copy.root_in(folder) / layout.name_of("file")).parent
-        return copy.write(folder, layout.placed(edit.build(format_folder)))
+        format_folder = (workspace.root_in(folder) / layout.name_of("file")).parent
+        return workspace.write(folder, layout.placed(edit.build(format_folder)))
 
     description = f"{rule.summary}: {edit.detail}" if edit.detail else rule.summary
     names = (*edit.names, *layout.format.files)

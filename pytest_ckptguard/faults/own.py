@@ -7,38 +7,39 @@ from pathlib import Path
 
 from pytest_ckptguard.errors import CannotBuild, CheckpointError
 from pytest_ckptguard.faults.case import Case, Plan
-from pytest_ckptguard.faults.private_copy import PrivateCopy
 from pytest_ckptguard.formats.base import NOT_A_FILE, NOT_FOUND
 from pytest_ckptguard.formats.checkpoint import Checkpoint
 from pytest_ckptguard.formats.content import DANGLING_LINK, Link, write_entry
+from pytest_ckptguard.workspace import CaseWorkspace
 
 
-def plan_own(copy: PrivateCopy, name: str, value: Path | Checkpoint) -> Plan:
+def plan_own(workspace: CaseWorkspace, name: str, value: Path | Checkpoint) -> Plan:
     if not isinstance(value, Checkpoint | str | os.PathLike):
         raise CheckpointError(f"the fixture {name} must return a path or a Checkpoint, not {value!r:.80}")
     source = value if isinstance(value, Checkpoint) else Path(os.path.abspath(value))
 
     def write(folder: Path) -> Path:
         if isinstance(source, Checkpoint):
-            return source.write(copy.root_in(folder))
-        root = copy.root_in(folder)
+            return source.write(workspace.root_in(folder))
+        root = workspace.root_in(folder)
         root.mkdir()
         # An index that is given as a file needs its shards.
-        siblings = () if copy.layout.is_folder else copy.layout.names[1:]
+        siblings = () if workspace.layout.is_folder else workspace.layout.names[1:]
         for entry in dict.fromkeys((source.name, *siblings)):
             (root / entry).parent.mkdir(parents=True, exist_ok=True)
             _Copier(source.parent / entry, root / entry, folder).run()
         return root / source.name
 
-    os_errors = () if isinstance(source, Checkpoint) else _os_errors(copy, source)
+    os_errors = () if isinstance(source, Checkpoint) else _os_errors(workspace, source)
     return Plan(
-        [Case(name, "fixture", "", f"the checkpoint of the fixture {name}", write, os_errors=os_errors)], copy.write
+        [Case(name, "fixture", "", f"the checkpoint of the fixture {name}", write, os_errors=os_errors)],
+        workspace.write,
     )
 
 
-def _os_errors(copy: PrivateCopy, path: Path) -> tuple[type[OSError], ...]:
+def _os_errors(workspace: CaseWorkspace, path: Path) -> tuple[type[OSError], ...]:
     """Those that match what is absent, dangling or a folder where the valid checkpoint has a file."""
-    layout = copy.layout
+    layout = workspace.layout
     if layout.is_folder:
         files = [path / name for name in layout.names]
         files += [Path(folder, name) for folder, _, names in os.walk(path) for name in names]

@@ -5,29 +5,28 @@ from dataclasses import replace
 
 import numpy as np
 
-from pytest_ckptguard.faults.case import Writer
-from pytest_ckptguard.faults.private_copy import PrivateCopy
 from pytest_ckptguard.faults.tensor_case import removing
 from pytest_ckptguard.formats.content import Changes, chunks
 from pytest_ckptguard.formats.tensor import Array, Tensor
+from pytest_ckptguard.workspace import CaseWorkspace, Writer
 
 
-def changed(copy: PrivateCopy, names: Collection[str]) -> Writer:
+def changed(workspace: CaseWorkspace, names: Collection[str]) -> Writer:
     """Still valid, with every value of these tensors different and finite. Tied tensors change together."""
 
     def changes() -> Changes:
-        ties = copy.anatomy.ties
+        ties = workspace.structure.ties
         chosen = {ties.get(name, name) for name in names}
-        tensors = copy.layout.format.tensors
-        return copy.layout.with_tensors(
+        tensors = workspace.layout.format.tensors
+        return workspace.layout.with_tensors(
             {name: _changed(tensor) if ties.get(name, name) in chosen else tensor for name, tensor in tensors.items()}
         )
 
-    return copy.writer(changes)
+    return workspace.writer(changes)
 
 
-def removed(copy: PrivateCopy, name: str) -> Writer:
-    return copy.writer(removing(copy, name))
+def removed(workspace: CaseWorkspace, name: str) -> Writer:
+    return workspace.writer(removing(workspace, name))
 
 
 def _changed(tensor: Tensor) -> Tensor:

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from pytest_ckptguard.faults import config_fields
 from pytest_ckptguard.faults.catalogue import MODULES
 from pytest_ckptguard.faults.groups import DEFAULT_GROUPS, OPT_IN_GROUPS, VALID_GROUP
-from pytest_ckptguard.faults.tensor_names import BUFFERS, CAUSAL_MASKS
 from pytest_ckptguard.formats.registry import known_formats
+from pytest_ckptguard.model import config_fields
+from pytest_ckptguard.model.tensor_names import BUFFERS, CAUSAL_MASKS
 
 Rows = Sequence[tuple[str, ...]]
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 
 from pytest_ckptguard.faults.case import Case, Fault
-from pytest_ckptguard.faults.private_copy import PrivateCopy
 from pytest_ckptguard.faults.tensor_case import replacing, tensor_case
 from pytest_ckptguard.formats.tensor import Shape
+from pytest_ckptguard.workspace import CaseWorkspace
 
 GROUP = "tensor-shape"
 # Gets the shape and the smallest step along its last axis, which is a block in a quantised tensor.
@@ -48,12 +48,12 @@ FAULTS: tuple[Fault[Reshape], ...] = (
 )
 
 
-def cases(copy: PrivateCopy, exhaustive: bool) -> Iterator[Case]:
-    stored = copy.layout.format
-    for name in copy.anatomy.targets(exhaustive):
+def cases(workspace: CaseWorkspace, exhaustive: bool) -> Iterator[Case]:
+    stored = workspace.layout.format
+    for name in workspace.structure.targets(exhaustive):
         valid = stored.tensors[name]
         block = valid.packing.elements if valid.packing else 1
-        has_free_rows = copy.anatomy.has_free_rows(name)
+        has_free_rows = workspace.structure.has_free_rows(name)
         seen = {valid.shape}
         for fault in FAULTS:
             shape = fault.how(valid.shape, block)
@@ -66,4 +66,6 @@ def cases(copy: PrivateCopy, exhaustive: bool) -> Iterator[Case]:
             if stored.can_store(name, tensor):
                 detail = f"has the shape {shape}, not {valid.shape}"
                 values = (str(shape), str(list(shape)), *(str(size) for size in shape if size not in valid.shape))
-                yield tensor_case(copy, GROUP, fault.name, name, detail, replacing(copy, name, tensor), *values)
+                yield tensor_case(
+                    workspace, GROUP, fault.name, name, detail, replacing(workspace, name, tensor), *values
+                )

@@ -11,49 +11,51 @@ from pytest_ckptguard.errors import CannotBuild
 from pytest_ckptguard.faults.case import Case, Fault
 from pytest_ckptguard.faults.format_rules import rule_cases
 from pytest_ckptguard.faults.groups import VALID_GROUP as GROUP
-from pytest_ckptguard.faults.private_copy import PrivateCopy
 from pytest_ckptguard.formats.base import Config
 from pytest_ckptguard.formats.content import Link, write_entry
 from pytest_ckptguard.formats.json_text import dump, respaced, reversed_keys
+from pytest_ckptguard.workspace import CaseWorkspace
 
 _ODD_FOLDER = "ckptguard mod\u00e8les (copie 1)"
 
 
-def _hub_links(copy: PrivateCopy, folder: Path) -> Path:
+def _hub_links(workspace: CaseWorkspace, folder: Path) -> Path:
     blobs, snapshots = folder / "blobs", folder / "snapshots"
     blobs.mkdir()
-    root = copy.root_in(snapshots)
-    for name in copy.layout.names:
+    root = workspace.root_in(snapshots)
+    for name in workspace.layout.names:
         blob = blobs / hashlib.sha256(os.fsencode(name)).hexdigest()
-        copy.lend(name, blob)
+        workspace.link(name, blob)
         link = root / name
         link.parent.mkdir(parents=True, exist_ok=True)
         write_entry(link, Link(os.path.relpath(blob, link.parent)))
-    return copy.loader_path(root)
+    return workspace.loader_path(root)
 
 
-def _read_only(copy: PrivateCopy, folder: Path) -> Path:
+def _read_only(workspace: CaseWorkspace, folder: Path) -> Path:
     # This reaches the copy through its links, and `restore` undoes it.
-    path = copy.write(folder)
-    for name in copy.layout.names:
-        (copy.root_in(folder) / name).chmod(stat.S_IRUSR | stat.S_IRGRP | stat.S_IROTH)
+    path = workspace.write(folder)
+    for name in workspace.layout.names:
+        (workspace.root_in(folder) / name).chmod(stat.S_IRUSR | stat.S_IRGRP | stat.S_IROTH)
     return path
 
 
-def _odd_path(copy: PrivateCopy, folder: Path) -> Path:
+def _odd_path(workspace: CaseWorkspace, folder: Path) -> Path:
     try:
         (folder / _ODD_FOLDER).mkdir()
     except (OSError, UnicodeError) as error:
         raise CannotBuild(f"a folder's name cannot have accents here: {error}") from None
-    return copy.write(folder / _ODD_FOLDER)
+    return workspace.write(folder / _ODD_FOLDER)
 
 
-def _unrelated_files(copy: PrivateCopy, folder: Path) -> Path:
+def _unrelated_files(workspace: CaseWorkspace, folder: Path) -> Path:
     notes = b"Not part of the model.\n"
-    return copy.write(folder, {"ckptguard-notes.txt": notes, ".ckptguard": b"", "ckptguard-logs/ckptguard.log": notes})
+    return workspace.write(
+        folder, {"ckptguard-notes.txt": notes, ".ckptguard": b"", "ckptguard-logs/ckptguard.log": notes}
+    )
 
 
-HUB_LINKS: Fault[Callable[[PrivateCopy, Path], Path]] = Fault(
+HUB_LINKS: Fault[Callable[[CaseWorkspace, Path], Path]] = Fault(
     "hub-links", "every file is a link to a blob with no suffix, as in the Hugging Face cache", _hub_links
 )
 TREE_VARIANTS = (
@@ -72,17 +74,17 @@ CONFIG_VARIANTS: tuple[Fault[Callable[[Config], bytes]], ...] = (
 FAULTS = (*TREE_VARIANTS, *CONFIG_VARIANTS)
 
 
-def cases(copy: PrivateCopy, exhaustive: bool) -> Iterator[Case]:
+def cases(workspace: CaseWorkspace, exhaustive: bool) -> Iterator[Case]:
     # ONNX forbids links to its external data.
-    takes_links = not any(name.endswith(".onnx") for name in copy.layout.names)
+    takes_links = not any(name.endswith(".onnx") for name in workspace.layout.names)
     for variant in TREE_VARIANTS:
         if takes_links or variant is not HUB_LINKS:
-            yield Case(GROUP, variant.name, "", variant.summary, partial(variant.how, copy))
-    if name := copy.layout.config_file:
+            yield Case(GROUP, variant.name, "", variant.summary, partial(variant.how, workspace))
+    if name := workspace.layout.config_file:
         for rewrite in CONFIG_VARIANTS:
-            yield Case(GROUP, rewrite.name, name, rewrite.summary, partial(_rewritten, copy, name, rewrite.how))
-    yield from rule_cases(copy, GROUP)
+            yield Case(GROUP, rewrite.name, name, rewrite.summary, partial(_rewritten, workspace, name, rewrite.how))
+    yield from rule_cases(workspace, GROUP)
 
 
-def _rewritten(copy: PrivateCopy, name: str, text: Callable[[Config], bytes], folder: Path) -> Path:
-    return copy.write(folder, {name: text(copy.layout.config or {})})
+def _rewritten(workspace: CaseWorkspace, name: str, text: Callable[[Config], bytes], folder: Path) -> Path:
+    return workspace.write(folder, {name: text(workspace.layout.config or {})})

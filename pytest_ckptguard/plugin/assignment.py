@@ -31,7 +31,7 @@ def assignment_of(item: pytest.Item) -> Assignment | None:
 
 
 def scope_of(item: pytest.Item, assignment: Assignment, settings: Settings, mode: str) -> tuple[str, str, str, str]:
-    """The fields of the baseline's ``Scope``."""
+    """The fields of the baseline's ``BaselineKey``."""
     return _function_of(item, assignment, settings), assignment.family, assignment.group, mode
 
 

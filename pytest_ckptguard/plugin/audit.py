@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
+from pytest_ckptguard.baseline import BaselineKey
+from pytest_ckptguard.patterns import may_match_in
 from pytest_ckptguard.plugin.ledger import Entry
 from pytest_ckptguard.plugin.state import State
 from pytest_ckptguard.plugin.survey import Survey
 from pytest_ckptguard.settings.parse import closest
-from pytest_ckptguard.verdicts.baseline import Scope
-from pytest_ckptguard.verdicts.patterns import may_match_in
 
 
 class Audit:
@@ -45,7 +45,7 @@ class Audit:
                     "take them out with --ckptguard-update-baseline"
                 )
 
-    def stale_scopes(self) -> list[Scope]:
+    def stale_scopes(self) -> list[BaselineKey]:
         """The baseline's entries for a test, family or group that is gone."""
         if not self._ran_all:
             return []

@@ -14,26 +14,26 @@ from typing import Any, NamedTuple
 import pytest
 
 from pytest_ckptguard import pytest_internals
+from pytest_ckptguard.baseline import BaselineKey
 from pytest_ckptguard.errors import HOW_TO_SKIP, SettingsError
 from pytest_ckptguard.faults.case import Case, Plan
 from pytest_ckptguard.faults.catalogue import plan
 from pytest_ckptguard.faults.own import plan_own
-from pytest_ckptguard.faults.private_copy import PrivateCopy
+from pytest_ckptguard.patterns import matches
 from pytest_ckptguard.plugin.assignment import Assignment, ErrorName, assignment_of, scope_of
 from pytest_ckptguard.plugin.state import State
 from pytest_ckptguard.plugin.twins import mode_of
 from pytest_ckptguard.results import NORMAL, CaseResult
 from pytest_ckptguard.scratch import remove_tree
 from pytest_ckptguard.verdicts import checks
-from pytest_ckptguard.verdicts.baseline import Scope
 from pytest_ckptguard.verdicts.item_findings import ItemFindings, against_baseline
 from pytest_ckptguard.verdicts.judge import Judge
 from pytest_ckptguard.verdicts.keep import keep_case
 from pytest_ckptguard.verdicts.loads import Loads, NotJudged, Watch
 from pytest_ckptguard.verdicts.outcome import Outcome
-from pytest_ckptguard.verdicts.patterns import matches
 from pytest_ckptguard.verdicts.trial import FormNotTaken, Trial
 from pytest_ckptguard.worker.load_watch import WorkerWatch
+from pytest_ckptguard.workspace import CaseWorkspace
 
 _SKIPS = (pytest.skip.Exception, pytest.xfail.Exception, unittest.SkipTest)
 
@@ -51,7 +51,7 @@ class Examiner:
         self._state = state
         parent = state.worker.scratch if state.worker else None
         self._scratch = Path(tempfile.mkdtemp(prefix="cases-" if parent else "ckptguard-", dir=parent)).resolve()
-        self._copy: PrivateCopy | None = None
+        self._copy: CaseWorkspace | None = None
         self._probes: dict[tuple[str, str], dict[str, Outcome]] = {}  # by test and family, for the current copy
 
     def close(self) -> None:
@@ -61,7 +61,7 @@ class Examiner:
         state, assignment = self._state, assignment_of(item)
         if assignment is None:
             raise NotJudged(f"{item.name} is no checkpoint item")
-        scope = Scope(*scope_of(item, assignment, state.settings, mode_of(item)))
+        scope = BaselineKey(*scope_of(item, assignment, state.settings, mode_of(item)))
         copy = self._copy_of(_valid_checkpoint(item, assignment.family))
         if assignment.is_fixture:
             planned = plan_own(copy, assignment.group, pytest_internals.fixture_value(item, assignment.group))
@@ -116,13 +116,13 @@ class Examiner:
         error = next(filter(None, map(loads.errors.get, findings.added)), None)
         return Examination(findings, why_no_case, error)
 
-    def _copy_of(self, valid: Any) -> PrivateCopy:
+    def _copy_of(self, valid: Any) -> CaseWorkspace:
         if self._copy is None or not self._copy.is_copy_of(valid):
             self._copy, self._probes = None, {}
             folder = self._scratch / "valid"
             remove_tree(folder)
             folder.mkdir(exist_ok=True)
-            self._copy = PrivateCopy.of(valid, Path(tempfile.mkdtemp(dir=folder)), self._state.settings.size_limit)
+            self._copy = CaseWorkspace.of(valid, Path(tempfile.mkdtemp(dir=folder)), self._state.settings.size_limit)
         return self._copy
 
     def _choose(self, planned: Plan, assignment: Assignment) -> tuple[Sequence[Case], str]:
@@ -139,19 +139,19 @@ class Examiner:
         patterns = self._state.settings.ignore_for(assignment.family)
         return [case for case in planned.cases if not any(matches(pattern, case.id) for pattern in patterns)]
 
-    def _every_id(self, copy: PrivateCopy, planned: Plan, assignment: Assignment) -> set[str]:
+    def _every_id(self, copy: CaseWorkspace, planned: Plan, assignment: Assignment) -> set[str]:
         """With those of an exhaustive run, for which an `ignore` pattern or a baseline entry may be meant."""
         if not self._state.exhaustive and not assignment.is_fixture and assignment.group.startswith("tensor-"):
             planned = plan(copy, assignment.group, exhaustive=True)
         return {case.id for case in planned.cases}
 
-    def _known(self, scope: Scope, planned: Plan, every_id: Callable[[], set[str]]) -> dict[str, str]:
+    def _known(self, scope: BaselineKey, planned: Plan, every_id: Callable[[], set[str]]) -> dict[str, str]:
         """The baseline's gaps for this item, without those that only an exhaustive run tests."""
         tested = {case.id for case in planned.cases}
         known = self._state.baseline.gaps.get(scope, {})
         return {case: verdict for case, verdict in known.items() if case in tested or case not in every_id()}
 
-    def _require_other_cases(self, copy: PrivateCopy, assignment: Assignment, why_no_case: str) -> None:
+    def _require_other_cases(self, copy: CaseWorkspace, assignment: Assignment, why_no_case: str) -> None:
         others = (plan(copy, group, self._state.exhaustive) for group in assignment.other_groups)
         own = (plan_own(copy, name, copy.layout.path) for name in assignment.other_fixtures)  # for their ids alone
         if not any(self._not_ignored(other, assignment) for other in chain(own, others)):
@@ -162,7 +162,7 @@ class Examiner:
 
         return LoadTrace(with_installed_code=self._state.project.is_installed)
 
-    def _result(self, item: pytest.Item, scope: Scope, case: Case, outcome: Outcome) -> CaseResult:
+    def _result(self, item: pytest.Item, scope: BaselineKey, case: Case, outcome: Outcome) -> CaseResult:
         is_gap = outcome.verdict in self._state.settings.fail_on
         kept = None
         if is_gap and self._state.keep_folder and outcome.verdict != "skipped":

@@ -43,9 +43,9 @@ class ItemReports:
         return run_for_commands(self._state)
 
     def _log_causes(self, report: pytest.TestReport) -> None:
+        from pytest_ckptguard.reports.causes import group_by_cause
         from pytest_ckptguard.reports.failures import describe_cause
         from pytest_ckptguard.reports.text import printable
-        from pytest_ckptguard.verdicts.causes import group_by_cause
         from pytest_ckptguard.verdicts.item_findings import ItemFindings
 
         cases = ItemFindings.from_text(getattr(report, FINDINGS_ATTRIBUTE), report.nodeid).cases

@@ -5,16 +5,16 @@ from typing import NamedTuple
 
 import pytest
 
+from pytest_ckptguard.baseline import BaselineKey
 from pytest_ckptguard.plugin.checkpoint_calls import FINDINGS_ATTRIBUTE
 from pytest_ckptguard.plugin.guard_item import GUARD_ATTRIBUTE
 from pytest_ckptguard.plugin.item_reports import SCOPE_ATTRIBUTE
 from pytest_ckptguard.results import Finding, ItemResult
-from pytest_ckptguard.verdicts.baseline import Scope
 from pytest_ckptguard.verdicts.item_findings import ItemFindings
 
 
 class Entry(NamedTuple):
-    scope: Scope
+    scope: BaselineKey
     result: ItemResult
     findings: ItemFindings | None  # None where the cases were not judged
 
@@ -41,9 +41,9 @@ class Ledger:
             findings, problems, is_whole = json.loads(guard)
             self.guard = GuardResult([Finding(*finding) for finding in findings], problems, is_whole)
         if scope := attributes.pop(SCOPE_ATTRIBUTE, None):
-            self._add_phase(report, Scope(*json.loads(scope)), attributes.pop(FINDINGS_ATTRIBUTE, None))
+            self._add_phase(report, BaselineKey(*json.loads(scope)), attributes.pop(FINDINGS_ATTRIBUTE, None))
 
-    def _add_phase(self, report: pytest.TestReport, scope: Scope, text: str | None) -> None:
+    def _add_phase(self, report: pytest.TestReport, scope: BaselineKey, text: str | None) -> None:
         earlier = self._entries.get(report.nodeid) if report.when == "teardown" else None
         if (report.passed and report.when != "call") or (earlier and earlier.result.outcome == "failed"):
             return

@@ -89,7 +89,7 @@ class Recorder:
         return self._closing
 
     def _drop_other_groups(self, config: pytest.Config, items: list[pytest.Item]) -> None:
-        from pytest_ckptguard.verdicts.patterns import may_match_in
+        from pytest_ckptguard.patterns import may_match_in
 
         kept: list[pytest.Item] = []
         dropped: list[pytest.Item] = []

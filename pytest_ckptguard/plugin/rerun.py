@@ -4,8 +4,8 @@ import sys
 
 from pytest_ckptguard.files import display_path
 from pytest_ckptguard.plugin.state import State
+from pytest_ckptguard.reports.causes import quote
 from pytest_ckptguard.results import Run
-from pytest_ckptguard.verdicts.causes import quote
 
 # Without these the same test would not be found, imported or set up in the same way.
 _KEPT_WITH_VALUE = ("-c", "--config-file", "--rootdir", "--confcutdir", "--import-mode", "-o", "--override-ini", "-p")

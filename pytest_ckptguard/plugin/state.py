@@ -13,8 +13,8 @@ from pytest_ckptguard.results import MODES, NORMAL, OPTIMIZED
 from pytest_ckptguard.settings.values import Settings
 
 if TYPE_CHECKING:
+    from pytest_ckptguard.baseline import Baseline
     from pytest_ckptguard.guard.boundary import Boundary
-    from pytest_ckptguard.verdicts.baseline import Baseline
     from pytest_ckptguard.verdicts.project_code import ProjectCode
     from pytest_ckptguard.worker.child_session import ChildSession
 
@@ -57,7 +57,7 @@ class State:
 
     @cached_property
     def baseline(self) -> "Baseline":
-        from pytest_ckptguard.verdicts.baseline import Baseline
+        from pytest_ckptguard.baseline import Baseline
 
         return Baseline.read(self.settings.baseline_path)
 

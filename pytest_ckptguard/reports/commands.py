@@ -4,9 +4,9 @@ import posixpath
 from typing import NamedTuple
 
 from pytest_ckptguard.reports.cases import new_gaps
+from pytest_ckptguard.reports.causes import quote, rerun_command
 from pytest_ckptguard.reports.top_causes import top_causes
 from pytest_ckptguard.results import CaseResult, Run
-from pytest_ckptguard.verdicts.causes import quote, rerun_command
 
 
 class Step(NamedTuple):

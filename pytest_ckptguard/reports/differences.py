@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 
 from pytest_ckptguard.reports.cases import example_of, new_gaps
+from pytest_ckptguard.reports.causes import ModeDifference, mode_differences
 from pytest_ckptguard.reports.rows import Row, Section, largest_first, share_known
 from pytest_ckptguard.reports.text import counted, example_in_words
 from pytest_ckptguard.results import CaseResult
-from pytest_ckptguard.verdicts.causes import ModeDifference, mode_differences
 
 # What the loader does with a case, worded to follow "python" or "python -O".
 ACTIONS = {

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pytest_ckptguard.reports.cases import group_order, new_gaps
+from pytest_ckptguard.reports.causes import mode_differences
 from pytest_ckptguard.reports.text import MODE_NAMES, counted
 from pytest_ckptguard.results import GOOD_VERDICTS, MODES, CaseResult, ItemResult, Run
-from pytest_ckptguard.verdicts.causes import mode_differences
 
 HEAT_LEVELS = 4
 

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
+from pytest_ckptguard.reports.causes import MEANINGS
 from pytest_ckptguard.reports.commands import next_steps, rerun
 from pytest_ckptguard.reports.rows import Row, Section
 from pytest_ckptguard.reports.sections import sections
 from pytest_ckptguard.reports.text import MODE_NAMES, printable, shortened
 from pytest_ckptguard.reports.totals import headline, totals
 from pytest_ckptguard.results import Run
-from pytest_ckptguard.verdicts.causes import MEANINGS
 
 # GitHub drops a job summary past 1 MiB. A run has at most eight sections, so together they stay well under it.
 SECTION_BYTES = 100_000

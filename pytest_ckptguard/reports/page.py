@@ -6,6 +6,7 @@ from typing import Any
 import jinja2
 
 from pytest_ckptguard.reports.cases import case_key
+from pytest_ckptguard.reports.causes import MEANINGS, REMEDIES, mode_differences
 from pytest_ckptguard.reports.commands import next_steps, rerun
 from pytest_ckptguard.reports.heatmap import heat_map
 from pytest_ckptguard.reports.rows import Section
@@ -13,7 +14,6 @@ from pytest_ckptguard.reports.sections import sections
 from pytest_ckptguard.reports.text import MODE_NAMES, printable, what_the_loader_said
 from pytest_ckptguard.reports.totals import headline, totals
 from pytest_ckptguard.results import MODES, CaseResult, Run
-from pytest_ckptguard.verdicts.causes import MEANINGS, REMEDIES, mode_differences
 
 MAX_MESSAGE = 1000
 

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from pytest_ckptguard.reports.cases import new_gaps
+from pytest_ckptguard.reports.causes import MEANINGS
 from pytest_ckptguard.reports.differences import differences
 from pytest_ckptguard.reports.rows import Row, Section, share_known
 from pytest_ckptguard.reports.text import MAX_NAMES, MODE_NAMES, counted, families, some_of
 from pytest_ckptguard.reports.top_causes import top_causes
 from pytest_ckptguard.results import MODES, CaseResult, ItemResult, Run
-from pytest_ckptguard.verdicts.causes import MEANINGS
 
 FEW_FINDINGS = 3
 RULE_MEANINGS = {

@@ -4,13 +4,13 @@ import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from pytest_ckptguard.reports.causes import MEANINGS
 from pytest_ckptguard.reports.commands import Step, again, next_steps
 from pytest_ckptguard.reports.rows import Section
 from pytest_ckptguard.reports.sections import sections
 from pytest_ckptguard.reports.text import ELLIPSIS, MODE_NAMES, printable
 from pytest_ckptguard.reports.totals import headline, totals
 from pytest_ckptguard.results import Run
-from pytest_ckptguard.verdicts.causes import MEANINGS
 
 MAX_LINES = 46  # with its heading, the names of two reports and the last line of pytest, 50
 MIN_WIDTH = 40

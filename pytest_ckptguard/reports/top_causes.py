@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from pytest_ckptguard.reports.cases import case_key, distinct, example_of, new_gaps
+from pytest_ckptguard.reports.causes import Cause, group_by_cause
 from pytest_ckptguard.reports.rows import Row, Section, largest_first
 from pytest_ckptguard.reports.text import MAX_NAMES, counted, example_in_words, families
 from pytest_ckptguard.results import NORMAL, CaseResult
-from pytest_ckptguard.verdicts.causes import Cause, group_by_cause
 
 
 def top_causes(cases: Sequence[CaseResult]) -> list[Section]:

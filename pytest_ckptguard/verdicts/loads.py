@@ -1,19 +1,16 @@
 """Write one checkpoint to a fresh path, give it to the test's body, and see what happens."""
 
-import itertools
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from types import MappingProxyType
 
 from pytest_ckptguard.errors import HOW_TO_SKIP, CannotBuild, CkptguardError
-from pytest_ckptguard.faults.case import Case, Writer
-from pytest_ckptguard.faults.private_copy import PrivateCopy
+from pytest_ckptguard.faults.case import Case
 from pytest_ckptguard.verdicts.digest import digest, drain
 from pytest_ckptguard.verdicts.judge import Judge
 from pytest_ckptguard.verdicts.outcome import Outcome
-
-_numbers = itertools.count()
+from pytest_ckptguard.workspace import CaseWorkspace, Writer
 
 
 class NotJudged(CkptguardError):
@@ -40,7 +37,7 @@ class Loads:
     def __init__(
         self,
         body: Callable[[Path], object],
-        copy: PrivateCopy,
+        copy: CaseWorkspace,
         scratch: Path,
         judge: Judge,
         watch: Watch,
@@ -81,9 +78,7 @@ class Loads:
         expected: bytes | None,
         is_control: bool = False,
     ) -> tuple[Outcome, bytes | None]:
-        folder = self._scratch / f"{next(_numbers)}"
-        self.copy.folders.make(folder)
-        try:
+        with self.copy.case_folder(self._scratch) as folder:
             try:
                 path = write(folder)
             except CannotBuild as error:
@@ -94,9 +89,6 @@ class Loads:
                 outcome = outcome._replace(is_same=None if found is None else found == expected)
             self._watch.end(name, outcome)
             return outcome, found
-        finally:
-            self.copy.folders.take_back(folder)
-            self.copy.restore()
 
     def _call(
         self, name: str, path: Path, folder: Path, case: Case | None, with_digest: bool

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 from pytest_ckptguard.faults import probes
-from pytest_ckptguard.faults.case import Case, Plan, Writer
+from pytest_ckptguard.faults.case import Case, Plan
 from pytest_ckptguard.faults.groups import VALID_GROUP
 from pytest_ckptguard.verdicts.loads import Loads, NotJudged
 from pytest_ckptguard.verdicts.outcome import CONTROL, Outcome
+from pytest_ckptguard.workspace import Writer
 
 OPTIONAL_CONTROL = "the valid checkpoint in another form"
 

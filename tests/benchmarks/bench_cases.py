@@ -13,7 +13,7 @@ from pathlib import Path
 from pytest_ckptguard import Checkpoint
 from pytest_ckptguard.faults.catalogue import plan
 from pytest_ckptguard.faults.groups import DEFAULT_GROUPS, VALID_GROUP
-from pytest_ckptguard.faults.private_copy import PrivateCopy
+from pytest_ckptguard.workspace import CaseWorkspace
 
 MIB = 1 << 20
 
@@ -32,7 +32,7 @@ def unshared_bytes(folder):
 def main(scratch, path=None, limit=None):
     tensors = {f"layers.{layer}.part_{part}.weight": (28, 16) for layer in range(2) for part in "abcdefghij"}
     valid = Path(path) if path else Checkpoint.synthetic({"hidden_size": 16, "num_hidden_layers": 2}, tensors)
-    copy = PrivateCopy.of(valid, Path(tempfile.mkdtemp(dir=scratch)), size_limit=1024)
+    copy = CaseWorkspace.of(valid, Path(tempfile.mkdtemp(dir=scratch)), size_limit=1024)
     print(f"{'group':16}{'cases':>6}{'ms a case':>11}{'of a copy':>11}{'disk MiB':>10}{'memory MiB':>12}")
     for group in (*DEFAULT_GROUPS, VALID_GROUP):
         cases = plan(copy, group).cases[: limit and int(limit)]

@@ -42,14 +42,14 @@ import runpy, shutil, sys, tempfile
 from pathlib import Path
 from pytest_ckptguard.faults.catalogue import plan
 from pytest_ckptguard.faults.groups import DEFAULT_GROUPS, VALID_GROUP
-from pytest_ckptguard.faults.private_copy import PrivateCopy
+from pytest_ckptguard.workspace import CaseWorkspace
 from pytest_ckptguard.settings.parse import load_settings
 
 file, name = sys.argv[1].split("::")
 load, settings = runpy.run_path(str(Path(file).resolve()))[name], load_settings([], Path.cwd())
 for valid in sorted(settings.checkpoint_path("x").parent.iterdir()):
     with tempfile.TemporaryDirectory() as scratch:
-        copy = PrivateCopy.of(valid, Path(tempfile.mkdtemp(dir=scratch)), 1024)
+        copy = CaseWorkspace.of(valid, Path(tempfile.mkdtemp(dir=scratch)), 1024)
         for group in (*DEFAULT_GROUPS, VALID_GROUP):
             for case in plan(copy, group).cases:
                 folder = tempfile.mkdtemp(dir=scratch)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from pytest_ckptguard.errors import CannotBuild
 from pytest_ckptguard.faults.catalogue import plan
-from pytest_ckptguard.faults.private_copy import PrivateCopy
 from pytest_ckptguard.formats.checkpoint import Checkpoint
+from pytest_ckptguard.workspace import CaseWorkspace
 
 
 def fresh(parent):
@@ -15,7 +15,7 @@ def fresh(parent):
 
 
 def copy_of(valid, tmp_path, size_limit=1024):
-    return PrivateCopy.of(valid, fresh(tmp_path), size_limit)
+    return CaseWorkspace.of(valid, fresh(tmp_path), size_limit)
 
 
 def synthetic(tmp_path, config, tensors):

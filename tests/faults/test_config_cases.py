@@ -3,7 +3,7 @@ from case_runner import cases_of, copy_of, outcome, synthetic
 from reference_loader import small_model
 
 from pytest_ckptguard import Checkpoint
-from pytest_ckptguard.faults.config_fields import PER_LAYER, SIZES
+from pytest_ckptguard.model.config_fields import PER_LAYER, SIZES
 
 ATTENTION = {"layers.0.attn.q_proj.weight": (24, 16), "layers.0.attn.k_proj.weight": (12, 16)}
 EXPERTS = {f"layers.0.mlp.experts.{n}.up.weight": (28, 16) for n in range(3)}

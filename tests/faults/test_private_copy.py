@@ -9,8 +9,8 @@ from case_runner import cases_of, copy_of, fresh, outcome
 from reference_loader import small_model
 
 from pytest_ckptguard import Checkpoint
+from pytest_ckptguard import workspace as private_copy
 from pytest_ckptguard.errors import CheckpointError
-from pytest_ckptguard.faults import private_copy
 from pytest_ckptguard.faults.catalogue import plan
 from pytest_ckptguard.faults.groups import DEFAULT_GROUPS, OPT_IN_GROUPS
 from pytest_ckptguard.faults.probes import changed
@@ -156,7 +156,7 @@ def test_an_unfit_checkpoint_is_refused_before_anything_is_copied(valid, tmp_pat
     spoil(valid)
     folder = fresh(tmp_path)
     with pytest.raises(CheckpointError, match=message) as refusal:
-        private_copy.PrivateCopy.of(valid, folder, limit)
+        private_copy.CaseWorkspace.of(valid, folder, limit)
     assert str(valid) in str(refusal.value)
     assert list(folder.iterdir()) == []
 

@@ -39,7 +39,7 @@ def losses(copy):
 def test_an_index_case_loses_only_what_the_model_needs(tmp_path, spare, config):
     copy = sharded(tmp_path, {"1": EMBEDDING, "2": spare}, config)
     assert losses(copy) in (
-        [("tensor-gone", name), ("shard-unlisted", "1")] for name in EMBEDDING.keys() - copy.anatomy.ties.values()
+        [("tensor-gone", name), ("shard-unlisted", "1")] for name in EMBEDDING.keys() - copy.structure.ties.values()
     )
 
 

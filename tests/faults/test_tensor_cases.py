@@ -7,9 +7,9 @@ from reference_loader import small_model
 from pytest_ckptguard import Checkpoint
 from pytest_ckptguard.faults.catalogue import plan
 from pytest_ckptguard.faults.probes import changed, removed
-from pytest_ckptguard.faults.tensor_names import place_of, spoken_names
-from pytest_ckptguard.faults.ties import find_ties
 from pytest_ckptguard.formats.tensor import Tensor
+from pytest_ckptguard.model.tensor_names import place_of, spoken_names
+from pytest_ckptguard.model.ties import find_ties
 
 TENSOR_GROUPS = ("tensor-shape", "tensor-missing", "tensor-dtype", "tensor-values")
 TABLE = np.arange(37 * 16, dtype=np.float32).reshape(37, 16)

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from pytest_ckptguard.baseline import Baseline
 from pytest_ckptguard.settings.parse import KEYS, read_settings
-from pytest_ckptguard.verdicts.baseline import Baseline
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -1,5 +1,6 @@
 """Runs to make reports from."""
 
+from pytest_ckptguard.reports.causes import MEANINGS
 from pytest_ckptguard.results import (
     BAD_VERDICTS,
     MODES,
@@ -12,7 +13,6 @@ from pytest_ckptguard.results import (
     Location,
     Run,
 )
-from pytest_ckptguard.verdicts.causes import MEANINGS
 
 AWKWARD = "a\x1b[31m\n\r\0\ud800\u202e<b>|`*_[x](y)</script><!--&amp;模型"
 GROUPS = ("tensor-shape", "tensor-missing", "config", "file", "header", "valid")

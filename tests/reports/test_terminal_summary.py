@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sample_runs import AWKWARD, both, case, crowded_run, day_one_run, green_run, item, run_of
 
+from pytest_ckptguard.reports.causes import MEANINGS
 from pytest_ckptguard.reports.terminal import summary_lines
 from pytest_ckptguard.results import OPTIMIZED, Check, Finding, Location, Run
-from pytest_ckptguard.verdicts.causes import MEANINGS
 
 
 def summary(run, width=200):

@@ -1,9 +1,9 @@
 import pytest
 
+from pytest_ckptguard.baseline import Baseline, BaselineKey
 from pytest_ckptguard.errors import BaselineError
+from pytest_ckptguard.patterns import matches, may_match_in
 from pytest_ckptguard.results import Finding
-from pytest_ckptguard.verdicts.baseline import Baseline, Scope
-from pytest_ckptguard.verdicts.patterns import matches, may_match_in
 
 VERSION_1 = """{
  "version": 1,
@@ -36,7 +36,7 @@ def file(tmp_path):
 def test_version_1_opens_whole_and_is_written_back_the_same(file, saved):
     file.write_bytes(saved.encode())
     baseline = Baseline.read(file)
-    assert baseline.gaps[Scope("tests/test_a.py::test_load", "ant", "file", "normal")] == {
+    assert baseline.gaps[BaselineKey("tests/test_a.py::test_load", "ant", "file", "normal")] == {
         "file/empty:modèle": "assert"
     }
     baseline.write(file)

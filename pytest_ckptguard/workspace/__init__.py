@@ -1,23 +1,28 @@
 """The copy of a valid checkpoint from which every case is written."""
 
+import itertools
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
 from pytest_ckptguard.errors import CheckpointError
-from pytest_ckptguard.faults.anatomy import Anatomy
-from pytest_ckptguard.faults.case import Writer
-from pytest_ckptguard.faults.origin import CHECKPOINT_FOLDER, Origin
-from pytest_ckptguard.faults.stamps import Stamp, time_shows_mapped_writes
 from pytest_ckptguard.formats.checkpoint import Checkpoint
 from pytest_ckptguard.formats.content import Changes, Span, link_or_copy, write_entry
 from pytest_ckptguard.formats.layout import Layout
+from pytest_ckptguard.model.structure import ModelStructure
 from pytest_ckptguard.scratch import FolderPool
+from pytest_ckptguard.workspace.origin import CHECKPOINT_FOLDER, Origin
+from pytest_ckptguard.workspace.stamps import Stamp, time_shows_mapped_writes
+
+# Fills an empty folder and returns the path that a loader takes. It may raise CannotBuild.
+Writer = Callable[[Path], Path]
+_numbers = itertools.count()
 
 
-class PrivateCopy:
+class CaseWorkspace:
     """The worker's one copy of a valid checkpoint; cases hard-link to the files that they leave alone."""
 
     def __init__(self, origin: Origin, path: Path, sources: Callable[[], Changes], folders: FolderPool) -> None:
@@ -30,11 +35,11 @@ class PrivateCopy:
         self._paths = {name: os.fspath(self.layout.root / name) for name in self.layout.names}
         self._trust_time = time_shows_mapped_writes(self.layout.root.parent.parent)
         self._stamps = {name: Stamp(Path(file), self._trust_time) for name, file in self._paths.items()}
-        self._other_form: PrivateCopy | None = None
+        self._other_form: CaseWorkspace | None = None
         self._lent: set[str] = set()  # the files that cases have linked to since the last ``restore``
 
     @classmethod
-    def of(cls, valid: Path | Checkpoint, folder: Path, size_limit: float) -> "PrivateCopy":
+    def of(cls, valid: Path | Checkpoint, folder: Path, size_limit: float) -> "CaseWorkspace":
         """Copy into ``folder``, which is empty. ``size_limit`` is in MiB. Raises CheckpointError with the way out."""
         folder = Path(os.path.abspath(folder))
         origin = Origin(valid, folder / "origin", size_limit)
@@ -56,11 +61,22 @@ class PrivateCopy:
         return cls(origin, root / origin.path.relative_to(origin.root), sources, FolderPool(folder))
 
     @cached_property
-    def anatomy(self) -> Anatomy:
-        return Anatomy(self.layout)
+    def structure(self) -> ModelStructure:
+        return ModelStructure(self.layout)
 
     def is_copy_of(self, valid: Path | Checkpoint) -> bool:
         return self._origin.is_same(valid)
+
+    @contextmanager
+    def case_folder(self, parent: Path) -> Iterator[Path]:
+        """Give an empty folder for one case. Afterwards it is removed, and the valid copy is repaired."""
+        folder = parent / str(next(_numbers))
+        self.folders.make(folder)
+        try:
+            yield folder
+        finally:
+            self.folders.take_back(folder)
+            self.restore()
 
     def restore(self) -> None:
         """Undo whatever a loader did to the copy through a case's links."""
@@ -69,7 +85,7 @@ class PrivateCopy:
         for form in forms:
             form._restore(lent)
 
-    def lend(self, name: str, path: str | Path) -> None:
+    def link(self, name: str, path: str | Path) -> None:
         """Put the file ``name`` at ``path``."""
         self._lent.add(name)
         link_or_copy(self._paths[name], path)
@@ -81,7 +97,7 @@ class PrivateCopy:
         self.folders.make(root)
         for name in self._paths:
             if name not in changes:
-                self.lend(name, _place(root, name))
+                self.link(name, _place(root, name))
         _write_entries(root, changes)
         return self.loader_path(root)
 
@@ -95,7 +111,7 @@ class PrivateCopy:
     def loader_path(self, root: str | Path) -> Path:
         return Path(root) if self.layout.is_folder else Path(root, self.layout.path.name)
 
-    def in_other_form(self, changes: Callable[[], Changes]) -> "PrivateCopy":
+    def in_other_form(self, changes: Callable[[], Changes]) -> "CaseWorkspace":
         """The same model stored another way. It is written at the first call, and restored with this copy."""
 
         def sources() -> Changes:
@@ -103,7 +119,7 @@ class PrivateCopy:
 
         if self._other_form is None:
             folder = Path(tempfile.mkdtemp(dir=self.layout.root.parent.parent))
-            self._other_form = PrivateCopy(self._origin, self.write(folder, changes()), sources, self.folders)
+            self._other_form = CaseWorkspace(self._origin, self.write(folder, changes()), sources, self.folders)
         return self._other_form
 
     def _restore(self, lent: set[str]) -> None:

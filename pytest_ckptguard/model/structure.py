@@ -3,16 +3,16 @@
 from collections.abc import Callable, Collection, Iterator
 from functools import cached_property
 
-from pytest_ckptguard.faults.config_fields import VOCABULARY
-from pytest_ckptguard.faults.config_ties import GGUF_TOKENS, Setting, find_settings
-from pytest_ckptguard.faults.tensor_names import is_buffer, place_of
-from pytest_ckptguard.faults.ties import find_ties
 from pytest_ckptguard.formats.base import Config
 from pytest_ckptguard.formats.gguf.part import ARCHITECTURE
 from pytest_ckptguard.formats.layout import Layout
+from pytest_ckptguard.model.config_fields import VOCABULARY
+from pytest_ckptguard.model.config_ties import GGUF_TOKENS, Setting, find_settings
+from pytest_ckptguard.model.tensor_names import is_buffer, place_of
+from pytest_ckptguard.model.ties import find_ties
 
 
-class Anatomy:
+class ModelStructure:
     def __init__(self, layout: Layout) -> None:
         self.config = layout.config or {}
         self.tensors = layout.format.tensors

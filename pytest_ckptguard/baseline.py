@@ -24,7 +24,7 @@ class KnownFinding(NamedTuple):
         return cls(finding.path, finding.function or MODULE_LEVEL, f"{finding.rule}: {finding.key}")
 
 
-class Scope(NamedTuple):
+class BaselineKey(NamedTuple):
     """What one test item covers."""
 
     function: str
@@ -36,7 +36,7 @@ class Scope(NamedTuple):
 class Baseline:
     def __init__(self) -> None:
         self.findings: Counter[KnownFinding] = Counter()
-        self.gaps: dict[Scope, dict[str, str]] = {}  # case id -> verdict
+        self.gaps: dict[BaselineKey, dict[str, str]] = {}  # case id -> verdict
 
     @classmethod
     def read(cls, path: Path) -> "Baseline":
@@ -117,7 +117,7 @@ class Baseline:
                     for mode, verdict in by_mode.items():
                         if mode not in MODES or verdict not in (*BAD_VERDICTS, *OPTIONAL_VERDICTS):
                             raise ValueError(f"{case!r} has an unknown mode or verdict in {entry!r}")
-                        scope = Scope(function, family, case.partition("/")[0], mode)
+                        scope = BaselineKey(function, family, case.partition("/")[0], mode)
                         self.gaps.setdefault(scope, {})[case] = verdict
 
 

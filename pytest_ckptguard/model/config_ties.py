@@ -6,12 +6,12 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from pytest_ckptguard.faults import config_fields as fields
-from pytest_ckptguard.faults.config_fields import Field
-from pytest_ckptguard.faults.tensor_names import EMBEDDING, HEAD, Place
 from pytest_ckptguard.formats.base import Config
 from pytest_ckptguard.formats.gguf.part import ARCHITECTURE
 from pytest_ckptguard.formats.tensor import Shape
+from pytest_ckptguard.model import config_fields as fields
+from pytest_ckptguard.model.config_fields import Field
+from pytest_ckptguard.model.tensor_names import EMBEDDING, HEAD, Place
 
 KeyPath = tuple[str, ...]
 GGUF_TOKENS = "tokenizer.ggml.tokens"

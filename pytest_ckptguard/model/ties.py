@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from functools import cache
 from itertools import chain, combinations
 
-from pytest_ckptguard.faults.tensor_names import EMBEDDING, HEAD
 from pytest_ckptguard.formats.base import Config
 from pytest_ckptguard.formats.content import chunks, first_bytes, read_all
 from pytest_ckptguard.formats.tensor import Tensor
+from pytest_ckptguard.model.tensor_names import EMBEDDING, HEAD
 
 _FLAGS = ("tie_word_embeddings", "tie_embeddings", "tie_weights", "weight_tying")
 
