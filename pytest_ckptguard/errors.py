@@ -1,10 +1,12 @@
 """Errors that are the user's to mend, and are shown as a message with no traceback."""
 
+__all__ = ["BaselineError", "CannotBuild", "CheckpointError", "CkptguardError", "SettingsError"]
+
 HOW_TO_SKIP = "To leave a family out, give it a `skip` with a reason under `per-family` in the settings"
 
 
 class CkptguardError(Exception):
-    """The message names the cause and, where there is one, the way out."""
+    """The base of all errors here. The message names the cause and, where there is one, the way out."""
 
 
 class SettingsError(CkptguardError):

@@ -69,11 +69,15 @@ class Check(NamedTuple):
 
 
 class Location(NamedTuple):
+    """A line of the project's source."""
+
     path: str
     line: int
 
 
 class Run(NamedTuple):
+    """All that one run found, and what a report needs to offer commands that repeat a part of it."""
+
     complete: bool = True
     items: Sequence[ItemResult] = ()
     guard: Sequence[Finding] = ()

@@ -70,9 +70,9 @@ class State:
     @cached_property
     def families(self) -> tuple[str, ...] | None:
         """None where the settings do not say."""
-        from pytest_ckptguard.plugin.families import families_in
+        from pytest_ckptguard.settings.families import family_names
 
-        return families_in(self.settings)
+        return family_names(self.settings)
 
     @property
     def covers_folders(self) -> bool:

@@ -9,6 +9,8 @@ from pytest_ckptguard.results import BAD_VERDICTS
 
 
 class FamilySettings(NamedTuple):
+    """One table under ``per-family``."""
+
     errors: tuple[str, ...] | None = None
     ignore: Mapping[str, str] = MappingProxyType({})
     checkpoints: str | None = None
@@ -16,6 +18,8 @@ class FamilySettings(NamedTuple):
 
 
 class Settings(NamedTuple):
+    """The project's settings, each with its default."""
+
     root: Path  # the settings file's folder; with no file, the working folder
     file: Path | None = None
     boundary: tuple[str, ...] = ()
