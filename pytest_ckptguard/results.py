@@ -11,7 +11,8 @@ DEFAULT_FAMILY = "default"  # the one family of a project that names none
 
 GOOD_VERDICTS = ("rejected", "loaded")
 BAD_VERDICTS = ("accepted", "assert", "wrong-error", "incidental", "unused", "crashed", "hung", "refused", "changed")
-OPTIONAL_VERDICTS = ("vague", "loaded-unchecked", "skipped")  # they fail a test only when named in fail-on
+# These fail a test only when `fail-on` or `extend-fail-on` names them.
+OPTIONAL_VERDICTS = ("vague", "loaded-unchecked", "declined", "skipped")
 
 
 class Finding(NamedTuple):
@@ -46,6 +47,7 @@ class CaseResult(NamedTuple):
     gap: bool = False  # the verdict is one that fails a test
     known: bool = False  # the baseline has this gap
     kept: str | None = None  # where --ckptguard-keep put the files
+    where: str | None = None  # the line to change: the site, else what read the damaged thing, else the loader
 
 
 class ItemResult(NamedTuple):
@@ -58,6 +60,16 @@ class ItemResult(NamedTuple):
     outcome: str  # passed, failed, skipped or xfailed
     reason: str | None = None
     checked: bool = True  # False when its cases were not judged, as after a failed control
+
+
+class PartResult(NamedTuple):
+    """One file or state dict of a family's checkpoint, and how many cases damaged it."""
+
+    test: str  # the test function's node id, without the plugin's parameters
+    family: str
+    path: str  # inside the checkpoint
+    cases: int
+    reason: str | None = None  # why it has no case
 
 
 class Check(NamedTuple):
@@ -90,3 +102,10 @@ class Run(NamedTuple):
     command: str = "pytest -p ckptguard"  # with the flags that a rerun needs
     settings_folder: str = "."  # from the folder where pytest was started; "." too if it lies above that
     test_prefix: str = ""  # put before a node id, it gives a path from the folder where pytest was started
+    run_command: str = ""  # set under `ckptguard run`: that command, with {options} where --case may go
+    parts: Sequence[PartResult] = ()
+    unchecked: Sequence[str] = ()  # further things that the run did not check, each as a sentence
+    edition: int | None = None  # None where no checkpoint test ran
+    verdicts_off: Sequence[str] = ()  # the bad verdicts that `fail-on` leaves out
+    contracts: str = "contracts/{family}.json"
+    traced_files: Sequence[str] = ()  # with --ckptguard-coverage: the project's files that ran during a load

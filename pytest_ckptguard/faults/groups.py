@@ -1,5 +1,43 @@
-"""The names of the groups. Collection needs them, so this module imports nothing."""
+"""The names of the groups. Collection needs them, so this module imports nothing of the catalogue."""
 
+from typing import NamedTuple
+
+VALID_GROUP = "valid"
+FORMS_GROUP = "forms"
+CONTENTS_GROUP = "contents"
+REFERENCES_GROUP = "references"
+
+
+class Group(NamedTuple):
+    """A group of the catalogue."""
+
+    name: str
+    is_valid: bool = False  # its cases must load, so it belongs to the marker valid_variants
+    is_default: bool = True  # else it runs only when a marker names it
+    edition: int = 1
+
+
+GROUPS = {
+    group.name: group
+    for group in (
+        Group("tensor-shape"),
+        Group("tensor-missing"),
+        Group("config"),
+        Group("file"),
+        Group("header"),
+        Group("index"),
+        Group("config-values", edition=2),
+        Group("training-state", edition=2),
+        Group("tensor-dtype", is_default=False),
+        Group("tensor-values", is_default=False),
+        Group("config-absent", is_default=False),
+        Group("tokens", is_default=False, edition=2),
+        Group(VALID_GROUP, is_valid=True),
+        Group(FORMS_GROUP, is_valid=True, edition=2),
+        Group(CONTENTS_GROUP, is_valid=True, is_default=False, edition=2),
+        Group(REFERENCES_GROUP, is_valid=True, edition=2),
+    )
+}
+# The malformed groups of the first edition. GROUPS says the same and more.
 DEFAULT_GROUPS = ("tensor-shape", "tensor-missing", "config", "file", "header", "index")
 OPT_IN_GROUPS = ("tensor-dtype", "tensor-values", "config-absent")
-VALID_GROUP = "valid"

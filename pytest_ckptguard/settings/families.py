@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from pytest_ckptguard.errors import SettingsError
-from pytest_ckptguard.settings.values import Settings
+from pytest_ckptguard.settings.values import Settings, is_note
 
 _PLACEHOLDER = "{family}"
 
@@ -37,7 +37,7 @@ def _matches(root: Path, key: str, written: str, pattern: str) -> tuple[str, ...
         rest = "/".join([glob.escape(path), *parts[position + 1 :]])
         match = name_in_part.fullmatch(os.path.basename(path))
         if match and not match[1].startswith("__") and glob.glob(rest, root_dir=root, recursive=True):
-            is_stray_file = not after and rest == glob.escape(path) and _is_side_file(root / path)
+            is_stray_file = not after and rest == glob.escape(path) and is_note(root / path)
             names.update(() if is_stray_file else [match[1]])
     if not names:
         raise SettingsError(f"`{key}` = {written!r} matches nothing under {root}, so there is no family to test")
@@ -49,7 +49,3 @@ def _as_regex(pattern: str) -> str:
     return "".join(
         ".*" if token == "*" else "." if token == "?" or len(token) > 1 else re.escape(token) for token in tokens
     )
-
-
-def _is_side_file(path: Path) -> bool:
-    return path.is_file() and path.suffix.lower() in (".md", ".rst", ".txt")

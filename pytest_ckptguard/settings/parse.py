@@ -10,7 +10,7 @@ from typing import Any
 from pytest_ckptguard.errors import SettingsError
 from pytest_ckptguard.results import BAD_VERDICTS, OPTIONAL_VERDICTS
 from pytest_ckptguard.settings.locate import find_settings_file, read_table
-from pytest_ckptguard.settings.values import FamilySettings, Settings
+from pytest_ckptguard.settings.values import NEWEST_EDITION, FamilySettings, Settings
 
 Parser = Callable[[str, Any], Any]
 
@@ -29,6 +29,8 @@ def read_settings(file: Path) -> Settings:
         settings = Settings(root=file.parent, file=file, **_fields("", table, KEYS))
         if settings.exclude and not settings.boundary:
             raise SettingsError("'exclude' is set, but there is no 'boundary' to take it from")
+        if settings.edition < 2 and (settings.parts or any(each.parts for each in settings.per_family.values())):
+            raise SettingsError("'parts' needs `edition = 2`")
     except SettingsError as error:
         raise SettingsError(f"{file}: {error}") from None
     return settings
@@ -96,15 +98,33 @@ def _paths(key: str, value: Any) -> tuple[str, ...]:
     return tuple(_path(key, entry) for entry in _texts(key, value))
 
 
-def _boundary(key: str, value: Any) -> tuple[str, ...]:
+def _some_paths(key: str, value: Any) -> tuple[str, ...]:
     return _paths(key, list(_some_texts(key, value)))
 
 
-def _checkpoints(key: str, value: Any) -> str:
+def _template(key: str, value: Any) -> str:
     path = posixpath.normpath(_path(key, value))
     if "{" in path.replace("{family}", ""):
         raise _wrong(key, "a path whose only placeholder is {family}", value)
     return path
+
+
+def _templates(key: str, value: Any) -> tuple[str, ...]:
+    return tuple(_template(key, entry) for entry in _some_texts(key, value))
+
+
+def _edition(key: str, value: Any) -> int:
+    if type(value) is not int or value < 1:
+        raise _wrong(key, f"a whole number from 1 to {NEWEST_EDITION}, without quotes", value)
+    if value > NEWEST_EDITION:
+        raise SettingsError(f"{key!r} is {value}, and the newest here is {NEWEST_EDITION}; upgrade pytest-ckptguard")
+    return value
+
+
+def _switch(key: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise _wrong(key, "true or false, without quotes", value)
+    return value
 
 
 def _families(key: str, value: Any) -> tuple[str, ...] | str:
@@ -160,12 +180,19 @@ def _per_family(key: str, value: Any) -> Mapping[str, FamilySettings]:
     )
 
 
-FAMILY_KEYS: Mapping[str, Parser] = {"errors": _errors, "ignore": _ignore, "checkpoints": _checkpoints, "skip": _reason}
+FAMILY_KEYS: Mapping[str, Parser] = {
+    "errors": _errors,
+    "ignore": _ignore,
+    "checkpoints": _template,
+    "skip": _reason,
+    "parts": _some_paths,
+    "references": _templates,
+}
 KEYS: Mapping[str, Parser] = {
-    "boundary": _boundary,
+    "boundary": _some_paths,
     "exclude": _paths,
     "families": _families,
-    "checkpoints": _checkpoints,
+    "checkpoints": _template,
     "errors": _errors,
     "fail-on": _verdicts,
     "ignore": _ignore,
@@ -174,4 +201,11 @@ KEYS: Mapping[str, Parser] = {
     "size-limit": _positive,
     "baseline": _path,
     "per-family": _per_family,
+    "edition": _edition,
+    "extend-fail-on": _verdicts,
+    "strict-errors": _switch,
+    "keep-asserts": _paths,
+    "parts": _some_paths,
+    "references": _templates,
+    "contracts": _template,
 }

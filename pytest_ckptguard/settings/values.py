@@ -1,11 +1,15 @@
 """The settings, as frozen typed values."""
 
+import glob
 from collections.abc import Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple
 
+from pytest_ckptguard.errors import SettingsError
 from pytest_ckptguard.results import BAD_VERDICTS
+
+NEWEST_EDITION = 2
 
 
 class FamilySettings(NamedTuple):
@@ -15,6 +19,8 @@ class FamilySettings(NamedTuple):
     ignore: Mapping[str, str] = MappingProxyType({})
     checkpoints: str | None = None
     skip: str | None = None
+    parts: tuple[str, ...] | None = None
+    references: tuple[str, ...] | None = None
 
 
 class Settings(NamedTuple):
@@ -34,6 +40,17 @@ class Settings(NamedTuple):
     size_limit: float = 1024
     baseline: str = "ckptguard-baseline.json"
     per_family: Mapping[str, FamilySettings] = MappingProxyType({})
+    edition: int = 1
+    extend_fail_on: tuple[str, ...] = ()
+    strict_errors: bool = False
+    keep_asserts: tuple[str, ...] = ()
+    parts: tuple[str, ...] = ()
+    references: tuple[str, ...] = ()
+    contracts: str = "contracts/{family}.json"
+
+    @property
+    def failing_verdicts(self) -> tuple[str, ...]:
+        return (*self.fail_on, *self.extend_fail_on)
 
     @property
     def baseline_path(self) -> Path:
@@ -51,3 +68,31 @@ class Settings(NamedTuple):
 
     def ignore_for(self, family: str) -> Mapping[str, str]:
         return {**self.ignore, **self.family(family).ignore}
+
+    def parts_for(self, family: str) -> tuple[str, ...]:
+        return self.family(family).parts or self.parts
+
+    def contract_path(self, family: str) -> Path:
+        return self.root / self.contracts.replace("{family}", family)
+
+    def references_for(self, family: str) -> dict[str, Path]:
+        """Find the family's references. Each is named by its file or folder, without the ``.json`` of a snapshot."""
+        paths = {
+            self.root / match
+            for pattern in self.family(family).references or self.references
+            for match in glob.glob(pattern.replace("{family}", glob.escape(family)), root_dir=self.root, recursive=True)
+        }
+        found: dict[str, Path] = {}
+        for path in sorted(paths):
+            if is_note(path):
+                continue
+            name = path.name.removesuffix(".json")
+            if name in found:
+                raise SettingsError(f"the references {found[name]} and {path} are both called {name!r}; rename one")
+            found[name] = path
+        return found
+
+
+def is_note(path: Path) -> bool:
+    """Tell whether this is a text for people, such as a README among checkpoints."""
+    return path.is_file() and path.suffix.lower() in (".md", ".rst", ".txt")
