@@ -1,0 +1,48 @@
+"""What ``validate`` returns. A file is always named by its path inside the checkpoint, with forward slashes."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+
+class TensorInfo(NamedTuple):
+    """One tensor, as its header describes it."""
+
+    file: str  # the file in which its data begins
+    dtype: str  # torch's name, such as "bfloat16"; the format's own for a type that torch lacks, such as "Q8_0"
+    shape: tuple[int, ...]  # in elements and in numpy's order, for GGUF too
+    offset: int  # where its data begins, from the start of ``file``
+    nbytes: int
+
+
+class Unchecked(NamedTuple):
+    """A file, or one tensor of it, about which the validator can say nothing."""
+
+    file: str
+    reason: str
+    tensor: str | None = None
+
+
+@dataclass
+class Weights:
+    """One set of tensors: a single file, an index with its shards, or the parts of a split GGUF."""
+
+    file: str  # the one that a loader opens first
+    format: str  # "safetensors", "gguf" or "ftw"; "other" where the tensors cannot be listed, so ``tensors`` is empty
+    files: tuple[str, ...]  # all of them, ``file`` first
+    tensors: dict[str, TensorInfo] = field(default_factory=dict)
+    metadata: dict[str, Any] = field(default_factory=dict)  # that of the header or the index; for GGUF, the config
+
+
+@dataclass
+class CheckpointInfo:
+    """All that was read from a checkpoint. A folder may hold several models, or one model in several variants."""
+
+    configs: dict[str, dict[str, Any]] = field(default_factory=dict)  # each JSON config, by its file
+    weights: dict[str, Weights] = field(default_factory=dict)  # by ``Weights.file``; what a loader prefers comes first
+    unchecked: list[Unchecked] = field(default_factory=list)
+    is_folder: bool = True
+
+    @property
+    def tensors(self) -> dict[str, TensorInfo]:
+        """The tensors of the first set of weights, which is the only one in most checkpoints."""
+        return next(iter(self.weights.values())).tensors if self.weights else {}
