@@ -1,4 +1,4 @@
-"""A checkpoint on disk: which of its files hold the weights, which is the config, and which only come along."""
+"""Finds the weights and the config among the files of a checkpoint."""
 
 import os
 import re
@@ -28,6 +28,8 @@ _NOT_WEIGHTS = re.compile(
 
 @dataclass(frozen=True)
 class Layout:
+    """The files of a checkpoint, with the weights and the config that cases damage."""
+
     path: Path  # what a loader takes
     names: tuple[str, ...]  # every file, relative to ``root``, with forward slashes
     format: Format
@@ -37,13 +39,13 @@ class Layout:
 
     @classmethod
     def read(cls, path: Path) -> "Layout":
-        """Raises CheckpointError with the cause alone: the caller knows how the user calls this checkpoint."""
+        """Open the checkpoint at ``path``. A CheckpointError gives only the cause; the caller names the checkpoint."""
         try:
             if not path.is_dir():
-                stored = _open(path.parent, [path.name])
+                stored = _open_weights(path.parent, [path.name])
                 return cls(path, tuple(stored.files), stored, stored.config, None, is_folder=False)
             names = list_files(path)
-            stored = _open(path, names)
+            stored = _open_weights(path, names)
             beside = (stored.folder / CONFIG_FILE).relative_to(path).as_posix()
             config_file = next((name for name in (beside, CONFIG_FILE) if name in names), None)
             if stored.config is not None or config_file is None:
@@ -55,6 +57,7 @@ class Layout:
 
     @property
     def root(self) -> Path:
+        """The folder that holds the files."""
         return self.path if self.is_folder else self.path.parent
 
     def placed(self, changes: Changes) -> dict[str, Entry]:
@@ -62,14 +65,17 @@ class Layout:
         return {self.name_of(name): entry for name, entry in changes.items()}
 
     def name_of(self, format_file: str) -> str:
+        """The name within ``root`` of one of the format's files."""
         if self.format.folder == self.root:
             return format_file
         return f"{self.format.folder.relative_to(self.root).as_posix()}/{format_file}"
 
     def with_tensors(self, tensors: Mapping[str, Tensor]) -> dict[str, Entry]:
+        """The files that change if the checkpoint holds ``tensors`` instead of its own."""
         return self.placed(self.format.encode(tensors, self.format.config))
 
     def with_config(self, config: Config, tensors: Mapping[str, Tensor] | None = None) -> dict[str, Entry]:
+        """The files that change if the checkpoint has ``config``, and ``tensors`` if they are given."""
         if self.config_file:
             return {**(self.with_tensors(tensors) if tensors else {}), self.config_file: dump(config)}
         return self.placed(self.format.encode(tensors or self.format.tensors, config))
@@ -89,8 +95,8 @@ def list_files(folder: Path, above: tuple[str, ...] = ()) -> list[str]:
     return names
 
 
-def _open(root: Path, names: list[str]) -> Format:
-    """The format of the files that hold the weights."""
+def _open_weights(root: Path, names: list[str]) -> Format:
+    """Open the file among ``names`` that is most likely to hold the weights."""
     formats = {name: format_of(root / name) for name in names}
     order = known_formats()
     has_safetensors = any(name.endswith(".safetensors") and "/" not in name for name in names)

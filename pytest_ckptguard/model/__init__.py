@@ -1,1 +1,1 @@
-"""What a valid checkpoint shows of its model: the roles of its tensors, its layers and ties, and its sizes."""
+"""Describes the model in a valid checkpoint: the roles of its tensors, its layers, its ties and its sizes."""

@@ -1,13 +1,16 @@
-"""The config fields that cases are made for, and what in the tensors confirms each."""
+"""Lists the config fields that state a size, with the names of the tensors that each one sizes."""
 
 from dataclasses import dataclass
 
+# Names of faults in the group `config`.
 WRONG_TYPE = ("string", "bool")
 NOT_A_SIZE = ("zero", "negative", *WRONG_TYPE)
 
 
 @dataclass(frozen=True)
 class Field:
+    """One size of a model, such as its hidden size, under all the names that configs give it."""
+
     meaning: str
     names: tuple[str, ...]  # a GGUF key is listed without its architecture
     words: tuple[str, ...]  # what else an error message may call it

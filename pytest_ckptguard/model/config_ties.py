@@ -1,4 +1,4 @@
-"""Finding the table's fields in a config, nested parts included, and asking the tensors whether each is in use."""
+"""Finds the sizes that a config states, in nested sections too, and checks each against the tensors' shapes."""
 
 import re
 from collections import defaultdict
@@ -15,8 +15,8 @@ from pytest_ckptguard.model.tensor_names import EMBEDDING, HEAD, Place
 
 KeyPath = tuple[str, ...]
 GGUF_TOKENS = "tokenizer.ggml.tokens"
-_TEXT_PARTS = ("text", "llm", "language", "lm", "text_model", "model")
-_TENSORS_OF_PART = {"vision": "vis|image|img|vit", "audio": "audio|speech"}
+_TEXT_SECTIONS = ("text", "llm", "language", "lm", "text_model", "model")
+_TENSORS_OF_SECTION = {"vision": "vis|image|img|vit", "audio": "audio|speech"}
 _LAYER_COUNTS = (fields.LAYERS, fields.ENCODER_LAYERS, fields.DECODER_LAYERS)
 _HEAD_COUNTS = (fields.HEADS, fields.ENCODER_HEADS, fields.DECODER_HEADS)
 _SEPARATE_HEAD_SIZES = (*fields.HEAD_SIZE.names, "v_head_dim", "kv_channels", "attention_head_dim", "head_size")
@@ -32,7 +32,10 @@ class Grouping(NamedTuple):
 
 @dataclass(frozen=True)
 class Setting:
-    """One fact of the config. A config may state it several times, and a case changes them all: a loader reads any."""
+    """One size that a config states, and what the tensors say about it.
+
+    A config may state the same size under several keys. A case changes them all, since a loader may read any one.
+    """
 
     field: Field
     values: Mapping[KeyPath, Any]
@@ -52,10 +55,12 @@ class Setting:
 
 
 def find_settings(config: Config, shapes: Mapping[str, Shape], places: Mapping[str, Place]) -> list[Setting]:
-    return list(_Part(config, (), shapes, places).settings())
+    """The sizes that ``config`` states for a model whose tensors have these shapes."""
+    return list(_Section(config, (), shapes, places).settings())
 
 
 def layers_by_stack(places: Mapping[str, Place]) -> dict[str, set[int]]:
+    """The numbers of the layers in each list of layers, such as ``{"model.layers.": {0, 1}}``."""
     stacks = defaultdict(set)
     for place in places.values():
         if place.stack is not None:
@@ -63,42 +68,43 @@ def layers_by_stack(places: Mapping[str, Place]) -> dict[str, set[int]]:
     return stacks
 
 
-class _Part:
-    """The config's root or an object in it, with the tensors that it describes."""
+class _Section:
+    """The root of a config or an object in it, such as ``vision_config``, with the tensors that it describes."""
 
     def __init__(self, values: Config, path: KeyPath, shapes: Mapping[str, Shape], places: Mapping[str, Place]) -> None:
         values = {key: value for key, value in values.items() if isinstance(key, str)}  # a pickle may have others
         self.values, self.path = values, path
-        # A vision or audio part often carries a vocabulary size that it has no use for.
-        self._is_tower = bool(path) and path[-1].removesuffix("_config") in _TENSORS_OF_PART
+        # A vision or audio section often carries a vocabulary size that it has no use for.
+        self._is_tower = bool(path) and path[-1].removesuffix("_config") in _TENSORS_OF_SECTION
         prefix = f"{values.get(ARCHITECTURE)}."
         self.keys = {key.removeprefix(prefix): key for key in values}
         stems = {key: key.removesuffix("_config") for key, value in values.items() if isinstance(value, dict)}
-        texts = [key for key, stem in stems.items() if stem in _TEXT_PARTS]
+        texts = [key for key, stem in stems.items() if stem in _TEXT_SECTIONS]
         self.all_names: Collection[str] = shapes.keys()
-        self.others: list[_Part] = []
+        self.others: list[_Section] = []
         self.shapes = dict(shapes)
         for key in sorted(stems.keys() - texts):
-            pattern = _TENSORS_OF_PART.get(stems[key], re.escape(stems[key]))
-            part = _Part(values[key], (*path, key), _matching(shapes, rf"(^|[./_])({pattern})"), places)
-            self.others.append(part)
-            if part.others or part.texts or part.size(fields.HIDDEN) or part.size(fields.LAYERS):
-                self.shapes = {name: shape for name, shape in self.shapes.items() if name not in part.all_names}
-        self.texts: list[_Part] = [_Part(values[key], (*path, key), self.shapes, places) for key in sorted(texts)]
+            pattern = _TENSORS_OF_SECTION.get(stems[key], re.escape(stems[key]))
+            section = _Section(values[key], (*path, key), _matching(shapes, rf"(^|[./_])({pattern})"), places)
+            self.others.append(section)
+            if section.others or section.texts or section.size(fields.HIDDEN) or section.size(fields.LAYERS):
+                self.shapes = {name: shape for name, shape in self.shapes.items() if name not in section.all_names}
+        self.texts: list[_Section] = [_Section(values[key], (*path, key), self.shapes, places) for key in sorted(texts)]
         self.places = {name: places[name] for name in self.shapes}
 
     def settings(self) -> Iterator[Setting]:
-        inner = [setting for part in self.texts for setting in part.settings()]
+        inner = [setting for section in self.texts for setting in section.settings()]
         own = list(self._own_settings()) if self.shapes else []
         for setting in inner:
             copies = [other for other in own if (other.field, other.value) == (setting.field, setting.value)]
             yield replace(setting, values={**setting.values, **(copies[0].values if copies else {})})
-        # Beside a text part, the root's fields are leftovers.
+        # Beside a text section, the root's fields are leftovers.
         yield from () if inner else own
-        for part in self.others:
-            yield from part.settings()
+        for section in self.others:
+            yield from section.settings()
 
     def size(self, field: Field) -> int | None:
+        """The value of ``field`` in this section, if it is a positive integer."""
         return next((value for value in self._stated(field).values() if _is_size(value)), None)
 
     def _stated(self, field: Field) -> dict[KeyPath, Any]:
@@ -182,6 +188,7 @@ class _Part:
         return list(filter(_is_size, stated))
 
     def _confirms(self, field: Field, size: int) -> bool:
+        """Whether some tensor would have another shape if ``field`` had another value."""
         hidden, heads = self.size(fields.HIDDEN), self.size(fields.HEADS)
         named = _matching(self.shapes, field.tensors)
         if field in _HEAD_COUNTS:

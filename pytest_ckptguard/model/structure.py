@@ -1,4 +1,4 @@
-"""What a valid checkpoint shows of its model: roles, layers, ties, and the tensors that a loader may pass over."""
+"""Works out from a valid checkpoint which tensors a loader needs, and which of them the cases damage."""
 
 from collections.abc import Callable, Collection, Iterator
 from functools import cached_property
@@ -13,6 +13,12 @@ from pytest_ckptguard.model.ties import find_ties
 
 
 class ModelStructure:
+    """The roles, layers, ties and sizes of one model, as its tensors and its config show them.
+
+    ``tensors`` has all that is stored. ``weights`` names those that a loader must read, so it leaves out buffers
+    and the layers that only speculative decoding uses.
+    """
+
     def __init__(self, layout: Layout) -> None:
         self.config = layout.config or {}
         self.tensors = layout.format.tensors
@@ -54,6 +60,7 @@ class ModelStructure:
 
     @cached_property
     def settings(self) -> list[Setting]:
+        """The sizes that the config states."""
         # Layers that only repeat another confirm no count of layers.
         names = (name for name in self.weights if not (self.places[name].numbers and name in self.ties))
         return find_settings(self.config, {name: self.tensors[name].shape for name in names}, self.places)
@@ -75,7 +82,7 @@ class ModelStructure:
         )
 
     def _is_prediction_layer(self, name: str, depths: set[int]) -> bool:
-        """Layers that predict further tokens follow the model's own, and only speculative decoding needs them."""
+        """Whether the tensor is in a layer that predicts further tokens, which only speculative decoding needs."""
         place = self.places[name]
         if place.stack is not None and depths and "vis" not in place.stack and place.numbers[0] >= max(depths):
             return True

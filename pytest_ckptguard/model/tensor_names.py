@@ -1,4 +1,4 @@
-"""What a tensor's name says about it."""
+"""Reads from a tensor's name its role, its layer, and whether it is a buffer."""
 
 import re
 from functools import lru_cache
@@ -43,12 +43,15 @@ _COMMON_WORDS = {"key", "value", "output", "input", "out", "self", "proj", "mode
 
 
 class Place(NamedTuple):
+    """Where a tensor lies in its model."""
+
     role: str  # the name with `*` for the numbers of its layer and its expert
     numbers: tuple[int, ...]
     stack: str | None  # what the names of all layers of its list begin with, such as "model.layers."
 
 
 def place_of(name: str) -> Place:
+    """Split a name: "h.3.mlp.weight" has the role "h.*.mlp.weight", the numbers (3,) and the stack "h."."""
     role, end, numbers, stack = "", 0, [], None
     for match in _NUMBER.finditer(name):
         before, after = name[: match.start()], name[match.end() + 1 :]
@@ -66,6 +69,7 @@ def place_of(name: str) -> Place:
 
 
 def is_buffer(name: str, rank: int) -> bool:
+    """Whether a tensor with ``rank`` axes is state that no loader has to read."""
     endings = BUFFERS + CAUSAL_MASKS if rank == 4 else BUFFERS
     return name.endswith(endings) and any(f".{name}".endswith(f".{ending}") for ending in endings)
 

@@ -1,4 +1,4 @@
-"""Tensors that are stored twice, so that a checkpoint with either of them is whole."""
+"""Finds tied tensors: those that are stored twice, so that a checkpoint with either of them is whole."""
 
 import hashlib
 import re
@@ -17,7 +17,7 @@ _FLAGS = ("tie_word_embeddings", "tie_embeddings", "tie_weights", "weight_tying"
 
 def find_ties(tensors: Mapping[str, Tensor], config: Config) -> dict[str, str]:
     """Each tensor that repeats another, with the name of that other. ``tensors`` are those outside the layers."""
-    is_tied = _flag(config)
+    is_tied = _tie_flag(config)
     embeddings = sorted(filter(EMBEDDING.search, tensors), key=lambda name: (len(name), name))
     heads = sorted(filter(HEAD.search, tensors))
     # Under other names, only equal matrices are a tie, and not those that are all zeros or ones.
@@ -31,7 +31,7 @@ def find_ties(tensors: Mapping[str, Tensor], config: Config) -> dict[str, str]:
     alike = defaultdict(list)
     for name in (*embeddings, *others, *heads):
         alike[tensors[name].shape].append(name)
-    start, digest = cache(_start), cache(_digest)
+    start, digest = cache(_first_bytes), cache(_digest)
     for first, second in chain.from_iterable(combinations(names, 2) for names in alike.values()):
         if second in ties or first in ties:
             continue
@@ -48,19 +48,20 @@ def find_ties(tensors: Mapping[str, Tensor], config: Config) -> dict[str, str]:
     return ties
 
 
-def _flag(config: Config) -> bool | None:
+def _tie_flag(config: Config) -> bool | None:
     """True if any part of the config ties the head, and None if none speaks of it."""
     flags = [config[key] for key in _FLAGS if isinstance(config.get(key), bool)]
-    flags += [flag for part in config.values() if isinstance(part, dict) and (flag := _flag(part)) is not None]
+    flags += [flag for part in config.values() if isinstance(part, dict) and (flag := _tie_flag(part)) is not None]
     return any(flags) if flags else None
 
 
 def _varies(tensor: Tensor) -> bool:
+    """Whether the tensor holds more than one value."""
     width = tensor.dtype.itemsize
     return any(chunk[width:] != chunk[:-width] for chunk in chunks(tensor.content()))
 
 
-def _start(tensor: Tensor) -> bytes:
+def _first_bytes(tensor: Tensor) -> bytes:
     return read_all(first_bytes(tensor.content(), 256))
 
 
