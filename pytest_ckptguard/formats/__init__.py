@@ -1,1 +1,1 @@
-"""``Checkpoint``, and the formats: how each is read and written, and the rules that a file of it can break."""
+"""Reads and writes checkpoints. Each built-in format is a package with a ``container`` module and its ``rules``."""

@@ -1,4 +1,4 @@
-"""Zip archives, which hold both .npz files and PyTorch checkpoints."""
+"""Reads and writes zip archives, which hold both .npz files and PyTorch checkpoints."""
 
 import warnings
 import zipfile
@@ -17,11 +17,13 @@ _LOCAL_HEADER_SIZE = 30
 
 
 class Member(NamedTuple):
+    """A file inside a zip archive. Its bytes are read only when ``content`` is called."""
+
     name: str
     size: int
     content: Callable[[], Content]
     is_deflated: bool = False
-    is_spoiled: bool = False  # its last byte is changed after the checksum is taken; it must not be deflated
+    has_bad_crc: bool = False  # its last byte is changed after the checksum is taken; it must not be deflated
 
     def holding(self, data: bytes) -> "Member":
         return self._replace(size=len(data), content=lambda: data)
@@ -47,8 +49,8 @@ class Archive(Format):
         try:
             with zipfile.ZipFile(file) as archive:
                 listed, self.directory_start = archive.infolist(), archive.start_dir
-                if self.has_checksums and (spoiled := archive.testzip()):
-                    raise CheckpointError(f"{file.name}: {spoiled} does not match its checksum")
+                if self.has_checksums and (damaged := archive.testzip()):
+                    raise CheckpointError(f"{file.name}: {damaged} does not match its checksum")
                 end = file.stat().st_size - len(archive.comment)
         except _READ_ERRORS as error:
             raise CheckpointError(f"{file.name} is a cut or damaged zip archive ({error})") from None
@@ -62,7 +64,7 @@ class Archive(Format):
 
 
 def member_names(file: Path, head: bytes) -> list[str]:
-    """Empty for a file that is no zip; of a cut one, the first alone."""
+    """The names in a zip archive: only the first if it is cut, and none if the file is no archive."""
     if not head.startswith(SIGNATURE):
         return []
     try:
@@ -74,6 +76,8 @@ def member_names(file: Path, head: bytes) -> list[str]:
 
 
 def zipped(members: Iterable[Member]) -> Iterator[bytes]:
+    """The bytes of an archive with these members."""
+
     def write(file: IO[bytes]) -> None:
         with zipfile.ZipFile(file, "w") as archive, warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Duplicate name")  # one of the faults
@@ -83,7 +87,7 @@ def zipped(members: Iterable[Member]) -> Iterator[bytes]:
                 info.compress_type = zipfile.ZIP_DEFLATED if member.is_deflated else zipfile.ZIP_STORED
                 with archive.open(info, "w") as stream:
                     stream.writelines(chunks(member.content()))
-                if member.is_spoiled:
+                if member.has_bad_crc:
                     file.seek(-1, 1)
                     flipped = file.read(1)[0] ^ 1
                     file.seek(-1, 1)

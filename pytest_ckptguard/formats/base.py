@@ -1,17 +1,23 @@
-"""What a format gives the fault catalogue. Each subpackage here is a worked example."""
+"""The base class of formats, and the rules through which a format adds its own cases to the catalogue."""
 
 import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache
+from importlib.metadata import entry_points
 from pathlib import Path
 from types import ModuleType
 from typing import Any, ClassVar, NamedTuple
 
 from pytest_ckptguard.errors import CheckpointError
 from pytest_ckptguard.formats.content import Changes
+from pytest_ckptguard.formats.json_text import parse_object, text_length
 from pytest_ckptguard.formats.tensor import Tensor
 
+__all__ = ["NOT_A_FILE", "NOT_FOUND", "Config", "Edit", "Extent", "Format", "Rule", "cannot_hold", "import_extra"]
+
 Config = dict[str, Any]
+ENTRY_POINT_GROUP = "ckptguard.formats"
 HEAD_SIZE = 4096
 NOT_FOUND = (FileNotFoundError,)
 # Windows refuses to open a folder with PermissionError, and a loader that asks `is_file()` finds no file.
@@ -48,7 +54,7 @@ class Extent(NamedTuple):
 
 
 class Format(ABC):
-    """An instance is one valid checkpoint in this format, read from disk and never changed.
+    """Reads and writes one file format. An instance is one valid checkpoint, read from disk and never changed.
 
     The constructor gets a file that ``recognises`` took. It fills the attributes below without reading tensor
     data where it can, and raises CheckpointError with the cause if the checkpoint is malformed.
@@ -88,12 +94,52 @@ class Format(ABC):
         return True
 
     def edits(self, group: str) -> Iterator[tuple[Rule, Edit]]:
+        """Every way in which a rule of this group applies to this checkpoint."""
         for rule in self.rules.get(group, ()):
             for edit in rule.edits(self):
                 yield rule, edit
 
 
+class Indexed(Format):
+    """A format whose main file is a JSON index that lists shard files."""
+
+    is_index = True
+
+    def __init__(self, file: Path) -> None:
+        super().__init__(file)
+        text = file.read_bytes()
+        self.index = parse_object(text, file.name)
+        self.files = {file.name: Extent(text_length(text), text_length(text))}
+
+    @abstractmethod
+    def sample_shard(self) -> str | None:
+        """The shard that stands for all in a fault. It holds data."""
+
+
+@cache
+def added_formats() -> tuple[type[Format], ...]:
+    """The formats that other packages name in their entry points."""
+    added = []
+    for entry in sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda entry: entry.name):
+        origin = f"the entry point {entry.name} = {entry.value} in {ENTRY_POINT_GROUP}"
+        try:
+            loaded = entry.load()
+        except Exception as error:
+            raise CheckpointError(f"{origin} cannot be loaded: {error!r}; mend or uninstall its package") from error
+        if not (isinstance(loaded, type) and issubclass(loaded, Format)):
+            raise CheckpointError(f"{origin} must name a subclass of {Format.__module__}.Format")
+        added.append(loaded)
+    return tuple(added)
+
+
+def read_head(file: Path) -> bytes:
+    """The first bytes of a file, from which its format is recognised."""
+    with open(file, "rb") as stream:
+        return stream.read(HEAD_SIZE)
+
+
 def cannot_hold(format_name: str, name: str, tensor: Tensor) -> CheckpointError:
+    """The error that ``encode`` raises for a tensor that the format has no way to store."""
     return CheckpointError(f"{format_name} cannot hold {name}, which is {tensor.type_name} of shape {tensor.shape}")
 
 

@@ -23,7 +23,7 @@ HELD_FILE_LIMIT = 16 << 20  # a smaller side file is kept in memory, so that a d
 
 
 class Checkpoint:
-    """``config`` is a dict and ``tensors`` maps names to numpy arrays. Edit either, then ``write``."""
+    """A checkpoint in memory. Edit ``config``, a dict, or ``tensors``, numpy arrays by name, then ``write`` it."""
 
     def __init__(self, config: Mapping[str, Any] | None = None, tensors: Mapping[str, Array] | None = None) -> None:
         self.config: dict[str, Any] = dict(config or {})

@@ -1,4 +1,4 @@
-"""Files described without holding their bytes, so that a case never has a whole model in memory."""
+"""Describes files without holding their bytes, so that a case never has a whole model in memory."""
 
 import os
 import shutil
@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import IO
 
 from pytest_ckptguard.errors import CannotBuild
+
+__all__ = ["Changes", "Content", "Entry", "Folder", "Link", "Piece", "Span", "chunks", "patched", "pieces", "read_all"]
 
 CHUNK = 1 << 20
 

@@ -1,38 +1,16 @@
 """Rules that hold for every format with a JSON index that lists shard files."""
 
-from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from pytest_ckptguard.formats.base import NOT_A_FILE, NOT_FOUND, Edit, Extent, Format, Rule
+from pytest_ckptguard.formats.base import NOT_A_FILE, NOT_FOUND, Edit, Indexed, Rule
 from pytest_ckptguard.formats.content import DANGLING_LINK, Entry, Folder, Span
-from pytest_ckptguard.formats.json_text import (
-    NOT_UTF8,
-    Json,
-    dump,
-    not_utf8,
-    parse_object,
-    respaced,
-    reversed_keys,
-    text_length,
-)
-
-
-class Indexed(Format):
-    is_index = True
-
-    def __init__(self, file: Path) -> None:
-        super().__init__(file)
-        text = file.read_bytes()
-        self.index = parse_object(text, file.name)
-        self.files = {file.name: Extent(text_length(text), text_length(text))}
-
-    @abstractmethod
-    def sample_shard(self) -> str | None:
-        """The shard that stands for all in a fault. It holds data."""
+from pytest_ckptguard.formats.json_text import NOT_UTF8, Json, dump, not_utf8, respaced, reversed_keys
 
 
 def text_rule(name: str, summary: str, text: Callable[[Json], bytes], *names: str) -> Rule:
+    """A rule that replaces the index with ``text(index)``."""
+
     def edits(stored: Indexed) -> Iterator[Edit]:
         yield Edit(lambda _: {stored.file.name: text(stored.index)}, stored.file.name, names=names)
 
@@ -40,6 +18,8 @@ def text_rule(name: str, summary: str, text: Callable[[Json], bytes], *names: st
 
 
 def shard_rule(name: str, summary: str, entry: Callable[[Path], Entry], *os_errors: type[OSError]) -> Rule:
+    """A rule that replaces the sample shard with ``entry(its path)``."""
+
     def edits(stored: Indexed) -> Iterator[Edit]:
         if shard := stored.sample_shard():
             yield Edit(lambda _: {shard: entry(stored.folder / shard)}, shard, names=(shard,), os_errors=os_errors)

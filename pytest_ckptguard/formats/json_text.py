@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from pytest_ckptguard.errors import CheckpointError
-from pytest_ckptguard.files import decode_text
 
 Json = dict[str, Any]
 NOT_UTF8 = "ckptguard-not-utf8"
@@ -25,7 +24,7 @@ class _SecondKey(str):
 def parse_object(data: bytes, name: str) -> Json:
     """The JSON object in ``data``; ``name`` says in an error what was being read."""
     try:
-        document = json.loads(decode_text(data), object_pairs_hook=_without_duplicates)
+        document = json.loads(data, object_pairs_hook=_without_duplicates)
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{name} is not valid JSON: {error}") from None
     if not isinstance(document, dict):
@@ -35,10 +34,11 @@ def parse_object(data: bytes, name: str) -> Json:
 
 def is_index_with(file: Path, head: bytes, marker: str, confirm: Callable[[Json], bool]) -> bool:
     """Whether the file is a JSON object that has the string ``marker``, and that ``confirm`` takes."""
-    if not head.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"{") or file.stat().st_size > INDEX_SIZE_LIMIT:
+    encoding = json.detect_encoding(head)
+    if not head.decode(encoding, "ignore").lstrip().startswith("{") or file.stat().st_size > INDEX_SIZE_LIMIT:
         return False
     data = file.read_bytes()
-    if f'"{marker}"'.encode() not in data.replace(b"\0", b""):  # without its NULs, UTF-16 is ASCII
+    if f'"{marker}"' not in data.decode(encoding, "ignore"):
         return False
     try:
         return confirm(parse_object(data, file.name))
@@ -47,7 +47,7 @@ def is_index_with(file: Path, head: bytes, marker: str, confirm: Callable[[Json]
 
 
 def text_length(data: bytes) -> int:
-    """Without the white space at the end, whose loss would leave valid JSON."""
+    """The length of JSON text without the white space at its end, whose loss would leave valid JSON."""
     return len(data.rstrip(b"\0 \t\r\n"))
 
 
@@ -57,7 +57,7 @@ def not_utf8(document: Any) -> bytes:
 
 
 def dump(document: Any) -> bytes:
-    """On one line: only then does json use its fast encoder."""
+    """JSON text on one line: only then does json use its fast encoder."""
     return json.dumps(document).encode() + b"\n"
 
 
@@ -77,7 +77,7 @@ def reversed_keys(document: Any) -> Any:
 
 
 def respaced(document: Any) -> bytes:
-    """With tabs, CRLF and spaces wherever JSON allows them."""
+    """JSON text with tabs, CRLF and spaces wherever JSON allows them."""
     return json.dumps(document, indent="\t", separators=(" ,", " : ")).replace("\n", "\r\n").encode() + b"\r\n\r\n"
 
 

@@ -3,13 +3,15 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pytest_ckptguard.formats.content import Content, Piece, chunks, first_bytes, zeros
+
+__all__ = ["Array", "Packing", "Shape", "Tensor", "aligned", "dtype_named"]
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
@@ -25,6 +27,8 @@ class Packing(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
+    """A stored tensor. Its bytes are read only when ``content`` is called."""
+
     dtype: np.dtype[Any]  # uint8 for a packed tensor
     shape: Shape  # in elements and in numpy's order, for a packed tensor too
     content: Callable[[], Content]  # the bytes: row-major and little-endian
@@ -32,7 +36,7 @@ class Tensor:
 
     @classmethod
     def of(cls, array: Array, packing: Packing | None = None) -> "Tensor":
-        """The inverse of ``array``."""
+        """The tensor that holds this array's values."""
         dtype = array.dtype.newbyteorder("<") if array.dtype.byteorder == ">" else array.dtype
         shape = array.shape
         if packing:
@@ -53,9 +57,9 @@ class Tensor:
     def is_float(self) -> bool:
         return is_float(self.dtype)
 
-    @property
+    @cached_property
     def type_name(self) -> str:
-        return self.packing.name if self.packing else _name_of(self.dtype)
+        return self.packing.name if self.packing else self.dtype.name
 
     def array(self) -> Array:
         """A private, writable copy. A packed tensor comes as its bytes: a row of them for each row, else flat."""
@@ -119,9 +123,3 @@ def from_torch_name(dtype: str, shape: Shape, content: Callable[[], Content]) ->
 
 def torch_name(tensor: Tensor) -> str | None:
     return tensor.type_name if tensor.type_name in (*_TORCH_DTYPES, *_TORCH_PACKINGS) else None
-
-
-@lru_cache(typed=True)
-def _name_of(dtype: np.dtype[Any]) -> str:
-    """numpy works it out anew each time, and each case asks for that of every tensor."""
-    return dtype.name

@@ -1,15 +1,19 @@
-"""A file in a format that nothing here reads. It can still be cut, replaced and moved."""
+"""Files that no format recognises."""
 
 from collections.abc import Mapping
 from pathlib import Path
 
 from pytest_ckptguard.errors import CheckpointError
-from pytest_ckptguard.formats.base import Config, Extent, Format
+from pytest_ckptguard.formats.base import Config, Extent, Format, read_head
 from pytest_ckptguard.formats.content import CHUNK, Changes, Span, read_all
 from pytest_ckptguard.formats.tensor import Tensor
 
+LFS_SIGNATURE = b"version https://git-lfs"
+
 
 class Unknown(Format):
+    """A file that is not parsed. It can still be cut, replaced and moved."""
+
     name = "an unknown format"
 
     def __init__(self, file: Path) -> None:
@@ -24,6 +28,16 @@ class Unknown(Format):
         if tensors:
             raise CheckpointError(f"{self.file.name} is in an unknown format, so tensors cannot be written to it")
         return {}
+
+
+def describe_unknown(file: Path) -> str | None:
+    """What a failed download has left, in words that follow the file's name."""
+    head = read_head(file)
+    if not head:
+        return "is empty"
+    if head.startswith(LFS_SIGNATURE):
+        return "is a Git LFS pointer (run `git lfs pull`)"
+    return "is an HTML page" if head.lstrip().lower().startswith((b"<!doctype html", b"<html")) else None
 
 
 def _end_before_padding(file: Path) -> int:

@@ -13,9 +13,9 @@ from pytest_ckptguard.formats.checkpoint import Checkpoint
 from pytest_ckptguard.formats.content import Changes, Span, link_or_copy, write_entry
 from pytest_ckptguard.formats.layout import Layout
 from pytest_ckptguard.model.structure import ModelStructure
-from pytest_ckptguard.scratch import FolderPool
-from pytest_ckptguard.workspace.origin import CHECKPOINT_FOLDER, Origin
-from pytest_ckptguard.workspace.stamps import Stamp, time_shows_mapped_writes
+from pytest_ckptguard.scratch import remove_tree
+from pytest_ckptguard.workspace.source import CHECKPOINT_FOLDER, SourceCheckpoint
+from pytest_ckptguard.workspace.stamps import FileStamp, time_shows_mapped_writes
 
 # Fills an empty folder and returns the path that a loader takes. It may raise CannotBuild.
 Writer = Callable[[Path], Path]
@@ -25,24 +25,23 @@ _numbers = itertools.count()
 class CaseWorkspace:
     """The worker's one copy of a valid checkpoint; cases hard-link to the files that they leave alone."""
 
-    def __init__(self, origin: Origin, path: Path, sources: Callable[[], Changes], folders: FolderPool) -> None:
+    def __init__(self, origin: SourceCheckpoint, path: Path, sources: Callable[[], Changes]) -> None:
         """``path`` is written already, and ``sources`` gives its files again."""
         self.layout = Layout.read(path)
-        self.folders = folders
         self._origin = origin
         self._sources = sources
         self._folder_name = self.layout.root.name
         self._paths = {name: os.fspath(self.layout.root / name) for name in self.layout.names}
         self._trust_time = time_shows_mapped_writes(self.layout.root.parent.parent)
-        self._stamps = {name: Stamp(Path(file), self._trust_time) for name, file in self._paths.items()}
+        self._stamps = {name: FileStamp(Path(file), self._trust_time) for name, file in self._paths.items()}
         self._other_form: CaseWorkspace | None = None
-        self._lent: set[str] = set()  # the files that cases have linked to since the last ``restore``
+        self._linked: set[str] = set()  # the files that cases have linked to since the last ``restore``
 
     @classmethod
     def of(cls, valid: Path | Checkpoint, folder: Path, size_limit: float) -> "CaseWorkspace":
         """Copy into ``folder``, which is empty. ``size_limit`` is in MiB. Raises CheckpointError with the way out."""
         folder = Path(os.path.abspath(folder))
-        origin = Origin(valid, folder / "origin", size_limit)
+        origin = SourceCheckpoint(valid, folder / "origin", size_limit)
 
         def sources() -> Changes:
             origin.require_intact()
@@ -58,7 +57,7 @@ class CaseWorkspace:
                 f"the valid checkpoint {valid} cannot be copied to {folder}: {error}. "
                 "Check that it can be read, and that the temporary folder has room"
             ) from None
-        return cls(origin, root / origin.path.relative_to(origin.root), sources, FolderPool(folder))
+        return cls(origin, root / origin.path.relative_to(origin.root), sources)
 
     @cached_property
     def structure(self) -> ModelStructure:
@@ -71,30 +70,30 @@ class CaseWorkspace:
     def case_folder(self, parent: Path) -> Iterator[Path]:
         """Give an empty folder for one case. Afterwards it is removed, and the valid copy is repaired."""
         folder = parent / str(next(_numbers))
-        self.folders.make(folder)
+        folder.mkdir()
         try:
             yield folder
         finally:
-            self.folders.take_back(folder)
+            remove_tree(folder)
             self.restore()
 
     def restore(self) -> None:
         """Undo whatever a loader did to the copy through a case's links."""
         forms = (self, self._other_form) if self._other_form else (self,)
-        lent = {name for form in forms for name in form._lent}  # the forms share files of the same name
+        linked = {name for form in forms for name in form._linked}  # the forms share files of the same name
         for form in forms:
-            form._restore(lent)
+            form._restore(linked)
 
     def link(self, name: str, path: str | Path) -> None:
         """Put the file ``name`` at ``path``."""
-        self._lent.add(name)
+        self._linked.add(name)
         link_or_copy(self._paths[name], path)
 
     def write(self, folder: Path, changes: Changes | None = None) -> Path:
         """The checkpoint with ``changes``, in a new subfolder of ``folder``. Returns what a loader takes."""
         root = f"{folder}{os.sep}{self._folder_name}"
         changes = changes or {}
-        self.folders.make(root)
+        os.mkdir(root)
         for name in self._paths:
             if name not in changes:
                 self.link(name, _place(root, name))
@@ -119,19 +118,19 @@ class CaseWorkspace:
 
         if self._other_form is None:
             folder = Path(tempfile.mkdtemp(dir=self.layout.root.parent.parent))
-            self._other_form = CaseWorkspace(self._origin, self.write(folder, changes()), sources, self.folders)
+            self._other_form = CaseWorkspace(self._origin, self.write(folder, changes()), sources)
         return self._other_form
 
-    def _restore(self, lent: set[str]) -> None:
-        damaged = [name for name, stamp in self._stamps.items() if not stamp.holds(name in lent)]
+    def _restore(self, linked: set[str]) -> None:
+        damaged = [name for name, stamp in self._stamps.items() if not stamp.holds(name in linked)]
         sources = self._sources() if damaged else {}
         for name in damaged:
             # A new file, since the loader may still have the old one open or mapped.
             path = Path(self._paths[name])
             path.unlink(missing_ok=True)
             write_entry(path, sources[name])
-            self._stamps[name] = Stamp(path, self._trust_time)
-        self._lent.clear()
+            self._stamps[name] = FileStamp(path, self._trust_time)
+        self._linked.clear()
 
 
 def _write_entries(root: str, entries: Changes) -> None:

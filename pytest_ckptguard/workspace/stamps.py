@@ -1,4 +1,4 @@
-"""Noticing that a loader wrote to a file, at the cost of one ``stat`` where that can be trusted."""
+"""Notices that a loader wrote to a file, at the cost of one ``stat`` where that can be trusted."""
 
 import mmap
 import os
@@ -13,7 +13,7 @@ _LONG_AGO_NS = 1_600_000_000 * 10**9
 _ALWAYS_READ_BELOW = 1 << 16
 
 
-class Stamp:
+class FileStamp:
     """The state of a file of ours. Taking it sets the file's time back."""
 
     def __init__(self, path: Path, trust_time: bool) -> None:
@@ -25,7 +25,7 @@ class Stamp:
         # Reading a small file costs little, and also finds a loader that sets the time back.
         self._checksum = None if trust_time and status.st_size >= _ALWAYS_READ_BELOW else self._read_checksum()
 
-    def holds(self, was_lent: bool) -> bool:
+    def holds(self, was_linked: bool) -> bool:
         """Whether the bytes are as they were. They are read only if a case had the file. A changed mode is put back."""
         try:
             status = os.stat(self._path)
@@ -33,7 +33,7 @@ class Stamp:
                 os.chmod(self._path, stat.S_IMODE(self._mode))
             if (status.st_size, status.st_mtime_ns) != self._state:
                 return False
-            return not was_lent or self._checksum is None or self._checksum == self._read_checksum()
+            return not was_linked or self._checksum is None or self._checksum == self._read_checksum()
         except OSError:
             return False
 

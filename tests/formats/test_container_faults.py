@@ -253,7 +253,11 @@ def test_the_smallest_checkpoints_get_only_cases_that_are_right(sample, tensors,
 
 
 def test_a_shard_name_leads_nowhere_but_into_the_case(tmp_path):
-    for _, file in faults(stored_sample("ftw", tmp_path), tmp_path):
+    leaving = set()
+    for fault, file in faults(stored_sample("ftw", tmp_path), tmp_path):
         for name in re.findall(r'"file": (".*?")', file.read_text(errors="replace")):
-            target = os.path.normpath(file.parent / json.loads(name).replace("\\", "/"))
-            assert Path(target).is_relative_to(file.parent.parent)
+            target = Path(os.path.normpath(file.parent / json.loads(name).replace("\\", "/")))
+            assert target.is_relative_to(file.parent.parent)
+            if not target.is_relative_to(file.parent):
+                leaving.add(fault)
+    assert leaving == {"name-parent", "name-dot-dot"}

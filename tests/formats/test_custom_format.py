@@ -11,7 +11,7 @@ from format_samples import EXAMPLES
 
 from pytest_ckptguard import Checkpoint
 from pytest_ckptguard.errors import CheckpointError
-from pytest_ckptguard.formats.registry import ENTRY_POINT_GROUP, known_formats
+from pytest_ckptguard.formats.base import ENTRY_POINT_GROUP, added_formats
 
 EXAMPLE = EXAMPLES / "custom_format"
 
@@ -49,7 +49,7 @@ def test_a_bad_entry_point_is_named(tmp_path, monkeypatch, request, entry, cause
     path = Checkpoint.synthetic(tensors={"a": (3,)}).write(tmp_path / "valid")
     install(tmp_path, entry)
     monkeypatch.syspath_prepend(tmp_path)
-    known_formats.cache_clear()
-    request.addfinalizer(known_formats.cache_clear)
+    added_formats.cache_clear()
+    request.addfinalizer(added_formats.cache_clear)
     with pytest.raises(CheckpointError, match=cause):
         Checkpoint.read(path)

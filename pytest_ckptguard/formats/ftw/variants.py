@@ -1,59 +1,54 @@
-"""The forms that FTW allows for one set of tensors."""
+"""The valid variants of FTW: the forms that it allows for one set of tensors."""
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
 
 from pytest_ckptguard.formats import index_rules
 from pytest_ckptguard.formats.base import Edit, Rule
 from pytest_ckptguard.formats.content import Link
-from pytest_ckptguard.formats.ftw.draft import Draft
-from pytest_ckptguard.formats.ftw.edits import Change, Done, rule
-from pytest_ckptguard.formats.ftw.index import ALIGN, OFFSET
+from pytest_ckptguard.formats.ftw.container import ALIGN, OFFSET, Draft, FtwContainer
+from pytest_ckptguard.formats.ftw.rules import Change, EditInfo, rule
 from pytest_ckptguard.formats.index_rules import text_rule
 from pytest_ckptguard.formats.json_text import dump
-
-if TYPE_CHECKING:
-    from pytest_ckptguard.formats.ftw import Ftw
 
 _METADATA = {"ckptguard": {"note": "caf\u00e9", "floats": [0.5, -1e300], "none": None}}
 
 
 def _reversed(key: str) -> Change:
-    def change(draft: Draft) -> Done | None:
+    def change(draft: Draft) -> EditInfo | None:
         draft.index[key] = draft.stored.index[key][::-1]
-        return Done() if len(draft.index[key]) > 1 else None
+        return EditInfo() if len(draft.index[key]) > 1 else None
 
     return change
 
 
-def _spanning(draft: Draft) -> Done | None:
+def _spanning(draft: Draft) -> EditInfo | None:
     starts = {shard[OFFSET] for shard in draft.shards}
     for entry in draft.tensors:
         for inside in range(entry[OFFSET] + ALIGN, entry[OFFSET] + entry["nbytes"], ALIGN):
             if inside not in starts:
                 draft.cut_also_at(inside)
-                return Done(entry["name"])
+                return EditInfo(entry["name"])
     return None
 
 
-def _one_shard(draft: Draft) -> Done | None:
+def _one_shard(draft: Draft) -> EditInfo | None:
     if len(draft.shards) == 1:
         return None
     draft.index["shard_limit"] = max(draft.total, draft.index["shard_limit"])
     draft.cut([0])
-    return Done()
+    return EditInfo()
 
 
-def _linked_shard(draft: Draft) -> Done:
+def _linked_shard(draft: Draft) -> EditInfo:
     shard, elsewhere = draft.shards[-1], "../ckptguard-blob"
     draft.files |= {shard["file"]: Link(elsewhere), elsewhere: draft.content(shard)}
-    return Done(shard["file"])
+    return EditInfo(shard["file"])
 
 
 def _order_rule(name: str, summary: str, order: Callable[[list[str], list[str]], list[str]]) -> Rule:
     """``order`` gets the names of the tensors that have data, and of those that have none."""
 
-    def edits(stored: "Ftw") -> Iterator[Edit]:
+    def edits(stored: FtwContainer) -> Iterator[Edit]:
         filled = [name for name, tensor in stored.tensors.items() if tensor.nbytes]
         names = order(filled, [name for name, tensor in stored.tensors.items() if not tensor.nbytes])
         if names not in ([], list(stored.tensors)):

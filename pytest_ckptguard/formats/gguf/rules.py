@@ -1,27 +1,33 @@
-"""Each rule of GGUF broken alone, and the forms that it allows."""
+"""The faults and valid variants of GGUF."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from pytest_ckptguard.formats.base import NOT_FOUND, Edit, Rule
-from pytest_ckptguard.formats.gguf.part import (
+from pytest_ckptguard.formats.gguf.container import (
     ALIGNMENT,
     ARCHITECTURE,
+    ARRAY,
+    BOOL,
+    MAX_NAME,
+    MAX_RANK,
     SPLIT_COUNT,
     SPLIT_NO,
     SPLIT_TENSORS,
-    Part,
+    STRING,
+    UINT64,
+    GgufContainer,
+    GgufFile,
+    Pair,
     Record,
+    pair,
+    u32,
+    u64,
 )
-from pytest_ckptguard.formats.gguf.tensor_types import MAX_NAME, MAX_RANK
-from pytest_ckptguard.formats.gguf.values import ARRAY, BOOL, STRING, UINT64, Pair, pair, u32, u64
 from pytest_ckptguard.formats.tensor import Tensor, aligned
-
-if TYPE_CHECKING:
-    from pytest_ckptguard.formats.gguf import Gguf
 
 QUANTIZATION_VERSION = "general.quantization_version"
 KEY = "ckptguard.extra"
@@ -31,15 +37,15 @@ RETIRED_TYPE = 4  # Q4_2
 _SPARE = Tensor.of(np.ones(8, np.float32))
 
 
-def _edit(file: str, part: Part, target: str, names: tuple[str, ...], shown: object = None) -> Edit:
+def _edit(file: str, part: GgufFile, target: str, names: tuple[str, ...], shown: object = None) -> Edit:
     values = () if shown is None else (str(shown),)
     return Edit(lambda _: {file: part.content()}, target, names=names, values=values)
 
 
-def _rule(name: str, summary: str, change: Callable[[Part], Part], *names: str, shown: object = None) -> Rule:
+def _rule(name: str, summary: str, change: Callable[[GgufFile], GgufFile], *names: str, shown: object = None) -> Rule:
     """A change to the first part, which has the metadata."""
 
-    def edits(stored: "Gguf") -> Iterator[Edit]:
+    def edits(stored: GgufContainer) -> Iterator[Edit]:
         file = stored.file.name
         old = stored.parts[file]
         part = change(old)
@@ -66,7 +72,7 @@ def _pair_rule(name: str, summary: str, added: Pair, *names: str, shown: object 
 
 
 def _past_end_rule(name: str, summary: str, types: bytes, width: int) -> Rule:
-    def edits(stored: "Gguf") -> Iterable[Edit]:
+    def edits(stored: GgufContainer) -> Iterable[Edit]:
         # Not much further: the gguf package would loop over every item that is not there.
         length = (stored.file.stat().st_size + stored.parts[stored.file.name].alignment) // width + 64
         return _pair_rule(name, summary, Pair(KEY, types + u64(length)), "length", shown=length).edits(stored)
@@ -75,15 +81,15 @@ def _past_end_rule(name: str, summary: str, types: bytes, width: int) -> Rule:
 
 
 def _alignment_rule(name: str, summary: str, stated: Pair, used: int) -> Rule:
-    def change(part: Part) -> Part:
+    def change(part: GgufFile) -> GgufFile:
         is_same = part.alignment == used and stated == pair(ALIGNMENT, used)
         return part if is_same else replace(part.without(ALIGNMENT).with_pair(stated), alignment=used)
 
     return _rule(name, summary, change, "alignment")
 
 
-def _absent_rule(name: str, summary: str, required: Callable[["Gguf"], list[str]]) -> Rule:
-    def edits(stored: "Gguf") -> Iterator[Edit]:
+def _absent_rule(name: str, summary: str, required: Callable[[GgufContainer], list[str]]) -> Rule:
+    def edits(stored: GgufContainer) -> Iterator[Edit]:
         file = stored.file.name
         for key in required(stored):
             if key in stored.metadata:
@@ -92,25 +98,25 @@ def _absent_rule(name: str, summary: str, required: Callable[["Gguf"], list[str]
     return Rule(name, summary, edits)
 
 
-def _quantization_keys(stored: "Gguf") -> list[str]:
+def _quantization_keys(stored: GgufContainer) -> list[str]:
     return [QUANTIZATION_VERSION] if any(tensor.packing for tensor in stored.tensors.values()) else []
 
 
-def _family_keys(stored: "Gguf") -> list[str]:
+def _family_keys(stored: GgufContainer) -> list[str]:
     """The two that every architecture in the specification requires."""
     return [f"{stored.metadata.get(ARCHITECTURE)}.{key}" for key in ("block_count", "embedding_length")]
 
 
-def _duplicate_key(stored: "Gguf") -> Iterator[Edit]:
+def _duplicate_key(stored: GgufContainer) -> Iterator[Edit]:
     file = stored.file.name
     for twice in stored.parts[file].pairs[:1]:
         yield _edit(file, stored.parts[file].with_pair(twice), twice.key, (twice.key,))
 
 
-def _record_rule(name: str, summary: str, change: Callable[[Part, Record], Record | None], *names: str) -> Rule:
+def _record_rule(name: str, summary: str, change: Callable[[GgufFile, Record], Record | None], *names: str) -> Rule:
     """A change to the last tensor with data that ``change`` takes."""
 
-    def edits(stored: "Gguf") -> Iterator[Edit]:
+    def edits(stored: GgufContainer) -> Iterator[Edit]:
         for file, part in reversed(stored.parts.items()):
             for old in reversed(part.records):
                 if old.tensor.nbytes and (new := change(part, old)):
@@ -122,8 +128,8 @@ def _record_rule(name: str, summary: str, change: Callable[[Part, Record], Recor
     return Rule(name, summary, edits)
 
 
-def _added_record_rule(name: str, summary: str, tensor_name: Callable[["Gguf"], str], *names: str) -> Rule:
-    def edits(stored: "Gguf") -> Iterator[Edit]:
+def _added_record_rule(name: str, summary: str, tensor_name: Callable[[GgufContainer], str], *names: str) -> Rule:
+    def edits(stored: GgufContainer) -> Iterator[Edit]:
         if not stored.tensors:
             return
         added, last = tensor_name(stored), list(stored.parts)[-1]
@@ -137,30 +143,30 @@ def _added_record_rule(name: str, summary: str, tensor_name: Callable[["Gguf"], 
     return Rule(name, summary, edits)
 
 
-def _broken_block(part: Part, record: Record) -> Record | None:
+def _broken_block(part: GgufFile, record: Record) -> Record | None:
     if not record.tensor.packing:
         return None
     return record._replace(shape=(*record.shape[:-1], record.shape[-1] - 1))
 
 
-def _overlapping(part: Part, record: Record) -> Record | None:
+def _overlapping(part: GgufFile, record: Record) -> Record | None:
     earlier = part.records[: part.records.index(record)]
     is_first = not any(other.tensor.nbytes for other in earlier)
     return None if is_first else record._replace(shift=-part.alignment)
 
 
-def _past_end(part: Part, record: Record) -> Record:
+def _past_end(part: GgufFile, record: Record) -> Record:
     return record._replace(shift=sum(aligned(each.tensor.nbytes, part.alignment) for each in part.records))
 
 
-def _part_absent(stored: "Gguf") -> Iterator[Edit]:
+def _part_absent(stored: GgufContainer) -> Iterator[Edit]:
     if len(stored.parts) > 1:
         file = list(stored.parts)[-1]
         yield Edit(lambda _: {file: None}, file, names=("split",), os_errors=NOT_FOUND)
 
 
-def _split_rule(name: str, key: str, right: Callable[["Gguf"], int], position: int) -> Rule:
-    def edits(stored: "Gguf") -> Iterator[Edit]:
+def _split_rule(name: str, key: str, right: Callable[[GgufContainer], int], position: int) -> Rule:
+    def edits(stored: GgufContainer) -> Iterator[Edit]:
         if len(stored.parts) > 1:
             file, wrong = list(stored.parts)[position], right(stored) + 1
             edit = _edit(file, stored.parts[file].with_value(key, wrong), file, ("split",), wrong)

@@ -1,28 +1,25 @@
-"""Each rule of .npz broken alone, and the forms that it allows."""
+"""The faults and valid variants of an .npz file."""
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pytest_ckptguard.formats.archive import NO_DIRECTORY, Member, members_edit, replaced
 from pytest_ckptguard.formats.base import Edit, Rule
 from pytest_ckptguard.formats.json_text import without
-from pytest_ckptguard.formats.npz.npy import SUFFIX, framed, header_of, is_big_endian, npy_member
+from pytest_ckptguard.formats.npz.container import SUFFIX, NpzContainer, framed, header_of, is_big_endian, npy_member
 from pytest_ckptguard.formats.tensor import Tensor
-
-if TYPE_CHECKING:
-    from pytest_ckptguard.formats.npz import Npz
 
 Header = dict[str, Any]
 
 
-def _sample(stored: "Npz", is_fit: Callable[[Tensor], object] = lambda tensor: tensor.shape) -> str | None:
+def _sample(stored: NpzContainer, is_fit: Callable[[Tensor], object] = lambda tensor: tensor.shape) -> str | None:
     """The last fit array that has data, and that can be written again with its dtype."""
     names = (name for name, tensor in reversed(stored.tensors.items()) if tensor.nbytes and is_fit(tensor))
     return next((name for name in names if not is_big_endian(stored.members[name + SUFFIX])), None)
 
 
 def _member_rule(name: str, summary: str, change: Callable[[Member, Tensor], list[Member]], *names: str) -> Rule:
-    def edits(stored: "Npz") -> Iterator[Edit]:
+    def edits(stored: NpzContainer) -> Iterator[Edit]:
         if (array := _sample(stored)) is not None:
             new = change(stored.members[array + SUFFIX], stored.tensors[array])
             yield members_edit(stored, replaced(stored, array + SUFFIX, *new), array, array, *names)
@@ -46,23 +43,23 @@ def _absent_rule(key: str) -> Rule:
     return _start_rule(name, f"an array's header has no `{key}`", lambda header: framed(without(header, key)), key)
 
 
-def _bare_npy(stored: "Npz") -> Iterator[Edit]:
+def _bare_npy(stored: NpzContainer) -> Iterator[Edit]:
     if (array := _sample(stored)) is not None:
         content = stored.members[array + SUFFIX].content
         yield Edit(lambda _: {stored.file.name: content()}, stored.file.name, names=("zip", "archive", "npy", "npz"))
 
 
-def _other_compression(stored: "Npz") -> Iterator[Edit]:
+def _other_compression(stored: NpzContainer) -> Iterator[Edit]:
     members = [member._replace(is_deflated=not stored.is_deflated) for member in stored.members.values()]
     yield members_edit(stored, members)._replace(detail="it is stored" if stored.is_deflated else "it is deflated")
 
 
-def _reversed(stored: "Npz") -> Iterator[Edit]:
+def _reversed(stored: NpzContainer) -> Iterator[Edit]:
     if len(stored.members) > 1:
         yield members_edit(stored, list(stored.members.values())[::-1])
 
 
-def _fortran_order(stored: "Npz") -> Iterator[Edit]:
+def _fortran_order(stored: NpzContainer) -> Iterator[Edit]:
     if (name := _sample(stored, lambda tensor: sum(size > 1 for size in tensor.shape) > 1)) is not None:
         tensor = stored.tensors[name]
         by_column = Tensor(tensor.dtype, tensor.shape, lambda: tensor.array().tobytes("F"))
@@ -74,7 +71,7 @@ HEADER_RULES = (
     NO_DIRECTORY,
     Rule("bare-npy", "the file is one array and no archive", _bare_npy),
     _member_rule(
-        "bad-crc", "a bit is flipped in an array", lambda m, _: [m._replace(is_deflated=False, is_spoiled=True)], "crc"
+        "bad-crc", "a bit is flipped in an array", lambda m, _: [m._replace(is_deflated=False, has_bad_crc=True)], "crc"
     ),
     _member_rule("member-twice", "an array is there twice", lambda member, _: [member, member]),
     _start_rule("magic", "an array's magic is wrong", lambda header: framed(header, magic=b"\x93NUMPX"), "magic"),

@@ -1,38 +1,35 @@
-"""Each rule of PyTorch's zip checkpoint broken alone, and the forms that it allows."""
+"""The faults and valid variants of PyTorch's zip checkpoint."""
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pytest_ckptguard.formats.archive import NO_DIRECTORY, Member, members_edit, replaced
 from pytest_ckptguard.formats.base import Edit, Rule
+from pytest_ckptguard.formats.pytorch.container import PICKLE, PyTorchContainer
 
-if TYPE_CHECKING:
-    from pytest_ckptguard.formats.pytorch import PyTorch
-
-PICKLE = "data.pkl"
 # A whole number of elements of any type, so that a reader which counts elements sees the fault too.
 _ELEMENT = 16
 
-Pick = Callable[["PyTorch"], Member | None]
+Pick = Callable[[PyTorchContainer], Member | None]
 
 
 def _named(*names: str) -> Pick:
     return lambda stored: next(filter(None, (stored.members.get(f"{stored.top}/{name}") for name in names)), None)
 
 
-def _storage(stored: "PyTorch") -> Member | None:
+def _storage(stored: PyTorchContainer) -> Member | None:
     storages = (member for name, member in stored.members.items() if name.startswith(f"{stored.top}/data/"))
     return next((member for member in storages if member.size > _ELEMENT), None)
 
 
-def _little_endian(stored: "PyTorch") -> Member | None:
+def _little_endian(stored: PyTorchContainer) -> Member | None:
     """Without the record a reader assumes little-endian, so only that one may go."""
     member = _byteorder(stored)
     return member if member and member.size == len("little") else None
 
 
 def _member_rule(name: str, summary: str, pick: Pick, change: Callable[[Member], Member | None], *names: str) -> Rule:
-    def edits(stored: "PyTorch") -> Iterator[Edit]:
+    def edits(stored: PyTorchContainer) -> Iterator[Edit]:
         if old := pick(stored):
             inner, new = old.name.partition("/")[2], change(old)
             yield members_edit(stored, replaced(stored, old.name, *([new] if new else [])), inner, inner, *names)
@@ -40,24 +37,24 @@ def _member_rule(name: str, summary: str, pick: Pick, change: Callable[[Member],
     return Rule(name, summary, edits)
 
 
-def _saved_edit(stored: "PyTorch", root: Callable[[], Any], target: str, *names: str) -> Edit:
+def _saved_edit(stored: PyTorchContainer, root: Callable[[], Any], target: str, *names: str) -> Edit:
     return Edit(lambda _: {stored.file.name: stored.saved(root())}, target, names=names)
 
 
-def _root_list(stored: "PyTorch") -> Iterator[Edit]:
+def _root_list(stored: PyTorchContainer) -> Iterator[Edit]:
     yield _saved_edit(stored, lambda: list(stored.root.values()), stored.file.name, "dict", "mapping", "list")
 
 
-def _renamed_top(stored: "PyTorch") -> Iterator[Edit]:
+def _renamed_top(stored: PyTorchContainer) -> Iterator[Edit]:
     members = stored.members.values()
     yield members_edit(stored, [each._replace(name=f"ckptguard/{each.name.partition('/')[2]}") for each in members])
 
 
-def _rezipped(stored: "PyTorch") -> Iterator[Edit]:
+def _rezipped(stored: PyTorchContainer) -> Iterator[Edit]:
     yield members_edit(stored, list(stored.members.values()))
 
 
-def _untied(stored: "PyTorch") -> list[str]:
+def _untied(stored: PyTorchContainer) -> list[str]:
     """The tensors with data and a storage of their own: to store one differently unties nothing."""
     sharing: dict[int, list[str]] = {}
     for name, tensor in stored.tensors.items():
@@ -72,7 +69,7 @@ def _like(old: Any, value: Any) -> Any:
     return value if type(old) is type(value) else type(old)(value, old.requires_grad)
 
 
-def _shared_storage(stored: "PyTorch") -> Iterator[Edit]:
+def _shared_storage(stored: PyTorchContainer) -> Iterator[Edit]:
     def root() -> Any:
         old = [stored.loaded(name) for name in pair]
         views = stored.torch.cat([each.detach().reshape(-1) for each in old]).split([each.numel() for each in old])
@@ -88,7 +85,7 @@ def _shared_storage(stored: "PyTorch") -> Iterator[Edit]:
         yield _saved_edit(stored, root, pair[-1])
 
 
-def _not_contiguous(stored: "PyTorch") -> Iterator[Edit]:
+def _not_contiguous(stored: PyTorchContainer) -> Iterator[Edit]:
     matrices = [name for name in _untied(stored) if sum(size > 1 for size in stored.tensors[name].shape[-2:]) == 2]
     if matrices:
         name, old = matrices[-1], stored.loaded(matrices[-1])

@@ -1,7 +1,7 @@
-"""Each rule of the safetensors container broken alone, and the forms that it allows."""
+"""The faults and valid variants of a safetensors file."""
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pytest_ckptguard.formats.base import Edit, Rule
 from pytest_ckptguard.formats.content import Content, Span, patched
@@ -14,22 +14,26 @@ from pytest_ckptguard.formats.json_text import (
     with_duplicate,
     without,
 )
-from pytest_ckptguard.formats.safetensors.header import HEADER_LIMIT, METADATA, framed, header_text, length_field
-
-if TYPE_CHECKING:
-    from pytest_ckptguard.formats.safetensors import Safetensors
+from pytest_ckptguard.formats.safetensors.container import (
+    HEADER_LIMIT,
+    METADATA,
+    SafetensorsContainer,
+    framed,
+    header_text,
+    length_field,
+)
 
 OFFSETS = "data_offsets"
 FIELDS = ("dtype", "shape", OFFSETS)
 GAP = 8  # keeps every dtype aligned, so that the gap is the only fault
 
 
-def _edit(stored: "Safetensors", content: Callable[[], Content], *names: str, target: str = "") -> Edit:
+def _edit(stored: SafetensorsContainer, content: Callable[[], Content], *names: str, target: str = "") -> Edit:
     file = stored.file.name
     return Edit(lambda _: {file: content()}, target or file, names=(*names, "header"))
 
 
-def _file_rule(name: str, summary: str, content: Callable[["Safetensors"], Content], *names: str) -> Rule:
+def _file_rule(name: str, summary: str, content: Callable[[SafetensorsContainer], Content], *names: str) -> Rule:
     return Rule(name, summary, lambda stored: [_edit(stored, lambda: content(stored), *names)])
 
 
@@ -42,14 +46,14 @@ def _header_rule(name: str, summary: str, change: Callable[[Json], Any], *names:
 
 
 def _padding_rule(name: str, summary: str, padding: Callable[[int], bytes]) -> Rule:
-    def content(stored: "Safetensors") -> Content:
+    def content(stored: SafetensorsContainer) -> Content:
         text = header_text(stored.header)
         return [framed(text, padding(len(text))), stored.data]
 
     return _file_rule(name, summary, content)
 
 
-def _filled(stored: "Safetensors") -> list[str]:
+def _filled(stored: SafetensorsContainer) -> list[str]:
     """The tensors that have data, in its order."""
     return [name for name, tensor in stored.tensors.items() if tensor.nbytes]
 
@@ -57,7 +61,7 @@ def _filled(stored: "Safetensors") -> list[str]:
 def _entry_rule(name: str, summary: str, field: str, change: Callable[[Json], Any]) -> Rule:
     """A change to the entry of the last tensor that has data and an axis."""
 
-    def edits(stored: "Safetensors") -> Iterator[Edit]:
+    def edits(stored: SafetensorsContainer) -> Iterator[Edit]:
         for tensor in [tensor for tensor in _filled(stored) if stored.tensors[tensor].shape][-1:]:
             entry = change(stored.header[tensor])
             edit = _with_entries(stored, tensor, {tensor: entry}, stored.data, field)
@@ -76,14 +80,16 @@ def _absent_rule(field: str) -> Rule:
     return _entry_rule(f"{name}-absent", f"a tensor has no `{field}`", field, lambda entry: without(entry, field))
 
 
-def _with_entries(stored: "Safetensors", target: str, entries: Json, data: Span | list[Any], *names: str) -> Edit:
+def _with_entries(
+    stored: SafetensorsContainer, target: str, entries: Json, data: Span | list[Any], *names: str
+) -> Edit:
     def content() -> Content:
         return [framed(header_text({**stored.header, **entries})), *(data if isinstance(data, list) else [data])]
 
     return _edit(stored, content, target, *names, target=target)
 
 
-def _moved(stored: "Safetensors", start: int, distance: int) -> Json:
+def _moved(stored: SafetensorsContainer, start: int, distance: int) -> Json:
     """The entries whose data begins at ``start`` or later, moved by ``distance``."""
     entries = {name: stored.header[name] for name in stored.tensors}
     return {
@@ -93,19 +99,19 @@ def _moved(stored: "Safetensors", start: int, distance: int) -> Json:
     }
 
 
-def _split(stored: "Safetensors", end: int, resume: int) -> tuple[Span, Span]:
+def _split(stored: SafetensorsContainer, end: int, resume: int) -> tuple[Span, Span]:
     data = stored.data
     return Span(data.path, data.start, end), Span(data.path, data.start + resume, data.length - resume)
 
 
-def _gap_before(stored: "Safetensors", names: list[str]) -> Iterator[Edit]:
+def _gap_before(stored: SafetensorsContainer, names: list[str]) -> Iterator[Edit]:
     for name in names:
         begin = stored.header[name][OFFSETS][0]
         before, after = _split(stored, begin, begin)
         yield _with_entries(stored, name, _moved(stored, begin, GAP), [before, bytes(GAP), after], "offset", "gap")
 
 
-def _overlap(stored: "Safetensors") -> Iterator[Edit]:
+def _overlap(stored: SafetensorsContainer) -> Iterator[Edit]:
     for name in _filled(stored)[1:][-1:]:
         begin = stored.header[name][OFFSETS][0]
         shared = min(stored.tensors[name].dtype.itemsize, begin)
@@ -113,7 +119,7 @@ def _overlap(stored: "Safetensors") -> Iterator[Edit]:
         yield _with_entries(stored, name, _moved(stored, begin, -shared), data, "offset", "overlap")
 
 
-def _shared_range(stored: "Safetensors") -> Iterator[Edit]:
+def _shared_range(stored: SafetensorsContainer) -> Iterator[Edit]:
     first_of_size: dict[int, str] = {}
     for name in _filled(stored):
         other = first_of_size.setdefault(stored.tensors[name].nbytes, name)
@@ -125,10 +131,10 @@ def _shared_range(stored: "Safetensors") -> Iterator[Edit]:
             return
 
 
-def _range_length(distance: int) -> Callable[["Safetensors"], Iterator[Edit]]:
+def _range_length(distance: int) -> Callable[[SafetensorsContainer], Iterator[Edit]]:
     """The last range and the file change together, so only the shape disagrees."""
 
-    def edits(stored: "Safetensors") -> Iterator[Edit]:
+    def edits(stored: SafetensorsContainer) -> Iterator[Edit]:
         for name in _filled(stored)[-1:]:
             begin, end = stored.header[name][OFFSETS]
             change = distance * stored.tensors[name].dtype.itemsize
@@ -139,7 +145,7 @@ def _range_length(distance: int) -> Callable[["Safetensors"], Iterator[Edit]]:
     return edits
 
 
-def _duplicate_key(stored: "Safetensors") -> Iterator[Edit]:
+def _duplicate_key(stored: SafetensorsContainer) -> Iterator[Edit]:
     if stored.tensors:
         name = list(stored.tensors)[-1]
         header = with_duplicate(stored.header, name, stored.header[name])
@@ -150,20 +156,20 @@ def _with_metadata(header: Json, value: Any) -> Json:
     return {METADATA: {**(header.get(METADATA) or {}), "ckptguard": value}, **without(header, METADATA)}
 
 
-def _without_metadata(stored: "Safetensors") -> Iterator[Edit]:
+def _without_metadata(stored: SafetensorsContainer) -> Iterator[Edit]:
     # Anything but the framework's tag may be something that the model needs.
     if stored.metadata is not None and set(stored.metadata) <= {"format"}:
         yield _edit(stored, lambda: [framed(header_text(without(stored.header, METADATA))), stored.data])
 
 
-def _reordered_data(stored: "Safetensors") -> Iterator[Edit]:
+def _reordered_data(stored: SafetensorsContainer) -> Iterator[Edit]:
     # Widest first, as the usual writer has it, so that every tensor stays aligned.
     order = sorted(stored.tensors, key=lambda name: stored.tensors[name].dtype.itemsize)[::-1]
     if order != list(stored.tensors):
         yield Edit(lambda _: stored.encode({name: stored.tensors[name] for name in order}, None), stored.file.name)
 
 
-def _length_rule(name: str, summary: str, length: Callable[["Safetensors"], int]) -> Rule:
+def _length_rule(name: str, summary: str, length: Callable[[SafetensorsContainer], int]) -> Rule:
     return _file_rule(name, summary, lambda stored: patched(stored.file, 0, length_field(length(stored))))
 
 

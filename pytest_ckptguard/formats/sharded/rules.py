@@ -1,23 +1,27 @@
-"""Each rule of a Hugging Face index broken alone, and the forms that it allows."""
+"""The faults and valid variants of a Hugging Face index."""
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pytest_ckptguard.formats import index_rules
 from pytest_ckptguard.formats.base import NOT_FOUND, Edit, Rule
 from pytest_ckptguard.formats.content import Changes, Span
 from pytest_ckptguard.formats.index_rules import text_rule
 from pytest_ckptguard.formats.json_text import Json, dump, with_duplicate, without
-from pytest_ckptguard.formats.sharded.names import METADATA, WEIGHT_MAP, shard_names
-from pytest_ckptguard.formats.sharded.split import deal, encode_shard, encode_shards
-
-if TYPE_CHECKING:
-    from pytest_ckptguard.formats.sharded import Sharded
+from pytest_ckptguard.formats.sharded.container import (
+    METADATA,
+    WEIGHT_MAP,
+    ShardedContainer,
+    assign_shards,
+    encode_shard,
+    encode_shards,
+    shard_names,
+)
 
 GHOST = "ckptguard.ghost.weight"
 
 
-def _with_map(stored: "Sharded", weight_map: Any) -> Changes:
+def _with_map(stored: ShardedContainer, weight_map: Any) -> Changes:
     return {stored.file.name: dump({**stored.index, WEIGHT_MAP: weight_map})}
 
 
@@ -26,14 +30,14 @@ def _map_rule(name: str, summary: str, change: Callable[[Json], Any]) -> Rule:
 
 
 def _entry_rule(name: str, summary: str, change: Callable[[Json, str], Json], *names: str) -> Rule:
-    def edits(stored: "Sharded") -> Iterator[Edit]:
+    def edits(stored: ShardedContainer) -> Iterator[Edit]:
         tensor = max(stored.weight_map)
         yield Edit(lambda _: _with_map(stored, change(stored.weight_map, tensor)), tensor, names=(tensor, *names))
 
     return Rule(name, summary, edits)
 
 
-def _listed_in(stored: "Sharded", shard: str) -> list[str]:
+def _listed_in(stored: ShardedContainer, shard: str) -> list[str]:
     """The tensors that the index lists and that only this shard holds."""
     others = [other.tensors for name, other in stored.shards.items() if name != shard]
     return [
@@ -43,16 +47,16 @@ def _listed_in(stored: "Sharded", shard: str) -> list[str]:
     ]
 
 
-def _sample_first(stored: "Sharded") -> list[str]:
+def _sample_first(stored: ShardedContainer) -> list[str]:
     sample = stored.sample_shard()
     return sorted(stored.shards, key=lambda file: file != sample)
 
 
-def _ghost_entry(stored: "Sharded") -> Iterator[Edit]:
+def _ghost_entry(stored: ShardedContainer) -> Iterator[Edit]:
     yield Edit(lambda _: _with_map(stored, {**stored.weight_map, GHOST: stored.sample_shard()}), GHOST, names=(GHOST,))
 
 
-def _tensor_gone(stored: "Sharded") -> Iterator[Edit]:
+def _tensor_gone(stored: ShardedContainer) -> Iterator[Edit]:
     def edit(file: str, name: str) -> Edit:
         shard = stored.shards[file]
         return Edit(
@@ -64,7 +68,7 @@ def _tensor_gone(stored: "Sharded") -> Iterator[Edit]:
             yield from (edit(file, name) for name in reversed(_listed_in(stored, file)))
 
 
-def _shard_copy(stored: "Sharded") -> Iterator[Edit]:
+def _shard_copy(stored: ShardedContainer) -> Iterator[Edit]:
     file = stored.sample_shard()
     other = next((name for name in stored.shards if name != file), None)
     if other and (lost := _listed_in(stored, file)):
@@ -73,7 +77,7 @@ def _shard_copy(stored: "Sharded") -> Iterator[Edit]:
         yield Edit(lambda _: {file: Span.of(stored.folder / other)}, file, detail, names)
 
 
-def _shard_unlisted(stored: "Sharded") -> Iterator[Edit]:
+def _shard_unlisted(stored: ShardedContainer) -> Iterator[Edit]:
     def edit(file: str, lost: tuple[str, ...]) -> Edit:
         rest = {name: shard for name, shard in stored.weight_map.items() if shard != file}
         return Edit(
@@ -85,22 +89,22 @@ def _shard_unlisted(stored: "Sharded") -> Iterator[Edit]:
             yield edit(file, tuple(lost))
 
 
-def _other_sharding(stored: "Sharded") -> dict[str, str]:
+def _other_sharding(stored: ShardedContainer) -> dict[str, str]:
     """A weight map with another count of shards, none of which exists. Empty where there is no such map."""
     count = len(stored.shards) + (1 if len(stored.tensors) > len(stored.shards) else -1)
     shards = shard_names(stored.sample_shard(), count)
     is_new = shards and not any((stored.folder / shard).exists() for shard in shards)
-    return deal(stored.tensors, shards) if is_new else {}
+    return assign_shards(stored.tensors, shards) if is_new else {}
 
 
-def _stale(stored: "Sharded") -> Iterator[Edit]:
+def _stale(stored: ShardedContainer) -> Iterator[Edit]:
     if weight_map := _other_sharding(stored):
         shards = tuple(dict.fromkeys(weight_map.values()))
         detail = f"it lists {len(shards)} shards, and there are {len(stored.shards)}"
         yield Edit(lambda _: _with_map(stored, weight_map), stored.file.name, detail, shards, (), NOT_FOUND)
 
 
-def _resharded(stored: "Sharded") -> Iterator[Edit]:
+def _resharded(stored: ShardedContainer) -> Iterator[Edit]:
     def build(_: object) -> Changes:
         shards = encode_shards(stored.shards[stored.sample_shard()], stored.tensors, weight_map)
         return {**dict.fromkeys(stored.shards), **shards, **_with_map(stored, weight_map)}

@@ -8,8 +8,7 @@ import pytest
 from case_runner import cases_of, copy_of, fresh, outcome
 from reference_loader import small_model
 
-from pytest_ckptguard import Checkpoint
-from pytest_ckptguard import workspace as private_copy
+from pytest_ckptguard import Checkpoint, workspace
 from pytest_ckptguard.errors import CheckpointError
 from pytest_ckptguard.faults.catalogue import plan
 from pytest_ckptguard.faults.groups import DEFAULT_GROUPS, OPT_IN_GROUPS
@@ -72,7 +71,7 @@ def test_what_a_loader_does_to_a_case_reaches_neither_the_user_nor_the_next_case
 
 @pytest.mark.parametrize(("rows", "trust_time"), [(3, True), (30_000, False)])
 def test_a_write_that_leaves_the_time_alone_is_noticed(tmp_path, monkeypatch, rows, trust_time):
-    monkeypatch.setattr(private_copy, "time_shows_mapped_writes", lambda _: trust_time)
+    monkeypatch.setattr(workspace, "time_shows_mapped_writes", lambda _: trust_time)
     copy = copy_of(Checkpoint.synthetic(None, {"a": (rows, 2)}), tmp_path)
     before = outcome(copy, copy.write, contents, tmp_path)
     assert outcome(copy, copy.write, lambda path: keeping_the_time(path / WEIGHTS), tmp_path) is None
@@ -156,7 +155,7 @@ def test_an_unfit_checkpoint_is_refused_before_anything_is_copied(valid, tmp_pat
     spoil(valid)
     folder = fresh(tmp_path)
     with pytest.raises(CheckpointError, match=message) as refusal:
-        private_copy.CaseWorkspace.of(valid, folder, limit)
+        workspace.CaseWorkspace.of(valid, folder, limit)
     assert str(valid) in str(refusal.value)
     assert list(folder.iterdir()) == []
 

@@ -17,8 +17,8 @@ CHECKPOINT_FOLDER = "checkpoint"
 _SMALLER = "use a tiny model of the same family (Checkpoint.from_transformers makes one), or raise `size-limit`"
 
 
-class Origin:
-    """Files that are only ever read. A ``Checkpoint`` is written into ``spare`` first: its owner may edit it later."""
+class SourceCheckpoint:
+    """The user's files, which are only ever read. A ``Checkpoint``, which may be edited later, goes into ``spare``."""
 
     def __init__(self, valid: Path | Checkpoint, spare: Path, size_limit: float) -> None:
         self._checkpoint: weakref.ref[Checkpoint] | None = None

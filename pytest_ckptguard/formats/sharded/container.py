@@ -1,0 +1,147 @@
+"""Reads and writes a Hugging Face index, whose ``weight_map`` names the shard of each tensor."""
+
+import posixpath
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path, PureWindowsPath
+
+from pytest_ckptguard.errors import CheckpointError
+from pytest_ckptguard.formats.base import Config, Edit, Format, Indexed, Rule, added_formats, read_head
+from pytest_ckptguard.formats.content import Changes, Entry
+from pytest_ckptguard.formats.json_text import dump, is_count, is_index_with
+from pytest_ckptguard.formats.pytorch import PyTorch
+from pytest_ckptguard.formats.safetensors import Safetensors
+from pytest_ckptguard.formats.tensor import Tensor
+from pytest_ckptguard.formats.unknown import describe_unknown
+
+_TOTALS = {"total_size": "nbytes", "total_parameters": "size"}
+WEIGHT_MAP = "weight_map"
+METADATA = "metadata"
+INDEX_SUFFIX = ".index.json"
+
+
+class ShardedContainer(Indexed):
+    """An index with its shards, each of which is a file of a ``shardable`` format."""
+
+    name = "Hugging Face shard index"
+    suffixes = (f".safetensors{INDEX_SUFFIX}", f".bin{INDEX_SUFFIX}")
+
+    def __init__(self, file: Path) -> None:
+        super().__init__(file)
+        listed = self.index.get(WEIGHT_MAP)
+        if not (listed and isinstance(listed, dict) and all(isinstance(shard, str) for shard in listed.values())):
+            raise CheckpointError(f"{file.name}: {WEIGHT_MAP} must map the names of tensors to the names of files")
+        if not isinstance(self.index.get(METADATA, {}), dict | None):
+            raise CheckpointError(f"{file.name}: {METADATA} must be an object")
+        self.weight_map: dict[str, str] = listed
+        self.shards: dict[str, Format] = {name: self._open_shard(name) for name in sorted(set(listed.values()))}
+        for name, shard in self.shards.items():
+            self.files[name] = shard.files[shard.file.name]
+            # An overlay holds a name twice on purpose; the index says which one counts.
+            self.tensors |= {
+                key: tensor
+                for key, tensor in shard.tensors.items()
+                if key not in self.tensors or listed.get(key) == name
+            }
+        for name in listed:
+            if name not in self.tensors:
+                raise CheckpointError(f"{file.name} lists {name}, which is in no shard")
+
+    @classmethod
+    def recognises(cls, file: Path, head: bytes) -> bool:
+        # A vocabulary may have the word as a token, with a number.
+        return is_index_with(file, head, WEIGHT_MAP, lambda index: isinstance(index.get(WEIGHT_MAP), dict | list))
+
+    def sample_shard(self) -> str:
+        return max(reversed(self.shards), key=lambda name: len(self.shards[name].tensors))
+
+    def encode(self, tensors: Mapping[str, Tensor], config: Config | None) -> Changes:
+        last = max(self.shards)
+        added = [name for name in tensors if name not in self.tensors]
+        weight_map = {name: shard for name, shard in self.weight_map.items() if name in tensors}
+        weight_map |= dict.fromkeys(added, last)
+        changes: dict[str, Entry] = {}
+        for file, shard in self.shards.items():
+            names = [name for name in shard.tensors if name in tensors] + (added if file == last else [])
+            if names != list(shard.tensors) or any(tensors[name] is not self.tensors[name] for name in names):
+                changes[file] = encode_shard(shard, {name: tensors[name] for name in names}) if names else None
+            if names and file not in weight_map.values():  # a shard that nothing names would not be read
+                weight_map |= dict.fromkeys(names, file)
+        index = {**self.index, WEIGHT_MAP: weight_map}
+        if isinstance(index.get(METADATA), dict):
+            index[METADATA] = dict(index[METADATA])
+            for key, measure in _TOTALS.items():
+                if is_count(index[METADATA].get(key)):  # by the difference: writers count tied tensors differently
+                    index[METADATA][key] += _total(tensors, measure) - _total(self.tensors, measure)
+        return changes if index == self.index else {**changes, self.file.name: dump(index)}
+
+    def can_store(self, name: str, tensor: Tensor) -> bool:
+        return self.shards[self.sample_shard()].can_store(name, tensor)
+
+    def edits(self, group: str) -> Iterator[tuple[Rule, Edit]]:
+        """The index's own, then those of one shard's container."""
+        yield from super().edits(group)
+        shard = self.sample_shard()
+        for rule, edit in self.shards[shard].edits(group):
+            yield rule, _within(posixpath.dirname(shard), edit)
+
+    def _open_shard(self, name: str) -> Format:
+        path = self.folder / name
+        if PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts:
+            raise CheckpointError(f"{self.file.name} lists {name!r}, which is outside its folder")
+        if not path.is_file():
+            raise CheckpointError(f"{self.file.name} lists the shard {name!r}, and there is no such file")
+        head = read_head(path)
+        candidates: tuple[type[Format], ...] = (*added_formats(), Safetensors, PyTorch)
+        found = next((known for known in candidates if known.recognises(path, head)), None)
+        if found is None:
+            raise CheckpointError(f"the shard {name} {describe_unknown(path) or 'is not a plain mapping of tensors'}")
+        shard = found(path) if found.shardable else None
+        if shard is None or not shard.shardable:
+            raise CheckpointError(f"the shard {name} ({found.name}) is not a plain mapping of names to tensors")
+        return shard
+
+
+def reshard(stored: Format) -> Changes | None:
+    """What turns a single file into an index and two shards; None where that cannot be done. Write it once."""
+    if not stored.shardable or len(stored.tensors) < 2:
+        return None
+    weight_map = assign_shards(stored.tensors, shard_names(stored.file.name, 2))
+    index = {METADATA: {"total_size": _total(stored.tensors, "nbytes")}, WEIGHT_MAP: weight_map}
+    shards = encode_shards(stored, stored.tensors, weight_map)
+    return {stored.file.name: None, stored.file.name + INDEX_SUFFIX: dump(index), **shards}
+
+
+def _total(tensors: Mapping[str, Tensor], measure: str) -> int:
+    return sum(getattr(tensor, measure) for tensor in tensors.values())
+
+
+def _within(folder: str, edit: Edit) -> Edit:
+    def build(root: Path) -> Changes:
+        return {posixpath.join(folder, name): entry for name, entry in edit.build(root / folder).items()}
+
+    return edit._replace(build=build)
+
+
+def shard_names(like: str, count: int) -> list[str]:
+    """The usual names of ``count`` shards; ``like`` is the name of the single file, or of a shard."""
+    stem, dot, suffix = like.rpartition(".") if "." in like else (like, "", "")
+    stem = re.sub(r"-\d+-of-\d+$", "", stem)
+    return [f"{stem}-{number:05d}-of-{count:05d}{dot}{suffix}" for number in range(1, count + 1)]
+
+
+def assign_shards(tensors: Mapping[str, Tensor], shards: list[str]) -> dict[str, str]:
+    """A weight map that gives each shard about as many tensors as the next."""
+    return {name: shards[position * len(shards) // len(tensors)] for position, name in enumerate(tensors)}
+
+
+def encode_shard(like: Format, tensors: Mapping[str, Tensor]) -> Entry:
+    """A file in the format of ``like``, with these tensors."""
+    return like.encode(tensors, None)[like.file.name]
+
+
+def encode_shards(like: Format, tensors: Mapping[str, Tensor], weight_map: Mapping[str, str]) -> dict[str, Entry]:
+    held: dict[str, dict[str, Tensor]] = {}
+    for name, shard in weight_map.items():
+        held.setdefault(shard, {})[name] = tensors[name]
+    return {shard: encode_shard(like, part) for shard, part in held.items()}
