@@ -44,6 +44,7 @@ class Rule(NamedTuple):
     name: str
     summary: str
     edits: Callable[[Any], Iterable[Edit]]  # gets the instance of the format that lists the rule
+    edition: int = 1  # the first edition of the catalogue that has this rule
 
 
 class Extent(NamedTuple):
@@ -63,6 +64,8 @@ class Format(ABC):
     name: ClassVar[str]
     suffixes: ClassVar[tuple[str, ...]] = ()  # only to tell the user that a file so named is malformed
     is_index: ClassVar[bool] = False  # its file lists other files, so in a folder it is looked for first
+    edition: ClassVar[int] = 1  # in an earlier edition of the catalogue, its files are in an unknown format
+    why_unparsed: str = ""  # set where the file may be valid but cannot be read here; a sentence for the user
     shardable: bool = False  # a Hugging Face index may list this file
     # By group: "header", "index" and "valid". A valid variant adds no tensor, and whatever key or file it adds
     # has "ckptguard" in its name.

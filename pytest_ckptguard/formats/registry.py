@@ -10,6 +10,7 @@ from pytest_ckptguard.formats.pytorch import PyTorch
 from pytest_ckptguard.formats.safetensors import Safetensors
 from pytest_ckptguard.formats.sharded import Sharded
 from pytest_ckptguard.formats.unknown import LFS_SIGNATURE, describe_unknown
+from pytest_ckptguard.settings.values import NEWEST_EDITION
 
 __all__ = ["LFS_SIGNATURE", "describe_unknown", "format_of", "known_formats", "read_head"]
 
@@ -17,12 +18,12 @@ __all__ = ["LFS_SIGNATURE", "describe_unknown", "format_of", "known_formats", "r
 BUILT_IN: tuple[type[Format], ...] = (Ftw, Sharded, Safetensors, Gguf, PyTorch, Npz)
 
 
-def known_formats() -> tuple[type[Format], ...]:
-    """Every format. Those of other packages come first, so that one can refine a built-in format."""
-    return (*added_formats(), *BUILT_IN)
+def known_formats(edition: int = NEWEST_EDITION) -> tuple[type[Format], ...]:
+    """The formats of an edition. Those of other packages come first, so that one can refine a built-in format."""
+    return tuple(known for known in (*added_formats(), *BUILT_IN) if known.edition <= edition)
 
 
-def format_of(file: Path) -> type[Format] | None:
+def format_of(file: Path, edition: int = NEWEST_EDITION) -> type[Format] | None:
     """The first format that recognises the file's content."""
     head = read_head(file)
-    return next((known for known in known_formats() if known.recognises(file, head)), None)
+    return next((known for known in known_formats(edition) if known.recognises(file, head)), None)

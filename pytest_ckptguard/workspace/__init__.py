@@ -1,5 +1,6 @@
 """The copy of a valid checkpoint from which every case is written."""
 
+import copy
 import itertools
 import os
 import tempfile
@@ -35,6 +36,7 @@ class CaseWorkspace:
         self._trust_time = time_shows_mapped_writes(self.layout.root.parent.parent)
         self._stamps = {name: FileStamp(Path(file), self._trust_time) for name, file in self._paths.items()}
         self._other_form: CaseWorkspace | None = None
+        self._forms = [self]  # this copy and every other form, of all views
         self._linked: set[str] = set()  # the files that cases have linked to since the last ``restore``
 
     @classmethod
@@ -63,6 +65,13 @@ class CaseWorkspace:
     def structure(self) -> ModelStructure:
         return ModelStructure(self.layout)
 
+    def with_layout(self, layout: Layout) -> "CaseWorkspace":
+        """A view of the same files whose cases damage another part. ``layout`` has the same path and names."""
+        view = copy.copy(self)
+        view.layout, view._other_form = layout, None
+        vars(view).pop("structure", None)
+        return view
+
     def is_copy_of(self, valid: Path | Checkpoint) -> bool:
         return self._origin.is_same(valid)
 
@@ -79,9 +88,8 @@ class CaseWorkspace:
 
     def restore(self) -> None:
         """Undo whatever a loader did to the copy through a case's links."""
-        forms = (self, self._other_form) if self._other_form else (self,)
-        linked = {name for form in forms for name in form._linked}  # the forms share files of the same name
-        for form in forms:
+        linked = {name for form in self._forms for name in form._linked}  # the forms share files of the same name
+        for form in self._forms:
             form._restore(linked)
 
     def link(self, name: str, path: str | Path) -> None:
@@ -119,6 +127,7 @@ class CaseWorkspace:
         if self._other_form is None:
             folder = Path(tempfile.mkdtemp(dir=self.layout.root.parent.parent))
             self._other_form = CaseWorkspace(self._origin, self.write(folder, changes()), sources)
+            self._forms.append(self._other_form)
         return self._other_form
 
     def _restore(self, linked: set[str]) -> None:
