@@ -1,16 +1,16 @@
-"""A case: one checkpoint to load, described before it is written."""
+"""The types that the catalogue gives the engine."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, NamedTuple
 
 from pytest_ckptguard.workspace import Writer
-
-How = TypeVar("How")
 
 
 @dataclass(frozen=True)
 class Case:
+    """One checkpoint to load, described before it is written."""
+
     group: str
     fault: str
     target: str  # the tensor, field or file; may be empty
@@ -39,10 +39,9 @@ class Plan:
     why_optional: str = ""
 
 
-@dataclass(frozen=True)
-class Fault(Generic[How]):
-    """A row of the catalogue. What ``how`` is, the row's group decides."""
+class Fault(NamedTuple):
+    """A kind of damage or a valid variant: a row of the catalogue. Its group decides what ``how`` holds."""
 
     name: str
     summary: str
-    how: How
+    how: Any = None

@@ -1,39 +1,75 @@
-"""Which cases a group has for a checkpoint."""
+"""Plans the cases of a group for a checkpoint, from the faults of any format and the rules of its own."""
 
-from pytest_ckptguard.faults import (
-    config,
-    config_absent,
-    file,
-    tensor_dtype,
-    tensor_missing,
-    tensor_shape,
-    tensor_values,
-    valid,
-)
-from pytest_ckptguard.faults.case import Plan
-from pytest_ckptguard.faults.format_rules import resharded, rule_cases
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from pytest_ckptguard.faults import config, file, tensors, valid
+from pytest_ckptguard.faults.case import Case, Fault, Plan
+from pytest_ckptguard.formats.base import Edit
+from pytest_ckptguard.formats.content import Changes
+from pytest_ckptguard.formats.sharded import reshard
 from pytest_ckptguard.workspace import CaseWorkspace
 
-# The groups that need nothing of a format but its tensors and files. Each module has GROUP, FAULTS and cases().
-MODULES = {
-    module.GROUP: module
-    for module in (tensor_shape, tensor_missing, config, file, tensor_dtype, tensor_values, config_absent, valid)
-}
-_NOTHING_TO_DAMAGE = {
-    "tensor-dtype": "the checkpoint has no float weights, or its config says that it is quantised",
-    "tensor-values": "the checkpoint has no float weights",
-    "config-absent": "the tensors confirm none of the config's sizes (`ckptguard faults` lists the fields)",
-    "config": "the config has none of the fields that `ckptguard faults` lists",
+
+class Group(NamedTuple):
+    """The faults of a group that apply to every format, and the function that makes their cases."""
+
+    faults: Sequence[Fault]
+    cases: Callable[[CaseWorkspace, bool], Iterable[Case]]
+    why_empty: str = "every tensor is a known buffer, or half of a tied pair"
+
+
+_NO_FLOATS = "the checkpoint has no float weights"
+_QUANTISED = f"{_NO_FLOATS}, or its config says that it is quantised"
+_NO_SIZES = "the tensors confirm none of the config's sizes (`ckptguard faults` lists the fields)"
+GROUPS = {
+    "tensor-shape": Group(tensors.SHAPE_FAULTS, tensors.shape_cases),
+    "tensor-missing": Group((tensors.TENSOR, tensors.LAYER), tensors.missing_cases),
+    "tensor-dtype": Group([tensors.INTEGER], tensors.dtype_cases, _QUANTISED),
+    "tensor-values": Group(tensors.VALUE_FAULTS, tensors.value_cases, _NO_FLOATS),
+    "config": Group(config.FAULTS, config.cases, "the config has none of the fields that `ckptguard faults` lists"),
+    "config-absent": Group((config.NULL, config.ABSENT), config.absent_cases, _NO_SIZES),
+    "file": Group(file.FAULTS, file.cases),
+    "valid": Group(valid.VARIANTS, valid.cases),
 }
 
 
 def plan(workspace: CaseWorkspace, group: str, exhaustive: bool = False) -> Plan:
-    """No case is built until it is written."""
-    if group == "index" and (shards := resharded(workspace)):
-        why = f"the loader does not take {workspace.layout.format.file.name} resharded, with an index"
-        return Plan(list(rule_cases(shards, group)), shards.write, why_optional=why)
-    cases = list(MODULES[group].cases(workspace, exhaustive) if group in MODULES else rule_cases(workspace, group))
+    """List the cases of ``group``. No case is built until it is written."""
+    layout = workspace.layout
+    if group == "index" and layout.is_folder and not layout.format.is_index and reshard(layout.format):
+        shards = workspace.in_other_form(partial(_resharded, workspace))
+        why = f"the loader does not take {layout.format.file.name} resharded, with an index"
+        return Plan(list(_rule_cases(shards, group)), shards.write, why_optional=why)
+    cases = list(GROUPS[group].cases(workspace, exhaustive)) if group in GROUPS else []
+    cases += _rule_cases(workspace, group)
     return Plan(cases, workspace.write, why_empty="" if cases else _why_empty(workspace, group))
+
+
+def _rule_cases(workspace: CaseWorkspace, group: str) -> Iterator[Case]:
+    """The cases of the rules that the checkpoint's format brings with it."""
+    has_lost: set[str] = set()
+    for rule, edit in workspace.layout.format.edits(group):
+        if edit.loses:
+            if rule.name in has_lost or not workspace.structure.needs_any(edit.loses):
+                continue
+            has_lost.add(rule.name)
+        description = f"{rule.summary}: {edit.detail}" if edit.detail else rule.summary
+        names = (*edit.names, *workspace.layout.format.files)
+        write = partial(_write_edit, workspace, edit)
+        yield Case(group, rule.name, edit.target, description, write, names, edit.values, os_errors=edit.os_errors)
+
+
+def _write_edit(workspace: CaseWorkspace, edit: Edit, folder: Path) -> Path:
+    format_folder = (workspace.root_in(folder) / workspace.layout.name_of("file")).parent
+    return workspace.write(folder, workspace.layout.placed(edit.build(format_folder)))
+
+
+def _resharded(workspace: CaseWorkspace) -> Changes:
+    layout = workspace.layout
+    return {**dict.fromkeys(file.spare_weights(layout)), **layout.placed(reshard(layout.format) or {})}
 
 
 def _why_empty(workspace: CaseWorkspace, group: str) -> str:
@@ -45,6 +81,4 @@ def _why_empty(workspace: CaseWorkspace, group: str) -> str:
         return f"no tensor can be read from {name} ({stored.name})"
     if group == "index" and stored.shardable:
         return f"{name} has no index, and {'too few tensors' if layout.is_folder else 'no folder'} to be resharded"
-    if group not in MODULES:
-        return f"{name} ({stored.name}) has no {group} to damage"
-    return _NOTHING_TO_DAMAGE.get(group, "every tensor is a known buffer, or half of a tied pair")
+    return GROUPS[group].why_empty if group in GROUPS else f"{name} ({stored.name}) has no {group} to damage"

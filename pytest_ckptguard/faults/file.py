@@ -3,13 +3,13 @@
 import re
 import struct
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 
 from pytest_ckptguard.faults.case import Case, Fault
 from pytest_ckptguard.formats.base import NOT_A_FILE, NOT_FOUND, Extent
-from pytest_ckptguard.formats.content import DANGLING_LINK, Entry, Folder, Span, read_all, zeros
+from pytest_ckptguard.formats.content import CHUNK, DANGLING_LINK, Entry, Folder, Span, read_all
 from pytest_ckptguard.formats.layout import Layout
 from pytest_ckptguard.formats.registry import LFS_SIGNATURE, read_head
 from pytest_ckptguard.formats.safetensors import Safetensors, encode_safetensors
@@ -17,32 +17,36 @@ from pytest_ckptguard.formats.sharded.names import INDEX_SUFFIX
 from pytest_ckptguard.formats.tensor import Tensor
 from pytest_ckptguard.workspace import CaseWorkspace
 
-GROUP = "file"
 _LFS_POINTER = LFS_SIGNATURE + b".github.com/spec/v1\noid sha256:" + b"0123456789abcdef" * 4 + b"\nsize %d\n"
 _HTML_PAGE = b"<!DOCTYPE html>\n<html><head><title>404 Not Found</title></head><body>Not Found</body></html>\n"
 _EMPTY_GGUF = b"GGUF" + struct.pack("<IQQ", 3, 0, 0) + bytes(8)
 _USUAL_STEMS = "(pytorch_|tf_|flax_)?model|consolidated"
 _SUFFIXES = "safetensors|bin|pth?|h5|msgpack|gguf|npz"
 
-# Gets the valid file and its extent. Returns what makes the entry in its place, or None where it would be no fault.
-Damage = Callable[[Span, Extent], Callable[[], Entry] | None]
+# Gets the valid file and its extent. Returns the entry in its place, or the valid file where that would be no fault.
+Damage = Callable[[Span, Extent], Entry]
 
 
 def _cut(length: Callable[[Extent], int]) -> Damage:
-    def damage(valid: Span, extent: Extent) -> Callable[[], Entry] | None:
+    def damage(valid: Span, extent: Extent) -> Entry:
         kept = Span(valid.path, 0, length(extent))
-        return (lambda: kept) if 0 < kept.length < extent.data_end else None
+        return kept if 0 < kept.length < extent.data_end else valid
 
     return damage
 
 
 def _replaced(content: Callable[[Span], bytes]) -> Damage:
-    def damage(valid: Span, extent: Extent) -> Callable[[], Entry] | None:
+    def damage(valid: Span, extent: Extent) -> Entry:
         data = content(valid)
         # A file of bare data is known by its size alone.
-        return (lambda: data) if extent.header_end or len(data) != valid.length else None
+        return data if extent.header_end or len(data) != valid.length else valid
 
     return damage
+
+
+def _zeros(valid: Span, extent: Extent) -> Entry:
+    whole, rest = divmod(valid.length, CHUNK)
+    return [bytes(CHUNK)] * whole + [bytes(rest)] if extent.header_end else valid
 
 
 def _other_format(valid: Span) -> bytes:
@@ -51,42 +55,36 @@ def _other_format(valid: Span) -> bytes:
     return read_all(encode_safetensors({"ckptguard": Tensor.of(np.zeros(3, np.float32))}, None))
 
 
-ABSENT: Fault[Damage] = Fault("absent", "the file is absent", lambda *_: lambda: None)
-DANGLING: Fault[Damage] = Fault("dangling-link", "the file is a link to nothing", lambda *_: lambda: DANGLING_LINK)
-FOLDER: Fault[Damage] = Fault("folder", "the file is a folder", lambda *_: Folder)
-ACCIDENTS: tuple[Fault[Damage], ...] = (
+ACCIDENTS = (
     Fault("empty", "the file is empty", _replaced(lambda _: b"")),
     Fault("lfs-pointer", "the file is a Git LFS pointer", _replaced(lambda valid: _LFS_POINTER % valid.length)),
     Fault("html", "the file is an HTML page", _replaced(lambda _: _HTML_PAGE)),
-    ABSENT,
-    DANGLING,
-    FOLDER,
+    Fault("absent", "the file is absent", lambda *_: None),
+    Fault("dangling-link", "the file is a link to nothing", lambda *_: DANGLING_LINK),
+    Fault("folder", "the file is a folder", lambda *_: Folder()),
 )
-FAULTS: tuple[Fault[Damage], ...] = (
+FAULTS = (
     Fault("cut-magic", "the file ends after three bytes", _cut(lambda extent: 3 if extent.header_end > 7 else 0)),
     Fault("cut-header", "the file ends inside its header", _cut(lambda extent: extent.header_end // 2)),
     Fault("cut-data", "the file ends inside its data", _cut(lambda extent: sum(extent) // 2)),
     Fault("cut-last-byte", "the file lacks the last byte of its data", _cut(lambda extent: extent.data_end - 1)),
-    Fault(
-        "zeros",
-        "the file has its size, and only zero bytes",
-        lambda valid, extent: (lambda: zeros(valid.length)) if extent.header_end else None,
-    ),
+    Fault("zeros", "the file has its size, and only zero bytes", _zeros),
     Fault("other-format", "the file is in another format, and does not hold the model", _replaced(_other_format)),
     *ACCIDENTS,
 )
-_OS_ERRORS = {ABSENT.name: NOT_FOUND, DANGLING.name: NOT_FOUND, FOLDER.name: NOT_A_FILE}
+_OS_ERRORS = {"absent": NOT_FOUND, "dangling-link": NOT_FOUND, "folder": NOT_A_FILE}
 
 
 def cases(workspace: CaseWorkspace, exhaustive: bool) -> Iterator[Case]:
+    """Damage the main file, and the last shard or all of them."""
     layout = workspace.layout
     (main, main_extent), *shards = layout.format.files.items()
     # Without the main file, a loader may rightly turn to the same weights in another format, or to the only shard.
     is_optional = spare_weights(layout) or [name + INDEX_SUFFIX for name, _ in shards] == [main]
     faults = [fault for fault in FAULTS if not (is_optional and fault.name in _OS_ERRORS)]
-    yield from file_cases(workspace, GROUP, layout.name_of(main), main_extent, faults)
+    yield from file_cases(workspace, "file", layout.name_of(main), main_extent, faults)
     for name, extent in shards if exhaustive else shards[-1:]:
-        yield from file_cases(workspace, GROUP, layout.name_of(name), extent, FAULTS)
+        yield from file_cases(workspace, "file", layout.name_of(name), extent, FAULTS)
 
 
 def spare_weights(layout: Layout) -> list[str]:
@@ -99,17 +97,14 @@ def spare_weights(layout: Layout) -> list[str]:
 
 
 def file_cases(
-    workspace: CaseWorkspace, group: str, name: str, extent: Extent, faults: Iterable[Fault[Damage]]
+    workspace: CaseWorkspace, group: str, name: str, extent: Extent, faults: Iterable[Fault]
 ) -> Iterator[Case]:
+    """A case for each of ``faults`` that is a fault in the file ``name``."""
     valid = Span.of(workspace.layout.root / name)
     for fault in faults:
-        if entry := fault.how(valid, extent):
-            yield _case(workspace, group, name, fault, entry)
-
-
-def _case(workspace: CaseWorkspace, group: str, name: str, fault: Fault[Damage], entry: Callable[[], Entry]) -> Case:
-    write = workspace.writer(lambda: {name: entry()})
-    description = fault.summary.replace("the file", name, 1)
-    return Case(
-        group, fault.name, name, description, write, (Path(name).name,), os_errors=_OS_ERRORS.get(fault.name, ())
-    )
+        entry = fault.how(valid, extent)
+        if entry is not valid:
+            write = partial(workspace.write, changes={name: entry})
+            description = fault.summary.replace("the file", name, 1)
+            os_errors = _OS_ERRORS.get(fault.name, ())
+            yield Case(group, fault.name, name, description, write, (name.split("/")[-1],), os_errors=os_errors)

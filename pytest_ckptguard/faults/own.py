@@ -14,6 +14,7 @@ from pytest_ckptguard.workspace import CaseWorkspace
 
 
 def plan_own(workspace: CaseWorkspace, name: str, value: Path | Checkpoint) -> Plan:
+    """Plan the one case of the fixture ``name``, which returned ``value``."""
     if not isinstance(value, Checkpoint | str | os.PathLike):
         raise CheckpointError(f"the fixture {name} must return a path or a Checkpoint, not {value!r:.80}")
     source = value if isinstance(value, Checkpoint) else Path(os.path.abspath(value))
@@ -27,18 +28,16 @@ def plan_own(workspace: CaseWorkspace, name: str, value: Path | Checkpoint) -> P
         siblings = () if workspace.layout.is_folder else workspace.layout.names[1:]
         for entry in dict.fromkeys((source.name, *siblings)):
             (root / entry).parent.mkdir(parents=True, exist_ok=True)
-            _Copier(source.parent / entry, root / entry, folder).run()
+            _copy(source.parent / entry, root / entry, folder, {source.parent.resolve() / entry: root / entry})
         return root / source.name
 
     os_errors = () if isinstance(source, Checkpoint) else _os_errors(workspace, source)
-    return Plan(
-        [Case(name, "fixture", "", f"the checkpoint of the fixture {name}", write, os_errors=os_errors)],
-        workspace.write,
-    )
+    case = Case(name, "fixture", "", f"the checkpoint of the fixture {name}", write, os_errors=os_errors)
+    return Plan([case], workspace.write)
 
 
 def _os_errors(workspace: CaseWorkspace, path: Path) -> tuple[type[OSError], ...]:
-    """Those that match what is absent, dangling or a folder where the valid checkpoint has a file."""
+    """The errors that match what is absent, dangling or a folder where the valid checkpoint has a file."""
     layout = workspace.layout
     if layout.is_folder:
         files = [path / name for name in layout.names]
@@ -52,35 +51,29 @@ def _os_errors(workspace: CaseWorkspace, path: Path) -> tuple[type[OSError], ...
     return () if all(file.exists() for file in files) else NOT_FOUND
 
 
-class _Copier:
-    """Copies a tree with its links, none of which then leads to a file of the user's."""
+def _copy(source: Path, target: Path, case_folder: Path, copies: dict[Path, Path]) -> None:
+    """Copy a tree with its links, none of which then leads to a file of the user's. ``copies`` has the trees so far."""
+    if source.is_symlink():
+        write_entry(target, Link(os.path.relpath(_destination(source, case_folder, copies), target.parent)))
+    elif source.is_dir():
+        target.mkdir()
+        for child in sorted(source.iterdir()):
+            _copy(child, target / child.name, case_folder, copies)
+    elif source.exists():
+        try:
+            shutil.copy(source, target)
+        except OSError as error:
+            raise CannotBuild(f"{source} cannot be copied: {error}") from None
 
-    def __init__(self, source: Path, target: Path, case_folder: Path) -> None:
-        self._pending = [(source, target)]
-        self._copies = {} if source.is_symlink() else {source.resolve(): target}
-        self._case_folder = case_folder
 
-    def run(self) -> None:
-        while self._pending:
-            source, target = self._pending.pop()
-            if source.is_symlink():
-                write_entry(target, Link(os.path.relpath(self._destination(source), target.parent)))
-            elif source.is_dir():
-                target.mkdir()
-                self._pending += [(child, target / child.name) for child in sorted(source.iterdir())]
-            elif source.exists():
-                try:
-                    shutil.copy(source, target)
-                except OSError as error:
-                    raise CannotBuild(f"{source} cannot be copied: {error}") from None
-
-    def _destination(self, link: Path) -> Path:
-        if not link.exists():
-            return self._case_folder / DANGLING_LINK.target
-        real = link.resolve()
-        for source, target in self._copies.items():
-            if real.is_relative_to(source):
-                return target / real.relative_to(source)
-        self._copies[real] = Path(tempfile.mkdtemp(prefix="ckptguard-", dir=self._case_folder), real.name)
-        self._pending.append((real, self._copies[real]))
-        return self._copies[real]
+def _destination(link: Path, case_folder: Path, copies: dict[Path, Path]) -> Path:
+    """Where the copy of ``link`` leads. What lies outside the copied trees is copied too."""
+    if not link.exists():
+        return case_folder / DANGLING_LINK.target
+    real = link.resolve()
+    for source, target in copies.items():
+        if real.is_relative_to(source):
+            return target / real.relative_to(source)
+    copies[real] = Path(tempfile.mkdtemp(prefix="ckptguard-", dir=case_folder), real.name)
+    _copy(real, copies[real], case_folder, copies)
+    return copies[real]

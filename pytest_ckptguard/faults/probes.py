@@ -5,28 +5,23 @@ from dataclasses import replace
 
 import numpy as np
 
-from pytest_ckptguard.faults.tensor_case import removing
-from pytest_ckptguard.formats.content import Changes, chunks
+from pytest_ckptguard.faults.tensors import replacing
+from pytest_ckptguard.formats.content import chunks
 from pytest_ckptguard.formats.tensor import Array, Tensor
 from pytest_ckptguard.workspace import CaseWorkspace, Writer
 
 
 def changed(workspace: CaseWorkspace, names: Collection[str]) -> Writer:
-    """Still valid, with every value of these tensors different and finite. Tied tensors change together."""
-
-    def changes() -> Changes:
-        ties = workspace.structure.ties
-        chosen = {ties.get(name, name) for name in names}
-        tensors = workspace.layout.format.tensors
-        return workspace.layout.with_tensors(
-            {name: _changed(tensor) if ties.get(name, name) in chosen else tensor for name, tensor in tensors.items()}
-        )
-
-    return workspace.writer(changes)
+    """Write a valid checkpoint in which these tensors, and those tied to them, have other finite values."""
+    ties = workspace.structure.ties
+    chosen = {ties.get(name, name) for name in names}
+    tensors = workspace.layout.format.tensors
+    return replacing(workspace, {name: _changed(tensors[name]) for name in tensors if ties.get(name, name) in chosen})
 
 
 def removed(workspace: CaseWorkspace, name: str) -> Writer:
-    return workspace.writer(removing(workspace, name))
+    """Write the checkpoint without this tensor."""
+    return replacing(workspace, {name: None})
 
 
 def _changed(tensor: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from pytest_ckptguard.faults.catalogue import MODULES
+from pytest_ckptguard.faults.catalogue import GROUPS
 from pytest_ckptguard.faults.groups import DEFAULT_GROUPS, OPT_IN_GROUPS, VALID_GROUP
 from pytest_ckptguard.formats.registry import known_formats
 from pytest_ckptguard.model import config_fields
@@ -12,6 +12,7 @@ Rows = Sequence[tuple[str, ...]]
 
 
 def render_table(markdown: bool = False) -> str:
+    """Every fault and variant by group, then the config fields and the buffers that the catalogue knows."""
     render = _markdown if markdown else _plain
     return "\n".join(render(title, heading, rows) for title, heading, rows in _sections())
 
@@ -19,9 +20,9 @@ def render_table(markdown: bool = False) -> str:
 def _sections() -> Iterator[tuple[str, tuple[str, ...], Rows]]:
     for group in (*DEFAULT_GROUPS, *OPT_IN_GROUPS, VALID_GROUP):
         heading = ("variant", "what differs") if group == VALID_GROUP else ("fault", "what is wrong")
-        if group in MODULES:
+        if group in GROUPS:
             title = f"`{group}` (only when named in `groups=`)" if group in OPT_IN_GROUPS else f"`{group}`"
-            yield title, heading, [(f"`{fault.name}`", fault.summary) for fault in MODULES[group].FAULTS]
+            yield title, heading, [(f"`{fault.name}`", fault.summary) for fault in GROUPS[group].faults]
         for known in known_formats():
             if rules := known.rules.get(group):
                 yield f"`{group}`: {known.name}", heading, [(f"`{rule.name}`", rule.summary) for rule in rules]

@@ -3,15 +3,12 @@
 import hashlib
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 from pytest_ckptguard.errors import CannotBuild
 from pytest_ckptguard.faults.case import Case, Fault
-from pytest_ckptguard.faults.format_rules import rule_cases
-from pytest_ckptguard.faults.groups import VALID_GROUP as GROUP
-from pytest_ckptguard.formats.base import Config
 from pytest_ckptguard.formats.content import Link, write_entry
 from pytest_ckptguard.formats.json_text import dump, respaced, reversed_keys
 from pytest_ckptguard.workspace import CaseWorkspace
@@ -19,7 +16,7 @@ from pytest_ckptguard.workspace import CaseWorkspace
 _ODD_FOLDER = "ckptguard mod\u00e8les (copie 1)"
 
 
-def _hub_links(workspace: CaseWorkspace, folder: Path) -> Path:
+def _linked(workspace: CaseWorkspace, folder: Path) -> Path:
     blobs, snapshots = folder / "blobs", folder / "snapshots"
     blobs.mkdir()
     root = workspace.root_in(snapshots)
@@ -48,43 +45,34 @@ def _odd_path(workspace: CaseWorkspace, folder: Path) -> Path:
     return workspace.write(folder / _ODD_FOLDER)
 
 
-def _unrelated_files(workspace: CaseWorkspace, folder: Path) -> Path:
+def _unrelated(workspace: CaseWorkspace, folder: Path) -> Path:
     notes = b"Not part of the model.\n"
-    return workspace.write(
-        folder, {"ckptguard-notes.txt": notes, ".ckptguard": b"", "ckptguard-logs/ckptguard.log": notes}
-    )
+    files = {"ckptguard-notes.txt": notes, ".ckptguard": b"", "ckptguard-logs/ckptguard.log": notes}
+    return workspace.write(folder, files)
 
 
-HUB_LINKS: Fault[Callable[[CaseWorkspace, Path], Path]] = Fault(
-    "hub-links", "every file is a link to a blob with no suffix, as in the Hugging Face cache", _hub_links
-)
 TREE_VARIANTS = (
-    HUB_LINKS,
+    Fault("hub-links", "every file is a link to a blob with no suffix, as in the Hugging Face cache", _linked),
     Fault("read-only", "every file is read-only", _read_only),
     Fault("odd-path", "the path has spaces, brackets and an accent", _odd_path),
-    Fault(
-        "unrelated-files", "a text file, a hidden file and a folder lie beside the checkpoint's files", _unrelated_files
-    ),
+    Fault("unrelated-files", "a text file, a hidden file and a folder lie beside the checkpoint's files", _unrelated),
 )
-CONFIG_VARIANTS: tuple[Fault[Callable[[Config], bytes]], ...] = (
+CONFIG_VARIANTS = (
     Fault("config-key-order", "the config's keys are in reverse order", lambda config: dump(reversed_keys(config))),
     Fault("config-whitespace", "the config has tabs, CRLF and more spaces", respaced),
     Fault("config-unknown-key", "the config has one more key", lambda config: dump({**config, "ckptguard_note": "ok"})),
 )
-FAULTS = (*TREE_VARIANTS, *CONFIG_VARIANTS)
+VARIANTS = (*TREE_VARIANTS, *CONFIG_VARIANTS)
 
 
 def cases(workspace: CaseWorkspace, exhaustive: bool) -> Iterator[Case]:
+    """The variants that apply to every format."""
     # ONNX forbids links to its external data.
     takes_links = not any(name.endswith(".onnx") for name in workspace.layout.names)
     for variant in TREE_VARIANTS:
-        if takes_links or variant is not HUB_LINKS:
-            yield Case(GROUP, variant.name, "", variant.summary, partial(variant.how, workspace))
+        if takes_links or variant.how is not _linked:
+            yield Case("valid", variant.name, "", variant.summary, partial(variant.how, workspace))
     if name := workspace.layout.config_file:
         for rewrite in CONFIG_VARIANTS:
-            yield Case(GROUP, rewrite.name, name, rewrite.summary, partial(_rewritten, workspace, name, rewrite.how))
-    yield from rule_cases(workspace, GROUP)
-
-
-def _rewritten(workspace: CaseWorkspace, name: str, text: Callable[[Config], bytes], folder: Path) -> Path:
-    return workspace.write(folder, {name: text(workspace.layout.config or {})})
+            write = partial(workspace.write, changes={name: rewrite.how(workspace.layout.config or {})})
+            yield Case("valid", rewrite.name, name, rewrite.summary, write)

@@ -43,5 +43,13 @@ def outcome(copy, write, load, tmp_path):
         shutil.rmtree(folder)
 
 
+def outcomes(copy, cases, load, tmp_path):
+    """The outcome of each case that this machine can write, by id. Most must be written."""
+    found = {case.id: outcome(copy, case.write, load, tmp_path) for case in cases}
+    built = {case_id: result for case_id, result in found.items() if not isinstance(result, CannotBuild)}
+    assert len(built) > 0.6 * len(found), f"too many cases cannot be built: {found.keys() - built.keys()}"
+    return built
+
+
 def accepted(copy, cases, load, tmp_path):
     return {case.id for case in cases if not isinstance(outcome(copy, case.write, load, tmp_path), Exception)}

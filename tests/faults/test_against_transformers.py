@@ -4,11 +4,10 @@ from fnmatch import fnmatchcase
 from importlib.util import find_spec
 
 import pytest
-from case_runner import accepted, cases_of, copy_of, outcome
+from case_runner import accepted, cases_of, copy_of, outcome, outcomes
 from strict_transformers import load_strictly
 
 from pytest_ckptguard import Checkpoint
-from pytest_ckptguard.errors import CannotBuild
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:Initializing zero-element"),
@@ -67,6 +66,5 @@ def test_it_refuses_every_default_tensor_and_config_case(architecture, copy, tmp
 def test_it_loads_every_valid_variant_unchanged(copy, tmp_path):
     expected = outcome(copy, copy.write, load_strictly, tmp_path)
     assert isinstance(expected, dict)
-    for case in cases_of(copy, "valid").values():
-        result = outcome(copy, case.write, load_strictly, tmp_path)
-        assert isinstance(result, CannotBuild) or result == expected, case.id
+    for case_id, result in outcomes(copy, cases_of(copy, "valid").values(), load_strictly, tmp_path).items():
+        assert result == expected, case_id

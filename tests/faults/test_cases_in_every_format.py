@@ -4,10 +4,9 @@ from fnmatch import fnmatch
 
 import numpy as np
 import pytest
-from case_runner import accepted, cases_of, copy_of, outcome
+from case_runner import accepted, cases_of, copy_of, outcome, outcomes
 from formats.format_samples import SAMPLES, facts, make, write_gguf
 
-from pytest_ckptguard.errors import CannotBuild
 from pytest_ckptguard.faults.catalogue import plan
 from pytest_ckptguard.faults.groups import DEFAULT_GROUPS, OPT_IN_GROUPS, VALID_GROUP
 from pytest_ckptguard.faults.probes import changed
@@ -35,9 +34,8 @@ def test_a_tensor_case_opens_and_differs_in_that_tensor_alone(sample, tmp_path):
 def test_a_valid_variant_holds_the_same_tensors_and_a_probe_holds_others(sample, tmp_path):
     copy, read = sample
     valid = outcome(copy, copy.write, read, tmp_path)
-    for case in plan(copy, VALID_GROUP).cases:
-        found = outcome(copy, case.write, read, tmp_path)
-        assert isinstance(found, CannotBuild) or found == valid, case.id
+    for case_id, found in outcomes(copy, plan(copy, VALID_GROUP).cases, read, tmp_path).items():
+        assert found == valid, case_id
     probed = outcome(copy, changed(copy, valid), read, tmp_path)
     assert {name for name in valid if valid[name][:2] != probed[name][:2]} == set()
     assert {name for name in valid if valid[name] == probed[name]} == {"adapters"}  # which has no values

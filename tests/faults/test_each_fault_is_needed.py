@@ -1,11 +1,11 @@
 """A careful loader refuses every case, and one that lacks a single check is caught by the fault made for it."""
 
 import pytest
-from case_runner import accepted, cases_of, copy_of, outcome
+from case_runner import accepted, cases_of, copy_of, outcome, outcomes
 from reference_loader import Loader, small_model
 
 from pytest_ckptguard.errors import CannotBuild
-from pytest_ckptguard.faults.catalogue import MODULES, plan
+from pytest_ckptguard.faults.catalogue import GROUPS, plan
 
 ACCIDENTS = {
     "empty": "has-bytes",
@@ -67,7 +67,7 @@ def copy(tmp_path_factory):
 
 
 def test_every_fault_of_the_catalogue_is_tried_here():
-    listed = {group: {fault.name for fault in module.FAULTS} for group, module in MODULES.items() if group != "valid"}
+    listed = {group: {fault.name for fault in row.faults} for group, row in GROUPS.items() if group != "valid"}
     assert listed == {group: set(checks) for group, checks in CHECK_OF_FAULT.items()}
 
 
@@ -75,9 +75,8 @@ def test_every_fault_of_the_catalogue_is_tried_here():
 def test_a_careful_loader_takes_the_control_and_refuses_every_case(copy, group, tmp_path):
     planned = plan(copy, group, exhaustive=True)
     assert outcome(copy, planned.control, Loader(), tmp_path).keys() == small_model().tensors.keys()
-    for case in planned.cases:
-        error = outcome(copy, case.write, Loader(), tmp_path)
-        assert isinstance(error, CannotBuild) or "fails the check" in str(error), case.id
+    for case_id, error in outcomes(copy, planned.cases, Loader(), tmp_path).items():
+        assert "fails the check" in str(error), case_id
 
 
 @pytest.mark.parametrize(("group", "fault"), [(g, fault) for g, checks in CHECK_OF_FAULT.items() for fault in checks])
@@ -92,6 +91,5 @@ def test_a_loader_that_lacks_one_check_is_caught_by_its_fault_alone(copy, group,
 
 def test_a_careful_loader_gives_the_same_result_for_every_valid_variant(copy, tmp_path):
     expected = outcome(copy, copy.write, Loader(), tmp_path)
-    for case in plan(copy, "valid").cases:
-        result = outcome(copy, case.write, Loader(), tmp_path)
-        assert isinstance(result, CannotBuild) or result == expected, case.id
+    for case_id, result in outcomes(copy, plan(copy, "valid").cases, Loader(), tmp_path).items():
+        assert result == expected, case_id
