@@ -1,11 +1,12 @@
-"""Group cases by what a maintainer would mend, and put that into words."""
+"""Count and group case results by what a maintainer would mend."""
 
 import os
 import shlex
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from pytest_ckptguard.results import NORMAL, OPTIMIZED, TWIN_SUFFIX, CaseResult
+from pytest_ckptguard.faults.groups import DEFAULT_GROUPS, OPT_IN_GROUPS, VALID_GROUP
+from pytest_ckptguard.results import NORMAL, OPTIMIZED, TWIN_SUFFIX, CaseResult, Run
 
 MEANINGS = {
     "rejected": "the loader refused it",
@@ -37,9 +38,12 @@ REMEDIES = {
     "changed": "Make the result independent of this; if it may differ, add the case to `ignore`.",
     "skipped": "Run the case on a machine that can build it.",
 }
+_GROUP_RANKS = {group: rank for rank, group in enumerate((*DEFAULT_GROUPS, *OPT_IN_GROUPS, VALID_GROUP))}
 
 
 class Cause(NamedTuple):
+    """The gaps that have one verdict at one place."""
+
     verdict: str
     where: str  # a source line, or else what was damaged
     cases: Sequence[CaseResult]
@@ -54,8 +58,34 @@ class Cause(NamedTuple):
 
 
 class ModeDifference(NamedTuple):
+    """A case whose verdict changes under ``python -O``."""
+
     normal: CaseResult
     optimized: CaseResult
+
+
+def new_gaps(cases: Iterable[CaseResult]) -> list[CaseResult]:
+    return [case for case in cases if case.gap and not case.known]
+
+
+def case_key(case: CaseResult) -> tuple[str, str]:
+    """The same for a case and its twin."""
+    return case.test.removesuffix(TWIN_SUFFIX), case.case
+
+
+def distinct(cases: Iterable[CaseResult]) -> int:
+    """A case that ran in both modes counts once."""
+    return len({case_key(case) for case in cases})
+
+
+def group_order(group: str) -> tuple[int, str]:
+    """The catalogue's order, and then a project's own groups."""
+    return _GROUP_RANKS.get(group, len(_GROUP_RANKS)), group
+
+
+def example_of(cases: Iterable[CaseResult]) -> CaseResult:
+    """The same case in whatever order the items ran."""
+    return min(cases, key=lambda case: (group_order(case.group), case.family, case.test))
 
 
 def group_by_cause(cases: Iterable[CaseResult]) -> list[Cause]:
@@ -78,9 +108,11 @@ def mode_differences(cases: Sequence[CaseResult]) -> list[ModeDifference]:
     ]
 
 
-def rerun_command(case: CaseResult, command: str, test_prefix: str) -> str:
+def rerun(case: CaseResult, run: Run) -> str:
     """A command that runs this case alone, in its mode."""
-    return f"{command} {quote(test_prefix + case.test)} --ckptguard-case={quote(case.case)}"
+    # A character that cannot be shown cannot be pasted either, but the pattern's "?" matches it.
+    pattern = "".join(character if character.isprintable() else "?" for character in case.case)
+    return f"{run.command} {quote(run.test_prefix + case.test)} --ckptguard-case={quote(pattern)}"
 
 
 def quote(argument: str) -> str:

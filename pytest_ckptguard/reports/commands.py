@@ -3,21 +3,16 @@
 import posixpath
 from typing import NamedTuple
 
-from pytest_ckptguard.reports.cases import new_gaps
-from pytest_ckptguard.reports.causes import quote, rerun_command
-from pytest_ckptguard.reports.top_causes import top_causes
-from pytest_ckptguard.results import CaseResult, Run
+from pytest_ckptguard.reports.causes import new_gaps, quote, rerun
+from pytest_ckptguard.reports.sections import top_causes
+from pytest_ckptguard.results import Run
 
 
 class Step(NamedTuple):
+    """A command, and what it is for."""
+
     purpose: str
     command: str
-
-
-def rerun(case: CaseResult, run: Run) -> str:
-    # A character that cannot be shown cannot be pasted either, but the pattern's "?" matches it.
-    pattern = case.case if case.case.isprintable() else "".join(c if c.isprintable() else "?" for c in case.case)
-    return rerun_command(case._replace(case=pattern), run.command, run.test_prefix)
 
 
 def next_steps(run: Run) -> list[Step]:

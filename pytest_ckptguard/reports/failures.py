@@ -1,7 +1,6 @@
 """The text of one failed subtest: the fault, what the loader did and where, and how to see it again."""
 
-from pytest_ckptguard.reports.causes import MEANINGS, REMEDIES, Cause
-from pytest_ckptguard.reports.commands import rerun
+from pytest_ckptguard.reports.causes import MEANINGS, REMEDIES, Cause, rerun
 from pytest_ckptguard.reports.text import MODE_NAMES, printable, what_the_loader_said
 from pytest_ckptguard.results import Run
 

@@ -3,12 +3,10 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from pytest_ckptguard.reports.causes import MEANINGS
-from pytest_ckptguard.reports.commands import next_steps, rerun
-from pytest_ckptguard.reports.rows import Row, Section
-from pytest_ckptguard.reports.sections import sections
+from pytest_ckptguard.reports.causes import MEANINGS, rerun
+from pytest_ckptguard.reports.commands import next_steps
+from pytest_ckptguard.reports.sections import Row, Section, headline, sections, totals
 from pytest_ckptguard.reports.text import MODE_NAMES, printable, shortened
-from pytest_ckptguard.reports.totals import headline, totals
 from pytest_ckptguard.results import Run
 
 # GitHub drops a job summary past 1 MiB. A run has at most eight sections, so together they stay well under it.

@@ -4,6 +4,8 @@ from pathlib import Path
 
 from pytest_ckptguard.errors import CkptguardError
 from pytest_ckptguard.files import write_atomically
+from pytest_ckptguard.reports.json_report import render_json
+from pytest_ckptguard.reports.markdown import render_markdown
 from pytest_ckptguard.results import Run
 
 SUFFIXES = (".json", ".md", ".html")
@@ -19,18 +21,13 @@ def write_report(run: Run, path: Path) -> None:
 
 
 def _render(run: Run, path: Path) -> str:
-    # Imported here so that checking a flag against SUFFIXES loads no renderer.
     match path.suffix.lower():
         case ".json":
-            from pytest_ckptguard.reports.json_report import render_json
-
             return render_json(run)
         case ".md":
-            from pytest_ckptguard.reports.markdown import render_markdown
-
             return render_markdown(run)
         case ".html":
-            from pytest_ckptguard.reports.page import render_page
+            from pytest_ckptguard.reports.page import render_page  # only the page needs jinja2
 
             return render_page(run)
     raise CkptguardError(f"{path}: a report's name must end in one of {', '.join(SUFFIXES)}")

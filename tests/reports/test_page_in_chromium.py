@@ -2,7 +2,7 @@ import pytest
 from chromium import start_chromium, use_theme
 from sample_runs import AWKWARD, both, case, crowded_run, day_one_run, item, run_of
 
-from pytest_ckptguard.reports.commands import rerun
+from pytest_ckptguard.reports.causes import rerun
 from pytest_ckptguard.reports.text import printable
 from pytest_ckptguard.reports.write import write_report
 from pytest_ckptguard.results import Run

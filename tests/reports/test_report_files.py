@@ -9,10 +9,9 @@ import pytest
 from sample_runs import AWKWARD, both, case, crowded_run, day_one_run, item, run_of
 
 from pytest_ckptguard.errors import CkptguardError
-from pytest_ckptguard.reports.heatmap import heat_map
 from pytest_ckptguard.reports.json_report import render_json
 from pytest_ckptguard.reports.markdown import render_markdown
-from pytest_ckptguard.reports.page import render_page
+from pytest_ckptguard.reports.page import heat_map, render_page
 from pytest_ckptguard.reports.text import printable
 from pytest_ckptguard.reports.write import SUFFIXES, write_report
 from pytest_ckptguard.results import Run
@@ -52,7 +51,7 @@ def test_only_the_page_needs_jinja2():
 def test_markdown_has_totals_places_and_commands():
     text = render_markdown(day_one_run())
     assert "| `accepted` | 2 | 3 |" in text
-    assert "| 1 | `zoo/llama.py:41` | `an assert stops this; python -O accepts it` | `e.g. llama: embed" in text
+    assert "| 1 | `zoo/llama.py:41` | `an assert stops these; python -O accepts them` | `e.g. llama: embed" in text
     assert "[llama-tensor-shape][-O]' --ckptguard-case=" in text.replace('"', "'")
     assert "\n    ckptguard fix\n" in text
     assert "| known |" in render_markdown(day_one_run(known=True))
