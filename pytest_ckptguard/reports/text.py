@@ -3,25 +3,12 @@
 from collections.abc import Iterable
 
 from pytest_ckptguard.results import DEFAULT_FAMILY, NORMAL, OPTIMIZED, CaseResult
+from pytest_ckptguard.text import counted as counted
+from pytest_ckptguard.text import printable as printable
+from pytest_ckptguard.text import shortened as shortened
 
 MODE_NAMES = {NORMAL: "python", OPTIMIZED: "python -O"}
-ELLIPSIS = "..."
 MAX_NAMES = 3  # a longer list is given as a count
-
-
-def printable(text: str) -> str:
-    """One line, with control characters, invisible marks and lone surrogates spelled as Python escapes."""
-    if text.isprintable():
-        return text
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
-
-
-def shortened(text: str, limit: int) -> str:
-    return text if len(text) <= limit else text[: limit - len(ELLIPSIS)] + ELLIPSIS
-
-
-def counted(number: int, noun: str, plural: str = "") -> str:
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
 def some_of(names: Iterable[str], noun: str, plural: str = "") -> str:
