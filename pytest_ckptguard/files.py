@@ -1,4 +1,4 @@
-"""Reading and writing the user's text files."""
+"""Read and write the user's files."""
 
 import codecs
 import os
@@ -12,7 +12,7 @@ def decode_text(data: bytes) -> str:
 
 
 def bytes_if_readable(path: str | Path) -> bytes:
-    """For a search through files, in which one that cannot be read holds nothing."""
+    """Read a file for a search, in which one that cannot be read counts as empty."""
     try:
         return Path(path).read_bytes()
     except OSError:
@@ -36,7 +36,7 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 
 def display_path(path: str | Path, root: Path) -> str:
-    """The path as reports give it: relative to ``root``, with forward slashes."""
+    """Spell the path as reports do: relative to ``root``, with forward slashes."""
     try:
         return os.path.relpath(path, root).replace(os.sep, "/")
     except ValueError:  # another drive

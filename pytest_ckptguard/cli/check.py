@@ -1,12 +1,12 @@
-"""``ckptguard check``."""
+"""``ckptguard check`` lists the findings in the boundary."""
 
+import argparse
 import gc
 import os
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_ckptguard.cli.target import Target
+from pytest_ckptguard.cli.target import PATHS_HELP, Target
 from pytest_ckptguard.files import display_path
 from pytest_ckptguard.guard.messages import NEXT_STEPS, describe_findings, describe_problem
 from pytest_ckptguard.guard.scan import Scan
@@ -14,19 +14,24 @@ from pytest_ckptguard.reports.text import counted
 from pytest_ckptguard.results import Run
 
 
-def check(arguments: Sequence[str], output_format: str) -> int:
-    gc.disable()  # syntax trees have no cycles, and looking for some takes a fifth of the time
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", nargs="*", metavar="PATH", help=PATHS_HELP)
+    parser.add_argument("--format", choices=("text", "json", "github"), default="text", help="default: text")
+
+
+def run(options: argparse.Namespace) -> int:
+    gc.disable()  # syntax trees have no cycles, and looking for some takes an eighth of the time
     try:
-        target = Target(arguments)
+        target = Target(options.paths)
         scan = target.scan()
     finally:
         gc.enable()
-    if output_format == "json":
+    if options.format == "json":
         from pytest_ckptguard.reports.json_report import render_json
 
         sys.stdout.write(render_json(Run(guard=scan.findings, problems=scan.problems, guard_ran=True)))
     else:
-        if output_format == "github":
+        if options.format == "github":
             _annotate(scan, target)
         print(describe_scan(scan, target))  # GitHub shows only ten annotations, so the list follows there too
     return int(fails(scan))
@@ -43,9 +48,11 @@ def describe_scan(scan: Scan, target: Target) -> str:
     if not target.regions:
         why = "." if lines else ": none of the paths is in the boundary. To check one, add it to `boundary`."
         return "\n".join([*lines, f"No file was checked{why}"])
-    tally = [counted(len(new), "finding") if new else "no findings"]
-    if known := len(scan.findings) - len(new):
-        tally = [f"{counted(len(new), 'new finding') if new else 'no new findings'}", f"{known:,} in the baseline"]
+    known = len(scan.findings) - len(new)
+    noun = "new finding" if known else "finding"
+    tally = [counted(len(new), noun) if new else f"no {noun}s"]
+    if known:
+        tally.append(f"{known:,} in the baseline")
     if scan.problems:
         tally.append(counted(len(scan.problems), "error"))
     return "\n".join([*lines, f"Checked {counted(len(target.regions), 'file')}: {', '.join(tally)}."])

@@ -1,5 +1,6 @@
-"""``ckptguard fix``."""
+"""``ckptguard fix`` turns the asserts in the boundary into raises."""
 
+import argparse
 import difflib
 import io
 import os
@@ -7,21 +8,29 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from pytest_ckptguard.cli.check import describe_scan, fails
-from pytest_ckptguard.cli.target import Target
+from pytest_ckptguard.cli.target import PATHS_HELP, Target
 from pytest_ckptguard.errors import SettingsError
 from pytest_ckptguard.files import display_path
 from pytest_ckptguard.guard.fix.affected import find_uses_of_assertion_error
 from pytest_ckptguard.guard.fix.error_class import ErrorClass
-from pytest_ckptguard.guard.fix.files import Change, line_width, plan_change, write_change
+from pytest_ckptguard.guard.fix.files import FileChange, line_width, plan_change, write_change
 from pytest_ckptguard.guard.fix.verify import CannotFix
 from pytest_ckptguard.guard.rules import ASSERT, UNREADABLE
 from pytest_ckptguard.guard.scan import problem_with
 from pytest_ckptguard.reports.text import counted
 
 
-def fix(arguments: Sequence[str], error_name: str, only_diff: bool) -> int:
-    error = ErrorClass.parse(error_name)
-    target = Target(arguments)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", nargs="*", metavar="PATH", help=PATHS_HELP)
+    parser.add_argument("--diff", action="store_true", help="print the changes and write nothing")
+    parser.add_argument(
+        "--error", default="ValueError", metavar="CLASS", help="the class to raise; default: ValueError"
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    error, only_diff = ErrorClass.parse(options.error), options.diff
+    target = Target(options.paths)
     root = target.settings.root
     for entry in target.boundary.entries:
         if entry.setting == "exclude" and (problem := problem_with(entry, target.boundary)):
@@ -59,7 +68,9 @@ def fix(arguments: Sequence[str], error_name: str, only_diff: bool) -> int:
     return int(bool(changes) or fails(scan))
 
 
-def _describe_changes(changes: Sequence[Change], target: Target, error: ErrorClass, only_diff: bool) -> Iterator[str]:
+def _describe_changes(
+    changes: Sequence[FileChange], target: Target, error: ErrorClass, only_diff: bool
+) -> Iterator[str]:
     if not changes:
         yield "Nothing was changed."
         return
@@ -85,7 +96,7 @@ def _project_folders(target: Target) -> set[str]:
     return {str(root if path.is_relative_to(root) else path if path.is_dir() else path.parent) for path in target.paths}
 
 
-def _diff(name: str, change: Change) -> Iterator[bytes]:
+def _diff(name: str, change: FileChange) -> Iterator[bytes]:
     """In the file's own bytes, so that ``git apply`` takes it."""
     before, after = (io.BytesIO(data).readlines() for data in (change.before, change.after))
     for line in difflib.diff_bytes(

@@ -1,19 +1,12 @@
-"""``ckptguard init``."""
+"""``ckptguard init`` writes settings and a starter test."""
 
+import argparse
 import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from pytest_ckptguard.cli.pytest_config import (
-    KEY,
-    PLUGIN,
-    PytestConfig,
-    find_pytest_config,
-    inserted,
-    read_text,
-    separator,
-)
+from pytest_ckptguard.cli.pytest_config import KEY, PLUGIN, PytestConfig, find_pytest_config, read_text, with_section
 from pytest_ckptguard.cli.survey import Proposal, ignored_suffixes, survey
 from pytest_ckptguard.errors import SettingsError
 from pytest_ckptguard.files import display_path, write_atomically
@@ -42,7 +35,11 @@ def test_loader(family, checkpoint):
 '''
 
 
-def init() -> int:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """The command takes no arguments."""
+
+
+def run(options: argparse.Namespace) -> int:
     here = Path.cwd()
     settings = load_settings([], here)
     root = settings.root
@@ -92,8 +89,7 @@ def _write_settings(root: Path, proposal: Proposal) -> Settings:
 def _extended_pyproject(file: Path, settings: str) -> str | None:
     if not file.is_file():
         return None
-    text = read_text(file)
-    text = inserted(text, len(text), f"{separator(text)}[tool.ckptguard]\n{settings}")
+    text = with_section(read_text(file), f"[tool.ckptguard]\n{settings}")
     try:
         parse_toml(file, text.removeprefix("\ufeff"))
     except SettingsError:  # `tool` is an inline table, which cannot be added to

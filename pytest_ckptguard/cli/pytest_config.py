@@ -1,36 +1,34 @@
-"""Find the file that pytest takes its options from, and add the plugin to ``required_plugins`` there.
-
-A change is one insertion into the text. Each possible place is tried, and the one is kept after which the file
-parses to the same values but for the new name.
-"""
+"""Find the file that pytest takes its options from, and add the plugin to ``required_plugins`` there."""
 
 import re
 import shlex
-from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import iniconfig
+import tomlkit
+from tomlkit.exceptions import TOMLKitError
 
 from pytest_ckptguard.errors import SettingsError
 from pytest_ckptguard.settings.locate import PYPROJECT, parse_toml
 
 PLUGIN = "pytest-ckptguard"
 KEY = "required_plugins"
-_INI_OPTIONS = ("tool", "pytest", "ini_options")
 _SECTIONS = {  # in pytest's order
     "pytest.toml": ("pytest",),
     ".pytest.toml": ("pytest",),
     "pytest.ini": ("pytest",),
     ".pytest.ini": ("pytest",),
-    PYPROJECT: _INI_OPTIONS,
+    PYPROJECT: ("tool", "pytest", "ini_options"),
     "tox.ini": ("pytest",),
     "setup.cfg": ("tool:pytest",),
 }
 
 
 class PytestConfig(NamedTuple):
+    """A file with pytest's options, and the section that holds them."""
+
     path: Path
     text: str
     section: tuple[str, ...]
@@ -44,52 +42,41 @@ class PytestConfig(NamedTuple):
         return any(re.match(rf"{PLUGIN}(?![\w.-])", name) for name in self.values(KEY))
 
     def with_plugin(self) -> str | None:
-        """The new text; None where no insertion does the job."""
-        wanted = [*self.values(KEY), PLUGIN]
-        for position, addition in self._insertions():
-            changed = self._replace(text=inserted(self.text, position, addition))
-            try:
-                if sorted(changed.values(KEY)) == sorted(wanted) and changed._other_values() == self._other_values():
-                    return changed.text
-            except (SettingsError, ValueError):
-                continue
-        return None
+        """Return the text with the plugin required, or None where that cannot be done safely."""
+        body = self.text.removeprefix("\ufeff")
+        try:
+            changed = self._in_toml(body) if self.path.suffix == ".toml" else self._in_ini(body)
+            changed = re.sub(r"\r?\n", "\r\n", changed) if "\r\n" in body else changed
+            result = self._replace(text=self.text.removesuffix(body) + changed)
+            return result.text if result.requires_plugin else None  # which also parses it
+        except (SettingsError, ValueError, TOMLKitError):
+            return None
 
-    def _other_values(self) -> dict[str, Any]:
-        document = table = _parse(self.path, self.text)
+    def _in_toml(self, text: str) -> str:
+        table: Any = tomlkit.parse(text)
+        document = table
         for name in self.section:
-            table = table.setdefault(name, {})
-        table.pop(KEY, None)
-        return document
+            table = table.setdefault(name, tomlkit.table(is_super_table=name != self.section[-1]))
+        if isinstance(table.get(KEY), str):
+            table[KEY] = f"{table[KEY]} {PLUGIN}"
+        else:
+            table.setdefault(KEY, []).append(PLUGIN)
+        return tomlkit.dumps(document)
 
-    def _insertions(self) -> Iterator[tuple[int, str]]:
-        is_toml = self.path.suffix == ".toml"
-        for match in re.finditer(rf"""{KEY}["']?[ \t]*[=:][ \t]*""", self.text):
-            rest = self.text[match.end() :]
-            if not is_toml and (margin := re.match(r"\r?\n([ \t]+)\S", rest)):
-                yield match.end(), f"\n{margin[1]}{PLUGIN}"
-            elif not is_toml:
-                yield match.end(), f"{PLUGIN} "
-            elif margin := re.match(r"\[\r?\n([ \t]*)[\"']", rest):
-                yield match.end() + 1, f'\n{margin[1]}"{PLUGIN}",'
-            elif rest.startswith("["):
-                yield match.end() + 1, f'"{PLUGIN}"' + ("" if rest.startswith("[]") else ", ")
-            elif quote := re.match("\"\"\"|'''|\"|'", rest):
-                yield match.end() + quote.end(), f"{PLUGIN} "
-        value = f'["{PLUGIN}"]' if is_toml else PLUGIN
-        keys = [".".join((*self.section[start:], KEY)) for start in range(len(self.section), -1, -1)]
-        for header in re.finditer(r"\[[^\r\n]*pytest[^\r\n]*", self.text):
-            if re.sub(r"""[\s"']""", "", header[0]).startswith(f"[{'.'.join(self.section)}]"):
-                yield header.end(), f"\n{KEY} = {value}"
-        yield len(self.text), separator(self.text) + f"[{'.'.join(self.section)}]\n{KEY} = {value}\n"
-        if is_toml:  # dotted keys, or an inline table
-            for line in re.finditer(r"(?m)^(?=[^\r\n]*(?:pytest|ini_options))", self.text):
-                yield from ((line.end(), f"{key} = {value}\n") for key in keys)
-            yield from ((brace.end(), f" {KEY} = {value},") for brace in re.finditer(r"=[ \t]*\{", self.text))
+    def _in_ini(self, text: str) -> str:
+        config, section, lines = iniconfig.IniConfig(self.path, data=text), self.section[0], text.split("\n")
+        key_line, header_line = config.lineof(section, KEY), config.lineof(section)
+        if key_line:
+            lines[key_line - 1] = re.sub(r"(?<=[=:])[ \t]*", f" {PLUGIN} ", lines[key_line - 1], count=1).rstrip()
+        elif header_line:
+            lines.insert(header_line, f"{KEY} = {PLUGIN}")
+        else:
+            return with_section(text, f"[{section}]\n{KEY} = {PLUGIN}\n")
+        return "\n".join(lines)
 
 
 def find_pytest_config(start: Path) -> PytestConfig | None:
-    """As pytest does: the nearest file with pytest's options, else the nearest pyproject.toml."""
+    """Find, as pytest does, the nearest file with pytest's options, else the nearest pyproject.toml."""
     reads_toml = int(version("pytest").partition(".")[0]) >= 9
     fallback = None
     for folder in (start, *start.parents):
@@ -109,20 +96,17 @@ def find_pytest_config(start: Path) -> PytestConfig | None:
 
 
 def read_text(path: Path) -> str:
-    """With its own line ends and byte order mark, so that writing it back changes nothing."""
+    """Read a file with its own line ends and byte order mark, so that writing it back changes nothing."""
     try:
         return path.read_bytes().decode()
     except (OSError, UnicodeError) as error:
         raise SettingsError(f"{path}: cannot be read as UTF-8 text: {error}") from None
 
 
-def inserted(text: str, position: int, addition: str) -> str:
-    return text[:position] + addition.replace("\n", "\r\n" if "\r\n" in text else "\n") + text[position:]
-
-
-def separator(text: str) -> str:
-    """What must follow ``text`` before a new table."""
-    return "" if not text else "\n" if text.endswith("\n") else "\n\n"
+def with_section(text: str, section: str) -> str:
+    """Append a section after a blank line, with the line ends that the text has."""
+    gap = "" if not text else "\n" if text.endswith("\n") else "\n\n"
+    return text + (gap + section).replace("\n", "\r\n" if "\r\n" in text else "\n")
 
 
 def _parse(path: Path, text: str) -> dict[str, Any]:

@@ -8,7 +8,9 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
-from pytest_ckptguard.files import display_path
+from pathspec import GitIgnoreSpec
+
+from pytest_ckptguard.files import bytes_if_readable, display_path
 from pytest_ckptguard.guard.paths import sources_under
 from pytest_ckptguard.guard.source import Source, Unreadable, decode, read_bytes
 
@@ -29,6 +31,8 @@ _MIN_FOR_A_GLOB = 3
 
 
 class Proposal(NamedTuple):
+    """The settings that ``init`` proposes."""
+
     boundary: list[str]
     families: str | None
     checkpoints: str
@@ -52,12 +56,13 @@ def survey(root: Path, tests: str) -> Proposal:
 
 
 def ignored_suffixes(root: Path) -> list[str]:
-    """Patterns of .gitignore that would keep a test's checkpoint out of a commit, unnoticed until CI runs."""
+    """List the kinds of checkpoint that .gitignore would keep out of a commit, unnoticed until CI runs."""
+    lines = bytes_if_readable(root / ".gitignore").decode("utf-8-sig", "replace").splitlines()
     try:
-        lines = (root / ".gitignore").read_text(encoding="utf-8-sig", errors="replace").splitlines()
-    except OSError:
+        ignored = GitIgnoreSpec.from_lines(lines)
+    except ValueError:  # git passes over a line that pathspec refuses
         return []
-    return [f"*{suffix}" for suffix in _CHECKPOINT_SUFFIXES if f"*{suffix}" in lines]
+    return [f"*{suffix}" for suffix in _CHECKPOINT_SUFFIXES if ignored.match_file(f"tests/model{suffix}")]
 
 
 def _reads_checkpoints(path: Path) -> bool:
@@ -72,17 +77,9 @@ def _reads_checkpoints(path: Path) -> bool:
     functions = [node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)]
     return (
         any(map(_READING_FUNCTION.fullmatch, functions))
-        or any(isinstance(node, ast.Call) and _READING_CALL.fullmatch(_dotted(node.func)) for node in nodes)
+        or any(isinstance(node, ast.Call) and _READING_CALL.fullmatch(ast.unparse(node.func)) for node in nodes)
         or (("load" in functions or "read" in functions) and _FILE_NAME.search(data) is not None)
     )
-
-
-def _dotted(node: ast.expr) -> str:
-    parts = []
-    while isinstance(node, ast.Attribute):
-        parts.append(node.attr)
-        node = node.value
-    return ".".join([getattr(node, "id", ""), *reversed(parts)])
 
 
 def _groups(names: list[str]) -> dict[str, set[str]]:

@@ -1,4 +1,4 @@
-"""What ``check`` and ``fix`` work on: the settings, and the part of the boundary that the paths name."""
+"""Turn the paths that ``check`` and ``fix`` are given into settings and a part of the boundary."""
 
 import glob
 import os
@@ -13,8 +13,12 @@ from pytest_ckptguard.guard.scan import Scan, scan_boundary
 from pytest_ckptguard.results import Finding
 from pytest_ckptguard.settings.parse import load_settings
 
+PATHS_HELP = "with settings, these narrow the boundary; with none, they are the boundary"
+
 
 class Target:
+    """The settings, and the part of the boundary that a command works on."""
+
     def __init__(self, arguments: Sequence[str]) -> None:
         self.working_folder = Path.cwd()
         self.paths = [path for argument in arguments for path in self._expand(argument)]

@@ -6,22 +6,22 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
-from pytest_ckptguard.guard.paths import Match, find_sources
+from pytest_ckptguard.guard.paths import SourcePath, find_sources
 from pytest_ckptguard.settings.values import Settings
 
 MODULE_LEVEL = "<module>"
 
 
-class Entry(NamedTuple):
-    """One entry of ``boundary`` or ``exclude``."""
+class BoundaryEntry(NamedTuple):
+    """One entry of the setting ``boundary`` or ``exclude``, with the files that it matches."""
 
     setting: str
     text: str
     selector: str | None
-    matches: Sequence[Match]
+    matches: Sequence[SourcePath]
 
     @classmethod
-    def resolve(cls, setting: str, text: str, root: Path) -> "Entry":
+    def resolve(cls, setting: str, text: str, root: Path) -> "BoundaryEntry":
         pattern, separator, selector = text.partition("::")
         # People also paste pytest's spelling of a method and Python's of a nested function.
         selector = selector.strip().replace("::", ".").replace("<locals>.", "")
@@ -43,15 +43,17 @@ class Region(NamedTuple):
 
 
 class Boundary:
-    def __init__(self, root: Path, entries: Sequence[Entry], regions: dict[str, Region]) -> None:
+    """The code that the settings ``boundary`` and ``exclude`` select."""
+
+    def __init__(self, root: Path, entries: Sequence[BoundaryEntry], regions: dict[str, Region]) -> None:
         self.root = root
         self.entries = entries
         self._regions = regions  # by real path
 
     @classmethod
     def resolve(cls, settings: Settings) -> "Boundary":
-        included = [Entry.resolve("boundary", text, settings.root) for text in settings.boundary]
-        excluded = [Entry.resolve("exclude", text, settings.root) for text in settings.exclude]
+        included = [BoundaryEntry.resolve("boundary", text, settings.root) for text in settings.boundary]
+        excluded = [BoundaryEntry.resolve("exclude", text, settings.root) for text in settings.exclude]
         regions: dict[str, Region] = {}
         for entry in included:
             for path, real in entry.matches:
@@ -102,7 +104,7 @@ class Boundary:
 
 
 def selects(selector: str | None, qualified_name: str | None) -> bool:
-    """A selector takes in a function or class together with all that is nested in it."""
+    """Whether the selector matches this function or class, or one in which it is nested."""
     if selector is None:
         return True
     if qualified_name is None:

@@ -1,4 +1,4 @@
-"""Findings in words: the place, the problem, the consequence and the next step."""
+"""Put findings into words: the place, the problem, the consequence and the next step."""
 
 from collections.abc import Sequence
 
@@ -21,7 +21,7 @@ NEXT_STEPS = {
 
 
 def describe_findings(findings: Sequence[Finding]) -> str:
-    """Each finding with its source line, then the next step for each rule, once."""
+    """List each finding with its source line, then the next step for each rule, once."""
     lines = []
     for finding in findings:
         lines.append(f"{finding.path}:{finding.line}:{finding.column}: {describe_problem(finding)} [{finding.rule}]")

@@ -12,45 +12,46 @@ SOURCE_FOLDERS = ("src", "python", "lib")
 _NEVER_SOURCE = ("__pycache__", "node_modules")
 
 
-class Match(NamedTuple):
-    """A source file, or a folder that might hold some and cannot be listed."""
+class SourcePath(NamedTuple):
+    """The path of a source file, or of a folder that might hold some and cannot be listed."""
 
     path: str
     real: str  # with links resolved; kept along the walk, since resolving each file costs more than scanning it
 
     @classmethod
-    def of(cls, path: str) -> "Match":
+    def of(cls, path: str) -> "SourcePath":
         return cls(path, os.path.realpath(path))
 
 
 def installed_name(path: str) -> str | None:
-    """The package or module that ``path`` belongs to, if it lies in a folder of installed ones."""
+    """Return the package or module that ``path`` belongs to, if it lies in a folder of installed ones."""
     match = re.match(r"(?:.*[/\\])?(?:site|dist)-packages[/\\]([^/\\]+)", path)
     return match[1] if match else None
 
 
-def find_sources(pattern: str, root: str) -> list[Match]:
+def find_sources(pattern: str, root: str) -> list[SourcePath]:
+    """Resolve a path, else a glob, else a module name."""
     path = os.path.normpath(os.path.join(root, pattern))
-    if os.path.isdir(path):
-        return list(sources_under(path))
     if os.path.lexists(path):
-        return [Match.of(path)]
+        return sources_under(path) if os.path.isdir(path) else [SourcePath.of(path)]
     drive, rest = os.path.splitdrive(pattern)
     start = drive + os.sep if rest.startswith("/") else root
     return _glob(start, rest.split("/")) or find_module(pattern, root)
 
 
-def sources_under(folder: str) -> Iterator[Match]:
-    return _expand(Match.of(folder), ("**", "*"))
+def sources_under(folder: str) -> list[SourcePath]:
+    """List the source files below a folder, but for those in hidden folders and virtual environments."""
+    return [found for _, files in _walk(SourcePath.of(folder)) for found in files]
 
 
-def find_module(name: str, root: str) -> list[Match]:
-    """The files of a module or package. The project's own copy comes before an installed one."""
+def find_module(name: str, root: str) -> list[SourcePath]:
+    """List the files of a module or package. The project's own copy comes before an installed one."""
     parts = name.split(".")
     if not all(part.replace("*", "_").replace("?", "_").isidentifier() for part in parts):
         return []
     for folder in _import_roots(parts[0], root):
-        if found := _glob(folder, parts) + _glob(folder, [*parts[:-1], parts[-1] + ".py"]):
+        found = _glob(folder, parts) + _glob(folder, [*parts[:-1], parts[-1] + ".py"])
+        if found:
             return found
     return []
 
@@ -60,74 +61,67 @@ def _import_roots(package: str, root: str) -> Iterator[str]:
     yield from (os.path.join(root, name) for name in SOURCE_FOLDERS)
     # Asking the finders imports nothing, and also finds editable installs that are on no path.
     for finder in sys.meta_path:
-        is_pytest_hook = type(finder).__module__.startswith("_pytest")
-        if is_pytest_hook or not hasattr(finder, "find_spec") or not (spec := finder.find_spec(package, None)):
-            continue
-        places = spec.submodule_search_locations or ([spec.origin] if spec.has_location and spec.origin else [])
-        yield from (os.path.dirname(os.path.abspath(place)) for place in places)
+        if hasattr(finder, "find_spec") and not type(finder).__module__.startswith("_pytest"):
+            spec = finder.find_spec(package, None)
+            if spec:
+                places = spec.submodule_search_locations or ([spec.origin] if spec.has_location and spec.origin else [])
+                yield from (os.path.dirname(os.path.abspath(place)) for place in places)
 
 
-def _glob(start: str, parts: Sequence[str]) -> list[Match]:
-    parts = [part for part in parts if part not in ("", ".")]
-    found: list[Match] = []
-    for match in _expand(Match.of(start), parts, folders_too=True):
-        found.extend(_expand(match, ("**", "*")) if os.path.isdir(match.path) else [match])
-    return found
+def _glob(start: str, parts: Sequence[str]) -> list[SourcePath]:
+    """Unlike ``glob.glob``, this survives link loops and reports a folder that cannot be listed."""
+    if not parts:
+        return sources_under(start)
+    part, rest = parts[0], parts[1:]
+    if not re.search(r"[*?[]", part):
+        path = os.path.normpath(os.path.join(start, part))
+        if os.path.isdir(path):
+            return _glob(path, rest)
+        return [SourcePath.of(path)] if not rest and part.endswith(SUFFIXES) and os.path.lexists(path) else []
+    found: list[SourcePath] = []
+    if part == "**":
+        folders = [folder for folder, _ in _walk(SourcePath.of(start))] if rest else [SourcePath.of(start)]
+    else:
+        folders, files = _list(SourcePath.of(start), part)
+        found = [file for file in files if not rest or file.path == start]  # the latter cannot be listed
+    for folder in folders:
+        found += _glob(folder.path, rest)
+    return list(dict.fromkeys(found))
 
 
-def _expand(start: Match, parts: Sequence[str], folders_too: bool = False) -> Iterator[Match]:
-    pending = [(start, 0)]
-    seen = set()
+def _walk(start: SourcePath) -> Iterator[tuple[SourcePath, list[SourcePath]]]:
+    """Yield each folder once, with its source files."""
+    pending, seen = [start], set()
     while pending:
-        folder, index = pending.pop()
-        if (folder.real, index) in seen:  # a link loop, or two ways to one folder
+        folder = pending.pop()
+        if folder.real not in seen:
+            seen.add(folder.real)
+            folders, files = _list(folder, "*")
+            pending += reversed(folders)
+            yield folder, files
+
+
+def _list(folder: SourcePath, pattern: str) -> tuple[list[SourcePath], list[SourcePath]]:
+    """Return the matching folders and source files. Links come last, so that a file goes by its own name."""
+    try:
+        with os.scandir(folder.path) as listing:
+            entries = sorted(listing, key=lambda entry: (entry.is_symlink(), entry.name))
+    except (FileNotFoundError, NotADirectoryError):
+        return [], []
+    except OSError:
+        return [], [folder]
+    folders, files = [], []
+    for entry in entries:
+        is_hidden = entry.name.startswith(".") and not pattern.startswith(".")
+        if is_hidden or (pattern != "*" and not fnmatch(entry.name, pattern)):
             continue
-        seen.add((folder.real, index))
-        if index == len(parts):
-            yield folder
-            continue
-        part, is_last = parts[index], index == len(parts) - 1
-        if not any(character in part for character in "*?["):
-            path = os.path.normpath(os.path.join(folder.path, part))
-            if os.path.isdir(path):
-                pending.append((Match.of(path), index + 1))
-            elif is_last and part.endswith(SUFFIXES) and os.path.lexists(path):
-                yield Match.of(path)
-            continue
-        try:
-            entries = _list(folder.path)
-        except (FileNotFoundError, NotADirectoryError):
-            continue
-        except OSError:
-            yield folder
-            continue
-        if part == "**":
-            pending.append((folder, index + 1))
-        for entry, is_folder in entries:
-            if entry.name.startswith(".") and not part.startswith("."):
-                continue
-            if part not in ("*", "**") and not fnmatch(entry.name, part):
-                continue
-            if not is_folder:
-                if is_last and part != "**" and entry.name.endswith(SUFFIXES):
-                    yield _child(folder, entry)
-            elif (folders_too or part == "**" or not is_last) and _may_hold_source(entry):
-                pending.append((_child(folder, entry), index if part == "**" else index + 1))
-
-
-def _list(folder: str) -> list[tuple[os.DirEntry[str], bool]]:
-    """Links come first, so they are walked last and a file goes by its own name where it can."""
-    with os.scandir(folder) as entries:
-        ordered = sorted(entries, key=lambda entry: (entry.is_symlink(), entry.name), reverse=True)
-    return [(entry, os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()) for entry in ordered]
-
-
-def _child(folder: Match, entry: os.DirEntry[str]) -> Match:
-    # A Windows junction is no symbolic link, and can make a loop all the same.
-    if entry.is_symlink() or (os.name == "nt" and entry.is_dir()):
-        return Match.of(entry.path)
-    return Match(entry.path, folder.real.rstrip(os.sep) + os.sep + entry.name)
-
-
-def _may_hold_source(folder: os.DirEntry[str]) -> bool:
-    return folder.name not in _NEVER_SOURCE and not os.path.exists(folder.path + os.sep + "pyvenv.cfg")
+        is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+        if entry.is_symlink() or (os.name == "nt" and is_folder):  # a Windows junction is no symbolic link
+            found = SourcePath.of(entry.path)
+        else:
+            found = SourcePath(entry.path, folder.real.rstrip(os.sep) + os.sep + entry.name)
+        if not is_folder and entry.name.endswith(SUFFIXES):
+            files.append(found)
+        elif is_folder and entry.name not in _NEVER_SOURCE and not os.path.exists(entry.path + "/pyvenv.cfg"):
+            folders.append(found)
+    return folders, files

@@ -5,7 +5,7 @@ Every doubt ends in a parse.
 
 import re
 
-from pytest_ckptguard.guard.source import decode, encoding_of
+from pytest_ckptguard.guard.source import decode
 
 # Each search costs as much as reading the file, so `ckptguard` and `optimize` share one, by their common letters.
 _WAIVER_OR_OPTIMIZE = re.compile(rb"pt(?:(guard)|imize\b)")
@@ -26,9 +26,10 @@ _CLOSED_FIELD = rb"\{\{|\{(?:%s|\{(?:%s)*\})*\}" % (_IN_A_FIELD, _IN_A_FIELD)  #
 
 
 def might_hold_finding(data: bytes) -> bool:
+    """Return False only where the source is sure to have no assert, no waiver and no read of the mode."""
     if b"\0" in data:
         return True
-    if not encoding_of(data).startswith("utf-8"):
+    if data.find(b"coding", 0, data.find(b"\n", data.find(b"\n") + 1)) >= 0:  # in the first two lines
         data = decode(data).encode(errors="replace")
     if b"__debug__" in data:
         return True

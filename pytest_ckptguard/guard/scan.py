@@ -1,19 +1,22 @@
-"""Scan the boundary."""
+"""Scan the files of the boundary, and check that each of its entries matches something."""
 
+import os
+import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from pytest_ckptguard.files import display_path
-from pytest_ckptguard.guard.boundary import MODULE_LEVEL, Boundary, Entry, Region, selects
-from pytest_ckptguard.guard.keys import content_key
+from pytest_ckptguard.guard.boundary import MODULE_LEVEL, Boundary, BoundaryEntry, Region, selects
 from pytest_ckptguard.guard.prefilter import might_hold_finding
 from pytest_ckptguard.guard.rules import UNREADABLE, find_in_source
-from pytest_ckptguard.guard.source import TOO_DEEP, Source, Unreadable, decode, read_bytes, read_source
+from pytest_ckptguard.guard.source import MAX_BYTES, TOO_DEEP, Source, Unreadable, decode, read_bytes, read_source
 from pytest_ckptguard.results import Finding
 from pytest_ckptguard.settings.parse import closest
 
 
 class Scan(NamedTuple):
+    """The result of scanning the boundary."""
+
     findings: list[Finding]
     problems: list[str]  # failures of the settings, which have no source line
 
@@ -39,7 +42,7 @@ def _scan(region: Region, boundary: Boundary) -> list[Finding]:
     except Unreadable as error:
         failure = error
     path = display_path(region.path, boundary.root)
-    return [Finding(path, failure.line, UNREADABLE, None, detail=str(failure), key=content_key(region.path))]
+    return [Finding(path, failure.line, UNREADABLE, None, detail=str(failure), key=_content_key(region.path))]
 
 
 def _is_all_excluded(region: Region) -> bool:
@@ -49,8 +52,8 @@ def _is_all_excluded(region: Region) -> bool:
     )
 
 
-def problem_with(entry: Entry, boundary: Boundary) -> str | None:
-    """Why the entry matches nothing; None where it matches."""
+def problem_with(entry: BoundaryEntry, boundary: Boundary) -> str | None:
+    """Say why the entry matches nothing, or return None where it matches."""
     subject = f"the `{entry.setting}` entry {entry.text!r}"
     if not entry.matches:
         return f"{subject} matches no Python file, folder or module from {boundary.root}; correct it or take it out"
@@ -69,3 +72,19 @@ def problem_with(entry: Entry, boundary: Boundary) -> str | None:
         names += found
     methods = [name for name in names if selects(f"*.{entry.selector}", name)]
     return f"{subject} matches no function or class{unread or closest(entry.selector or '', methods or names)}"
+
+
+def _content_key(path: str) -> str:
+    """A checksum that line ends do not affect, so that checkouts on Windows agree with the others."""
+    checksum = 0
+    try:
+        if not os.path.isfile(path):
+            return "no content"
+        with open(path, encoding="latin-1") as file:
+            for _ in range(64):  # of a larger file, only the size and the start count
+                checksum = zlib.crc32(file.read(MAX_BYTES).encode("latin-1"), checksum)
+            if file.read(1):
+                checksum ^= os.path.getsize(path)
+    except OSError:
+        return "no content"
+    return f"content {checksum:08x}"

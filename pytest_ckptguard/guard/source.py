@@ -6,19 +6,14 @@ import os
 import re
 import stat
 import sys
+import tokenize
 import warnings
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from itertools import islice
-from token import COMMENT
-from typing import TYPE_CHECKING
 
 from pytest_ckptguard.errors import CkptguardError
-from pytest_ckptguard.guard.statements import definitions
-
-if TYPE_CHECKING:
-    from tokenize import TokenInfo
+from pytest_ckptguard.guard.statements import DEFINITIONS, qualify, walk_statements
 
 MAX_BYTES = 2 * 1024 * 1024
 MAX_TOKENS = 180_000  # the parser takes up to 700 bytes for each
@@ -26,12 +21,11 @@ MAX_NEWER_TOKENS = 80_000  # libcst takes more, and is slow
 TOO_DEEP = "it is nested more deeply than Python's parser allows"
 
 _NEWER_SYNTAX_SECONDS = 30
-_CODING_LINE = re.compile(rb"(?:[ \t\f]*(?:#[^\r\n]*)?(?:\r\n?|\n))?[ \t\f]*#[^\r\n]*?coding[:=][ \t]*([-\w.]+)")
 _TOKEN = r"""(?s)#[^\n]*|\"\"\".*?\"\"\"|'''.*?'''|\w+|\S"""
 
 
 class Unreadable(CkptguardError):
-    """The message says why, as a clause about the file."""
+    """A source file cannot be read or parsed. The message says why, as a clause about the file."""
 
     def __init__(self, reason: str, line: int = 1) -> None:
         super().__init__(reason)
@@ -58,11 +52,17 @@ class Source:
 
     @cached_property
     def definitions(self) -> list[tuple[ast.stmt, str]]:
-        return list(definitions(self.tree))
+        """Every function and class, with its qualified name."""
+        statements = walk_statements(self.tree)
+        return [(node, qualify(holder, node.name)) for node, holder in statements if isinstance(node, DEFINITIONS)]
 
     @cached_property
-    def comments(self) -> "list[TokenInfo]":
-        return [token for token in _tokens_of(self._parsed) if token.type == COMMENT]
+    def comments(self) -> list[tokenize.TokenInfo]:
+        tokens = tokenize.generate_tokens(io.StringIO(self._parsed).readline)
+        try:
+            return [token for token in tokens if token.type == tokenize.COMMENT]
+        except (tokenize.TokenError, SyntaxError) as error:
+            raise Unreadable(f"Python cannot split it into tokens: {error.args[0]}") from None
 
     @cached_property
     def _parsed_lines(self) -> list[str]:
@@ -79,10 +79,10 @@ class Source:
         reason = f"Python {sys.version_info.major}.{sys.version_info.minor} cannot parse it: {error.msg}"
         if _has_more_tokens(self._plain, MAX_NEWER_TOKENS):
             raise Unreadable(f"{reason} (newer syntax is read only up to {MAX_NEWER_TOKENS:,} tokens)", line)
-        if older := _in_older_syntax(self._plain):
-            self._parsed = older
+        self._parsed = _in_older_syntax(self._plain)
+        if self._parsed:
             with suppress(SyntaxError):
-                return parse(older)
+                return parse(self._parsed)
         raise Unreadable(reason, line)
 
 
@@ -95,7 +95,7 @@ def _has_more_tokens(text: str, limit: int) -> bool:
 
 
 @lru_cache(maxsize=4)
-def _in_older_syntax(text: str) -> str | None:
+def _in_older_syntax(text: str) -> str:
     import subprocess
 
     command = [sys.executable, "-W", "ignore", os.path.join(os.path.dirname(__file__), "newer_syntax.py")]
@@ -104,11 +104,12 @@ def _in_older_syntax(text: str) -> str | None:
             command, input=text.encode(), capture_output=True, timeout=_NEWER_SYNTAX_SECONDS, check=True
         )
     except (OSError, subprocess.SubprocessError):
-        return None
+        return ""
     return child.stdout.decode()
 
 
 def read_bytes(path: str) -> bytes:
+    """Read a regular file that is within the size limit."""
     try:
         status = os.stat(path)
         if stat.S_ISDIR(status.st_mode):
@@ -125,25 +126,22 @@ def read_bytes(path: str) -> bytes:
 
 
 def encoding_of(data: bytes) -> str:
-    if data.startswith(b"\xef\xbb\xbf"):
-        return "utf-8-sig"
-    second_line_end = data.find(b"\n", data.find(b"\n") + 1)  # a quick look, before the slow pattern
-    declared = data.find(b"coding", 0, second_line_end) >= 0 and _CODING_LINE.match(data)
-    if not declared:
-        return "utf-8"
-    # Python ignores the suffix in Emacs's names, such as utf-8-unix.
-    return re.sub(r"(?i)^(utf-8|latin-1|iso-8859-1)-.*", r"\1", declared[1].decode())
+    """Return the encoding that the byte order mark or the coding line gives, else UTF-8."""
+    lines = (match[0] for match in re.finditer(rb"[^\r\n]*(?:\r\n?|\n|$)", data))  # a lone CR ends a line too
+    try:
+        return tokenize.detect_encoding(lines.__next__)[0]
+    except SyntaxError as error:
+        raise Unreadable(f"it is not utf-8 text, and has no valid coding line ({error})") from None
 
 
 def decode(data: bytes) -> str:
+    """Decode source as Python does, but keep its line ends."""
     if b"\0" in data:
         raise Unreadable("it has NUL bytes, as UTF-16 does, and Python cannot run it; save it as UTF-8")
     encoding = encoding_of(data)
     try:
         return data.decode(encoding)
-    except LookupError:
-        raise Unreadable(f"its coding line names {encoding!r}, which is no text encoding") from None
-    except UnicodeError as error:
+    except (UnicodeError, LookupError) as error:
         line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
         raise Unreadable(f"it is not {encoding} text; save it as UTF-8, or give it a coding line", line) from None
 
@@ -161,12 +159,3 @@ def parse(text: str) -> ast.Module:
         raise Unreadable(TOO_DEEP) from None
     except ValueError as error:
         raise Unreadable(f"Python cannot parse it: {error}") from None
-
-
-def _tokens_of(text: str) -> "Iterator[TokenInfo]":
-    import tokenize
-
-    try:
-        yield from tokenize.generate_tokens(io.StringIO(text).readline)
-    except (tokenize.TokenError, SyntaxError) as error:
-        raise Unreadable(f"Python cannot split it into tokens: {error.args[0]}") from None

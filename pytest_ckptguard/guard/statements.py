@@ -39,13 +39,6 @@ def own_nodes(statement: ast.stmt) -> Iterator[ast.AST]:
         pending += [child for child in ast.iter_child_nodes(node) if not isinstance(child, ast.stmt)]
 
 
-def definitions(tree: ast.Module) -> Iterator[tuple[ast.stmt, str]]:
-    """Every function and class, with its own qualified name."""
-    for statement, holder in walk_statements(tree):
-        if isinstance(statement, DEFINITIONS):
-            yield statement, qualify(holder, statement.name)
-
-
 def qualify(holder: str | None, name: str) -> str:
     return f"{holder}.{name}" if holder else name
 

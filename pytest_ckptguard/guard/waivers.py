@@ -1,4 +1,4 @@
-"""Waiver comments, and the statements that each covers."""
+"""Find the waiver comments of a file, and the statements that each covers."""
 
 import ast
 import re
@@ -13,10 +13,12 @@ _WAIVER = re.compile(r"#\s*ckptguard\s*:\s*allow(?!\w)(?P<reason>.*?)(?:\s#\s|$)
 
 
 class Waiver(NamedTuple):
+    """One ``ckptguard: allow`` comment."""
+
     line: int
     column: int
     reason: str
-    is_alone: bool
+    is_alone: bool  # on its line
 
     def covered(self, by_line: Mapping[int, list[ast.stmt]]) -> list[ast.stmt]:
         """The statements that this waives. One meant for an inner statement leaves the outer one alone."""
@@ -46,7 +48,8 @@ def find_waivers(source: Source) -> list[Waiver]:
         return []
     waivers = []
     for token in source.comments:
-        if match := _WAIVER.search(token.string):
+        match = _WAIVER.search(token.string)
+        if match:
             line = token.start[0]
             before = source.lines[line - 1].removesuffix(token.string)
             reason = match["reason"].strip(" \t:-")

@@ -94,19 +94,19 @@ def test_the_starter_fails_until_it_is_filled_in(tmp_path):
         ("pytest.ini", "<[pytest]\nrequired_plugins = pytest-ckptguard\n>"),
         ("pytest.ini", "# [pytest]\r\n[pytest]<\r\nrequired_plugins = pytest-ckptguard>\r\naddopts = -q ; é\r\n"),
         (".pytest.ini", "[pytest]\n# required_plugins = x\nrequired_plugins = <pytest-ckptguard >pytest-cov\n"),
-        ("tox.ini", "[tox]\n[pytest]\nrequired_plugins =<\n  pytest-ckptguard>\n  pytest-cov\n"),
+        ("tox.ini", "[tox]\n[pytest]\nrequired_plugins =< pytest-ckptguard>\n  pytest-cov\n"),
         ("setup.cfg", "[tool:pytest]<\nrequired_plugins = pytest-ckptguard>\nx = 1"),
-        ("pyproject.toml", '[a]\nb = 1<\n\n[tool.pytest.ini_options]\nrequired_plugins = ["pytest-ckptguard"]\n>'),
-        ("pyproject.toml", '[tool.pytest.ini_options]  # why<\nrequired_plugins = ["pytest-ckptguard"]>\nx = 1\n'),
-        ("pyproject.toml", "[tool.pytest.ini_options]\nrequired_plugins = [<\n  \"pytest-ckptguard\",>\n  'a', # b\n]"),
-        ("pyproject.toml", '[tool.pytest.ini_options]\nrequired_plugins = "<pytest-ckptguard >pytest-cov"'),
-        ("pyproject.toml", '[tool.pytest]\n<ini_options.required_plugins = ["pytest-ckptguard"]\n>ini_options.x = 1'),
-        ("pyproject.toml", '[tool.pytest]\nini_options = {< required_plugins = ["pytest-ckptguard"],> x = 1 }'),
+        ("pyproject.toml", '[a]\nb = 1\n<\n[tool.pytest.ini_options]\nrequired_plugins = ["pytest-ckptguard"]\n>'),
+        ("pyproject.toml", '[tool.pytest.ini_options]  # a\r\nx = 1\r\n<required_plugins = ["pytest-ckptguard"]\r\n>'),
+        ("pyproject.toml", "[tool.pytest.ini_options]\nrequired_plugins = [\n  'a', # b<\n  \"pytest-ckptguard\",>\n]"),
+        ("pyproject.toml", '\ufeff[tool.pytest.ini_options]\nrequired_plugins = "pytest-cov< pytest-ckptguard>"'),
+        ("pyproject.toml", '[tool.pytest]\nini_options.x = 1\n<ini_options.required_plugins = ["pytest-ckptguard"]\n>'),
+        ("pyproject.toml", '[tool.pytest]\nini_options = {<required_plugins = ["pytest-ckptguard"]>}'),
         ("pyproject.toml", '[tool.pytest.ini_options]\nrequired_plugins = ["pytest-ckptguard==0.1"]'),
         pytest.param(
-            "pyproject.toml", '[tool.pytest]<\nrequired_plugins = ["pytest-ckptguard"]>\nx = 1', marks=needs_pytest_9
+            "pyproject.toml", '[tool.pytest]\nx = 1<\nrequired_plugins = ["pytest-ckptguard"]\n>', marks=needs_pytest_9
         ),
-        pytest.param("pytest.toml", '[pytest]\nrequired_plugins = [<"pytest-ckptguard", >"a"]', marks=needs_pytest_9),
+        pytest.param("pytest.toml", '[pytest]\nrequired_plugins = ["a"<, "pytest-ckptguard">]', marks=needs_pytest_9),
     ],
 )
 def test_the_plugin_becomes_required_and_nothing_is_lost(tmp_path, name, marked):

@@ -1,4 +1,6 @@
+import ast
 import os
+import random
 
 import pytest
 from guard_projects import findings_in, needs_posix, rewritten, scan
@@ -36,12 +38,13 @@ y = f"{"a" if __debug__ else "b"}"
         SOURCE.replace("\n", "\r").encode(),
         SOURCE.replace("# a", "# -*- coding: latin-1 -*-").encode("latin-1"),
         SOURCE.replace("# a", "# coding: utf-8-unix").encode(),
+        SOURCE.replace("# a", "# coding: iso-latin-1-unix").encode("latin-1"),
         SOURCE.replace("    ", "\t").encode(),
         SOURCE.replace("# a", "\f").replace("    assert x,", "\f    assert x,").encode(),
         SOURCE.replace("# a", "# \u2028\x85\x0b").encode(),
         SOURCE.replace("'é'", r"'\d'").rstrip().encode(),
     ],
-    ids=["bom", "crlf", "cr", "latin-1", "emacs", "tabs", "form-feeds", "odd-breaks", "bad-escape"],
+    ids=["bom", "crlf", "cr", "latin-1", "emacs", "emacs-latin", "tabs", "form-feeds", "odd-breaks", "bad-escape"],
 )
 @pytest.mark.filterwarnings("error")
 def test_source_as_people_save_it(tmp_path, data):
@@ -66,7 +69,7 @@ UNREADABLE = {
     "syntax": (b"assert x\ndef (:\n", "cannot parse it"),
     "not-utf-8": (b"assert x, '\xe9'\n", "not utf-8 text"),
     "utf-16": ("assert x\n".encode("utf-16"), "NUL bytes"),
-    "coding": (b"# coding: nonsense\nassert x\n", "no text encoding"),
+    "coding": (b"# coding: nonsense\nassert x\n", "unknown encoding: nonsense"),
     "bytes": (b"#" * (MAX_BYTES + 1), "larger than 2 MiB"),
     "tokens": (b"assert x\n" + b"1," * MAX_TOKENS, "more than 180,000 tokens"),
     "statements": (b"assert x\n" + b"x\n" * 70_000, "more than 180,000 tokens"),
@@ -117,3 +120,45 @@ def test_the_prefilter_loses_nothing_among_strings(source):
 
 def test_the_prefilter_spares_the_parse_of_examples_in_docstrings():
     assert not might_hold_finding(b'"""Example:\nassert flags.optimize\n"""\nx = f"{a[\'b\']:{c}}"  # so: assert y\n')
+
+
+FRAGMENTS = [
+    *["assert x", "assert(x)", "sys.flags.optimize", "__debug__", "x", "x = 1", "if x:", "{x}", "{", "}", "\\"],
+    *["\n", "\n", "\r\n", "\r", "\\\n", ";", "; ", " ", "\f", "#", "'", '"', "'''", '"""'],
+]
+QUOTES = ["'", '"', "'''", '"""']
+
+
+def random_source(rng):
+    """Code, strings and comments, each filled with pieces that look like the others."""
+    pieces = []
+    for _ in range(rng.randint(1, 4)):
+        filling, quote = "".join(rng.choices(FRAGMENTS, k=rng.randint(0, 4))), rng.choice(QUOTES)
+        string = rng.choice(["", "", "r", "b", "f", "rf", "Fr"]) + quote + filling + quote
+        pieces.append(rng.choice([string, string, "#" + filling, filling, rng.choice(FRAGMENTS[:3])]))
+        pieces.append(rng.choice(["\n", "\r\n", "; ", "\nif x: "]))
+    return "".join(pieces) + "x"
+
+
+def is_suspect(node):
+    names = (getattr(node, "id", None), getattr(node, "attr", None))
+    return isinstance(node, ast.Assert) or names[0] == "__debug__" or names[1] == "optimize"
+
+
+@pytest.mark.filterwarnings("ignore::SyntaxWarning", "ignore::DeprecationWarning")
+def test_the_prefilter_passes_every_file_in_which_ast_finds_something():
+    rng = random.Random(0)
+    found = spared = 0
+    for _ in range(10_000):
+        source = random_source(rng)
+        try:
+            tree = ast.parse(source)
+        except SyntaxError:
+            continue
+        passes = might_hold_finding(source.encode())
+        if any(map(is_suspect, ast.walk(tree))):
+            assert passes, source
+            found += 1
+        spared += not passes and "assert" in source
+    assert found > 500
+    assert spared > 100

@@ -8,36 +8,35 @@ from pytest_ckptguard.guard.paths import sources_under
 from pytest_ckptguard.guard.source import Source, Unreadable, decode, read_bytes
 from pytest_ckptguard.guard.statements import last_line, own_nodes, walk_statements
 
-CATCHES = "catches AssertionError"
-EXPECTS = "expects AssertionError"
 
+class AffectedLine(NamedTuple):
+    """A line that may depend on the class that a check raises."""
 
-class Affected(NamedTuple):
     path: str
     line: int
     effect: str
 
 
-def find_uses_of_assertion_error(folders: Iterable[str]) -> list[Affected]:
-    affected: set[Affected] = set()
+def find_uses_of_assertion_error(folders: Iterable[str]) -> list[AffectedLine]:
+    affected: set[AffectedLine] = set()
     for match in (match for folder in folders for match in sources_under(folder)):
         try:
             data = read_bytes(match.path)
             if _may_use(data):
-                affected.update(Affected(match.path, *use) for use in _uses(Source(decode(data)).tree))
+                affected.update(AffectedLine(match.path, *use) for use in _uses(Source(decode(data)).tree))
         except Unreadable as error:
-            affected.add(Affected(match.path, error.line, f"was not searched, because {error}"))
+            affected.add(AffectedLine(match.path, error.line, f"was not searched, because {error}"))
     return sorted(affected)
 
 
-def find_new_catchers(path: str, tree: ast.Module, checks: Collection[ast.stmt], error: str) -> Iterator[Affected]:
-    """Handlers around the fixed checks that let their AssertionError pass, and will catch the new class."""
+def find_new_catchers(path: str, tree: ast.Module, checks: Collection[ast.stmt], error: str) -> Iterator[AffectedLine]:
+    """Find the handlers around the fixed checks that let their AssertionError pass, and will catch the new class."""
     for statement, _ in walk_statements(tree):
         for handler in getattr(statement, "handlers", ()):
             if handler.type and any(_named(handler.type, error)) and not any(_named(handler.type, "AssertionError")):
                 body = vars(statement)["body"]
                 if any(body[0].lineno <= check.lineno <= last_line(body[-1]) for check in checks):
-                    yield Affected(path, handler.lineno, f"catches {error}, which a check in its `try` now raises")
+                    yield AffectedLine(path, handler.lineno, f"catches {error}, which a check in its `try` now raises")
 
 
 def _may_use(data: bytes) -> bool:
@@ -54,7 +53,7 @@ def _uses(tree: ast.Module) -> Iterator[tuple[int, str]]:
         caught = {name for node in nodes if _catches(node) for name in _named(node, "AssertionError")}
         for node in nodes:
             if isinstance(node, ast.Name | ast.Attribute) and _is_named(node, "AssertionError") and node not in made:
-                yield node.lineno, CATCHES if node in caught else EXPECTS
+                yield node.lineno, "catches AssertionError" if node in caught else "expects AssertionError"
 
 
 def _catches(node: ast.AST) -> bool:

@@ -1,4 +1,4 @@
-"""The class that fixed code raises, and the import that a file needs for it."""
+"""Find the class that ``--error`` names, and the import that a file needs for it."""
 
 import ast
 import builtins
@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pytest_ckptguard.errors import SettingsError
-from pytest_ckptguard.guard.fix.scope import ModuleNames
+from pytest_ckptguard.guard.fix.names import ModuleNames
 from pytest_ckptguard.guard.paths import find_module
 from pytest_ckptguard.guard.source import Unreadable, read_source
 from pytest_ckptguard.settings.parse import closest
 
 
 class ErrorClass(NamedTuple):
+    """The exception class that fixed code raises."""
+
     module: str
     name: str
 

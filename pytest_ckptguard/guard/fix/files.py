@@ -15,7 +15,9 @@ from pytest_ckptguard.guard.source import TOO_DEEP, Source, Unreadable, decode, 
 DEFAULT_WIDTH = 88
 
 
-class Change(NamedTuple):
+class FileChange(NamedTuple):
+    """The bytes of a file before and after its fix."""
+
     path: str
     before: bytes
     after: bytes
@@ -34,7 +36,7 @@ def line_width(root: Path) -> int:
     return DEFAULT_WIDTH
 
 
-def plan_change(region: Region, error: ErrorClass, width: int) -> Change:
+def plan_change(region: Region, error: ErrorClass, width: int) -> FileChange:
     try:
         before = read_bytes(region.path)
         source, encoding = Source(decode(before)), encoding_of(before)
@@ -46,10 +48,10 @@ def plan_change(region: Region, error: ErrorClass, width: int) -> Change:
         raise CannotFix(str(failure)) from None
     except RecursionError:
         raise CannotFix(TOO_DEEP) from None
-    return Change(region.path, before, after, result)
+    return FileChange(region.path, before, after, result)
 
 
-def write_change(change: Change) -> None:
+def write_change(change: FileChange) -> None:
     path = Path(os.path.realpath(change.path))
     try:
         if not os.access(path, os.W_OK):
@@ -65,7 +67,7 @@ def write_change(change: Change) -> None:
         raise CannotFix(f"writing failed: {failure.strerror}") from None
 
 
-def _write_in_place(path: Path, change: Change) -> None:
+def _write_in_place(path: Path, change: FileChange) -> None:
     """Replacing the file would cut its hard links or change its owner, so a copy guards the write instead."""
     backup = path.with_name(path.name + ".ckptguard-backup")
     if os.path.lexists(backup):

@@ -1,9 +1,9 @@
-"""The opposite of a condition, as a person would write it, with the same operands evaluated in the same order."""
+"""Negate a condition as a person would write it, with the same operands evaluated in the same order."""
 
 import libcst as cst
 
 from pytest_ckptguard.guard.fix.code import code_of, count_comments, parenthesized
-from pytest_ckptguard.guard.fix.scope import Scope
+from pytest_ckptguard.guard.fix.names import LocalNames
 
 _Pairs = list[tuple[type[cst.BaseCompOp], type[cst.BaseCompOp]]]
 _EXACT: _Pairs = [
@@ -15,7 +15,7 @@ _EXACT: _Pairs = [
 _FOR_INTEGERS: _Pairs = [*_EXACT, (cst.LessThan, cst.GreaterThanEqual), (cst.GreaterThan, cst.LessThanEqual)]
 
 
-def negate(test: cst.BaseExpression, scope: Scope) -> cst.BaseExpression:
+def negate(test: cst.BaseExpression, scope: LocalNames) -> cst.BaseExpression:
     try:
         opposite = _opposite(test, scope)
     except cst.CSTValidationError:  # words with no space between them, as in `(a)and not(b)`
@@ -23,7 +23,7 @@ def negate(test: cst.BaseExpression, scope: Scope) -> cst.BaseExpression:
     return opposite if count_comments(opposite) == count_comments(test) else _with_not(test)
 
 
-def _opposite(test: cst.BaseExpression, scope: Scope) -> cst.BaseExpression:
+def _opposite(test: cst.BaseExpression, scope: LocalNames) -> cst.BaseExpression:
     match test:
         case cst.UnaryOperation(operator=cst.Not(), expression=inner):
             return inner.with_changes(lpar=[*test.lpar, *inner.lpar], rpar=[*inner.rpar, *test.rpar])
@@ -39,7 +39,7 @@ def _opposite(test: cst.BaseExpression, scope: Scope) -> cst.BaseExpression:
     return _with_not(test)
 
 
-def _de_morgan(test: cst.BooleanOperation, scope: Scope) -> cst.BaseExpression:
+def _de_morgan(test: cst.BooleanOperation, scope: LocalNames) -> cst.BaseExpression:
     was_and = isinstance(test.operator, cst.And)
 
     def operand(node: cst.BaseExpression) -> cst.BaseExpression:
@@ -71,7 +71,7 @@ def _with_not(test: cst.BaseExpression) -> cst.BaseExpression:
     return cst.UnaryOperation(cst.Not(), parenthesized(test) if binds_loosely else test)
 
 
-def _is_integer(node: cst.BaseExpression, scope: Scope) -> bool:
+def _is_integer(node: cst.BaseExpression, scope: LocalNames) -> bool:
     if isinstance(node, cst.NamedExpr):
         return _is_integer(node.value, scope)
     if isinstance(node, cst.Call):

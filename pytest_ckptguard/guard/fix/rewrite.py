@@ -1,18 +1,17 @@
-"""From the text of one file to its fixed text."""
+"""Rewrite the asserts in the text of one file."""
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import libcst as cst
 
 from pytest_ckptguard.guard.boundary import Region
-from pytest_ckptguard.guard.fix.affected import Affected, find_new_catchers
+from pytest_ckptguard.guard.fix.affected import AffectedLine, find_new_catchers
 from pytest_ckptguard.guard.fix.error_class import ErrorClass
-from pytest_ckptguard.guard.fix.scope import ModuleNames, Scope
-from pytest_ckptguard.guard.fix.splice import Edit, Splicer
-from pytest_ckptguard.guard.fix.statement import Layout, replacement_for
+from pytest_ckptguard.guard.fix.names import LocalNames, ModuleNames
+from pytest_ckptguard.guard.fix.statement import Indentation, replacement_for
 from pytest_ckptguard.guard.fix.verify import check_rewrite
 from pytest_ckptguard.guard.rules import ASSERT, DEBUG_ONLY, find_offences
 from pytest_ckptguard.guard.source import Source
@@ -20,15 +19,26 @@ from pytest_ckptguard.guard.statements import DEFINITIONS, blocks, first_line, l
 
 MAX_DEPTH = 60  # libcst recurses, in Python and in its parser
 _COMPILERS = re.compile(r"(?:triton\.jit|(?:torch\.)?jit\.(?:script|script_method|export))\b")
+_LINE_END = re.compile(r"\r\n?|\n")
 _SEMICOLON = re.compile(r"(?:[ \t\f]|\\\n)*;(?:[ \t\f]|\\\n)*")
 _BEFORE_INLINE_BODY = re.compile(r":((?:[ \t\f]|\\(?:\r\n?|\n))*)\Z")
 
 
 class Rewrite(NamedTuple):
+    """The new text of a file, and what was done to it."""
+
     text: str
     fixed: int
     left: list[tuple[int, str]]  # the line of an assert that stays, and why
-    new_catchers: list[Affected]
+    new_catchers: list[AffectedLine]
+
+
+class TextEdit(NamedTuple):
+    """New text for a span of the file."""
+
+    start: int
+    end: int
+    text: str  # with \n for the line ends of the file
 
 
 class _Place(NamedTuple):
@@ -38,7 +48,7 @@ class _Place(NamedTuple):
 
 
 def rewrite(source: Source, region: Region, error: ErrorClass, width: int) -> Rewrite:
-    """Raises ``CannotFix`` where the result does not pass its check."""
+    """Replace the asserts of ``region``. Raise ``CannotFix`` where the result does not pass its check."""
     offences, _ = find_offences(source, region)
     asserts = [
         found.statement for found in offences if found.rule == ASSERT and isinstance(found.statement, ast.Assert)
@@ -50,7 +60,7 @@ def rewrite(source: Source, region: Region, error: ErrorClass, width: int) -> Re
     spelling, import_line = error.spelling_in(region.path, source.tree, names, asserts[0].lineno)
     names.used.add(spelling)  # no new local may hide it
     planner = _Planner(source, names, spelling, width)
-    edits: list[Edit] = []
+    edits: list[TextEdit] = []
     fixed, left = [], []
     for statement in asserts:
         reason = "it depends on whether Python runs with -O" if statement in mode_reads else _obstacle(statement)
@@ -82,9 +92,12 @@ def _obstacle(statement: ast.Assert) -> str | None:
     return f"it is nested more than {MAX_DEPTH} levels deep" if level else None
 
 
-class _Planner(Splicer):
+class _Planner:
+    """Plans edits to the file's own text, which leave the rest of it as it is."""
+
     def __init__(self, source: Source, names: ModuleNames, error: str, width: int) -> None:
-        super().__init__(source)
+        self.source, self.text = source, source.text
+        self._line_starts = [0, *(match.end() for match in _LINE_END.finditer(self.text)), len(self.text)]
         self._names, self._error, self._width = names, error, width
         holders = [(None, [source.tree.body]), *((node, blocks(node)) for node, _ in walk_statements(source.tree))]
         self._places = {
@@ -94,22 +107,22 @@ class _Planner(Splicer):
             for position, statement in enumerate(block)
         }
 
-    def edits_for(self, statement: ast.Assert) -> list[Edit]:
+    def edits_for(self, statement: ast.Assert) -> list[TextEdit]:
         trail = list(self._trail(statement))
         _, block, position = trail[0]
         step = next(filter(None, map(self._step_at, [*trail, *self._first_places()])), "    ")
         indent = self._block_indent(trail[0], step)
-        scope = Scope(self._names, [(place.holder, place.block[: place.position]) for place in reversed(trail)])
+        scope = LocalNames(self._names, [(place.holder, place.block[: place.position]) for place in reversed(trail)])
         start, end = self.start(statement), self.end(statement)
-        text = replacement_for(self.between(start, end), self._error, scope, Layout(indent, step, self._width))
-        edits = [Edit(start, end, text)]
+        text = replacement_for(self.between(start, end), self._error, scope, Indentation(indent, step, self._width))
+        edits = [TextEdit(start, end, text)]
         if text.startswith("if"):  # which needs lines of its own
             gaps = [
                 self._gap_after_colon(block),
                 self._semicolon(block, position),
                 self._semicolon(block, position + 1),
             ]
-            edits += [Edit(*gap, "\n" + indent) for gap in gaps if gap]
+            edits += [TextEdit(*gap, "\n" + indent) for gap in gaps if gap]
         return edits
 
     def compiler_obstacle(self, statement: ast.Assert) -> str | None:
@@ -119,7 +132,7 @@ class _Planner(Splicer):
                     return f"@{found[0]} compiles its function, and knows only a part of Python"
         return None
 
-    def import_edit(self, line: str, first_use: int) -> Edit:
+    def import_edit(self, line: str, first_use: int) -> TextEdit:
         """After the imports at the top of the file, else after its docstring, else before its first statement."""
         body = self.source.tree.body
         last = 0 if ast.get_docstring(self.source.tree) is not None else None
@@ -133,11 +146,35 @@ class _Planner(Splicer):
             while top > 1 and re.match(r"#\s*ckptguard", self.source.lines[top - 2]):
                 top -= 1
             start = self.line_start(top)
-            return Edit(start, start, line + ("\n\n\n" if isinstance(body[0], DEFINITIONS) else "\n\n"))
+            return TextEdit(start, start, line + ("\n\n\n" if isinstance(body[0], DEFINITIONS) else "\n\n"))
         if self._semicolon(body, last + 1):
-            return Edit(self.end(body[last]), self.end(body[last]), "; " + line)
+            return TextEdit(self.end(body[last]), self.end(body[last]), "; " + line)
         start = self.line_start(last_line(body[last]) + 1)
-        return Edit(start, start, ("\n" if isinstance(body[last], ast.Expr) else "") + line + "\n")
+        return TextEdit(start, start, ("\n" if isinstance(body[last], ast.Expr) else "") + line + "\n")
+
+    def line_start(self, line: int) -> int:
+        return self._line_starts[line - 1]
+
+    def start(self, node: ast.stmt) -> int:
+        return self.line_start(node.lineno) + self.source.column(node.lineno, node.col_offset)
+
+    def end(self, node: ast.stmt) -> int:
+        return self.line_start(last_line(node)) + self.source.column(last_line(node), node.end_col_offset or 0)
+
+    def between(self, start: int, end: int) -> str:
+        return _LINE_END.sub("\n", self.text[start:end])
+
+    def indent_of(self, line: int) -> str:
+        text = self.source.lines[line - 1]
+        return text[: len(text) - len(text.lstrip(" \t\f"))].rpartition("\f")[2]  # a form feed resets the count
+
+    def apply(self, edits: Iterable[TextEdit]) -> str:
+        pieces, position = [], 0
+        for start, end, text in sorted(set(edits)):
+            line_end = _LINE_END.search(self.text, start) or _LINE_END.search(self.text)
+            pieces += [self.text[position:start], text.replace("\n", line_end[0]) if line_end else text]
+            position = end
+        return "".join([*pieces, self.text[position:]])
 
     def _trail(self, statement: ast.stmt | None) -> Iterator[_Place]:
         while statement:

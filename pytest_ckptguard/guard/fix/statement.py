@@ -13,16 +13,17 @@ from pytest_ckptguard.guard.fix.code import (
     owns_parentheses,
     spelled,
 )
-from pytest_ckptguard.guard.fix.message import message_literals
+from pytest_ckptguard.guard.fix.message import ShownValues, message_literals
+from pytest_ckptguard.guard.fix.names import LocalNames
 from pytest_ckptguard.guard.fix.negation import negate
-from pytest_ckptguard.guard.fix.scope import Scope
-from pytest_ckptguard.guard.fix.values import ShownValues
 
 _ALWAYS_FALSE = ("False", "0", "None")
 _UNREACHABLE = '"reached code that should be unreachable"'
 
 
-class Layout(NamedTuple):
+class Indentation(NamedTuple):
+    """Where a statement stands, and how long its lines may be."""
+
     indent: str  # of the statement
     step: str  # one level more
     width: int
@@ -38,7 +39,7 @@ class Layout(NamedTuple):
         return opening + "".join(margin + self.step + line for line in lines) + margin + closing
 
 
-def replacement_for(text: str, error: str, scope: Scope, layout: Layout) -> str:
+def replacement_for(text: str, error: str, scope: LocalNames, layout: Indentation) -> str:
     """``text`` starts at the word assert, and the result starts there too."""
     line = cst.ensure_type(cst.parse_statement(text + "\n"), cst.SimpleStatementLine)
     statement = cst.ensure_type(line.body[0], cst.Assert)
@@ -54,54 +55,30 @@ def replacement_for(text: str, error: str, scope: Scope, layout: Layout) -> str:
     return f"{_header(test, scope, layout)}\n{layout.indent}{layout.step}{body}"
 
 
-def _header(test: cst.BaseExpression, scope: Scope, layout: Layout) -> str:
-    written = code_of(test)
-    if not count_comments(test):
-        opposite = bare(negate(flattened(bare(test)), scope))
-        if layout.fits(header := f"if {code_of(opposite)}:"):
-            return header
-        if "\n" not in written or "\\\n" in written:
-            return _wrapped_header(opposite, layout)
-    return f"if {code_of(negate(test, scope))}:"
+def _header(test: cst.BaseExpression, scope: LocalNames, layout: Indentation) -> str:
+    if count_comments(test):
+        return f"if {code_of(negate(test, scope))}:"
+    opposite = code_of(bare(negate(flattened(bare(test)), scope)))
+    if layout.fits(f"if {opposite}:"):
+        return f"if {opposite}:"
+    if test.lpar and "\n" in code_of(test):  # its author has broken the lines
+        return f"if {code_of(negate(test, scope))}:"
+    return layout.wrapped("if (", [opposite], "):")
 
 
-def _wrapped_header(test: cst.BaseExpression, layout: Layout) -> str:
-    opening = "if ("
-    if isinstance(test, cst.UnaryOperation) and isinstance(test.operator, cst.Not):
-        opening, test = "if not (", bare(test.expression)
-    lines = [code_of(test)]
-    while isinstance(test, cst.BooleanOperation) and not test.lpar and not layout.fits(lines[0], 1):
-        lines[:1] = [code_of(test.left), f"{code_of(test.operator).strip()} {code_of(test.right)}"]
-        test = test.left
-    return layout.wrapped(opening, lines, "):")
-
-
-def _raise_with(message: cst.BaseExpression, opening: str, layout: Layout, levels: int) -> str:
-    written = indented(message, layout.step * levels)
-    lends_parentheses = bool(message.lpar) and not owns_parentheses(message)
-    as_written = opening[:-1] + code_of(written) if lends_parentheses else f"{opening}{code_of(written)})"
-    if count_comments(message):
-        return as_written
+def _raise_with(message: cst.BaseExpression, opening: str, layout: Indentation, levels: int) -> str:
     inner = bare(message)
-    flat = code_of(flattened(inner))
-    if "\n" in flat:  # a string of several lines
-        return f"{opening}{flat})"
-    if "\n" not in code_of(inner):
-        return _call(opening, [flat], layout, levels)
-    if isinstance(inner, cst.ConcatenatedString):
-        return _call(opening, _literals_of(inner), layout, levels)
-    return _call(opening, [flat], layout, levels) if layout.fits(flat, levels + 1) else as_written
+    if count_comments(message) or ("\n" in code_of(inner) and not isinstance(inner, cst.ConcatenatedString)):
+        written = code_of(indented(message, layout.step * levels))
+        return opening[:-1] + written if message.lpar and not owns_parentheses(message) else f"{opening}{written})"
+    lines = []
+    while isinstance(inner, cst.ConcatenatedString) and "\n" in code_of(inner):
+        lines.append(code_of(inner.left))
+        inner = inner.right
+    return _call(opening, [*lines, code_of(inner)], layout, levels)
 
 
-def _literals_of(message: cst.BaseExpression) -> list[str]:
-    literals = []
-    while isinstance(message, cst.ConcatenatedString):
-        literals.append(code_of(message.left))
-        message = message.right
-    return [*literals, code_of(message)]
-
-
-def _call(opening: str, lines: list[str], layout: Layout, levels: int) -> str:
+def _call(opening: str, lines: list[str], layout: Indentation, levels: int) -> str:
     if len(lines) == 1 and layout.fits(whole := f"{opening}{lines[0]})", levels):
         return whole
     return layout.wrapped(opening, lines, ")", levels)

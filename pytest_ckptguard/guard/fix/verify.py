@@ -4,7 +4,7 @@ import ast
 from collections.abc import Collection
 
 from pytest_ckptguard.errors import CkptguardError
-from pytest_ckptguard.guard.fix.scope import ModuleNames
+from pytest_ckptguard.guard.fix.names import ModuleNames
 from pytest_ckptguard.guard.source import Source, Unreadable
 from pytest_ckptguard.guard.statements import blocks, own_nodes
 
@@ -13,7 +13,7 @@ _INTEGER_OPPOSITES = {**_OPPOSITES, ast.GtE: ast.Lt, ast.LtE: ast.Gt}
 
 
 class CannotFix(CkptguardError):
-    """The message says why, as a clause about the file."""
+    """A file cannot be fixed. The message says why, as a clause about the file."""
 
 
 def check_rewrite(

@@ -1,4 +1,4 @@
-"""What the names around an assert stand for, as far as the file itself shows."""
+"""Tell what the names around an assert stand for, as far as the file itself shows."""
 
 import ast
 import builtins
@@ -11,8 +11,10 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
 class ModuleNames:
+    """The names that a module binds or uses, in any of its scopes."""
+
     def __init__(self, tree: ast.Module) -> None:
-        self.bindings: dict[str, list[ast.AST]] = {}  # in any scope of the file
+        self.bindings: dict[str, list[ast.AST]] = {}
         self.used: set[str] = set()
         self.unbound: set[str] = set()  # by `del`, or at the end of an `except ... as`
         for node in ast.walk(tree):
@@ -48,8 +50,8 @@ class ModuleNames:
         return name
 
 
-class Scope:
-    """The place of one statement. ``trail`` leads to it: each enclosing statement, and its earlier siblings."""
+class LocalNames:
+    """The local names at one statement. ``trail`` leads to it: each enclosing statement, and its earlier siblings."""
 
     def __init__(self, module: ModuleNames, trail: list[tuple[ast.stmt | None, list[ast.stmt]]]) -> None:
         self.module = module
