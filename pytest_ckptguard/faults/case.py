@@ -1,10 +1,18 @@
 """The types that the catalogue gives the engine."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from pytest_ckptguard.workspace import Writer
+from pytest_ckptguard.workspace import CaseWorkspace, Writer
+
+
+class Restatement(NamedTuple):
+    """What a form states differently. Its result is then compared by its numbers alone (see ``same_model``)."""
+
+    of: Literal["config", "names", "dtypes", "tensors"]  # "tensors": some are added, left out or padded
+    # The numbers and arrays that only one of the two checkpoints stores. A result may repeat them.
+    unshared: Callable[[], Iterable[Any]] = tuple
 
 
 @dataclass(frozen=True)
@@ -21,10 +29,19 @@ class Case:
     tensor: str | None = None  # the one tensor that the case damages or removes
     role: str | None = None  # the tensor's role or the config field, in a tensor or config-field case
     os_errors: tuple[type[OSError], ...] = ()  # these count as a refusal too
+    edition: int = 1
+    part: str = ""  # set only where the checkpoint has several parts
+    view: CaseWorkspace | None = None  # the workspace as that part sees it, for the probes of ``tensor``
+    # The valid checkpoint that this case was made from, where that is not the plan's control. It has other values,
+    # such as a RoPE base that is nobody's default, so that a loader cannot pass by luck.
+    control: Writer | None = None
+    restatement: Restatement | None = None
+    may_be_used: bool = False  # a malformed case that may load, if the result is not that of its control
 
     @property
     def id(self) -> str:
-        return f"{self.group}/{self.fault}:{self.target}" if self.target else f"{self.group}/{self.fault}"
+        target = "::".join(filter(None, (self.part, "" if self.target == self.part else self.target)))
+        return f"{self.group}/{self.fault}:{target}" if target else f"{self.group}/{self.fault}"
 
 
 @dataclass(frozen=True)
@@ -45,3 +62,4 @@ class Fault(NamedTuple):
     name: str
     summary: str
     how: Any = None
+    edition: int = 1

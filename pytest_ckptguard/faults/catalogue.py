@@ -1,9 +1,10 @@
 """Plans the cases of a group for a checkpoint, from the faults of any format and the rules of its own."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pytest_ckptguard.faults import config, file, tensors, valid
 from pytest_ckptguard.faults.case import Case, Fault, Plan
@@ -36,16 +37,36 @@ GROUPS = {
 }
 
 
-def plan(workspace: CaseWorkspace, group: str, exhaustive: bool = False) -> Plan:
-    """List the cases of ``group``. No case is built until it is written."""
+# Ids that earlier releases gave to checkpoints which the reference readers take, or which were not valid.
+_WITHDRAWN = ("header/data-long:", "header/member-twice:")
+
+
+def plan(
+    workspace: CaseWorkspace,
+    group: str,
+    exhaustive: bool = False,
+    edition: int = 1,
+    references: Mapping[str, Path] | None = None,
+    parts: Sequence[Any] = (),
+) -> Plan:
+    """List the cases of ``group``, up to those of ``edition``. No case is built until it is written."""
     layout = workspace.layout
     if group == "index" and layout.is_folder and not layout.format.is_index and reshard(layout.format):
         shards = workspace.in_other_form(partial(_resharded, workspace))
         why = f"the loader does not take {layout.format.file.name} resharded, with an index"
-        return Plan(list(_rule_cases(shards, group)), shards.write, why_optional=why)
-    cases = list(GROUPS[group].cases(workspace, exhaustive)) if group in GROUPS else []
-    cases += _rule_cases(workspace, group)
+        return Plan(_cases(shards, group, exhaustive, edition), shards.write, why_optional=why)
+    cases = _cases(workspace, group, exhaustive, edition)
     return Plan(cases, workspace.write, why_empty="" if cases else _why_empty(workspace, group))
+
+
+def is_withdrawn(case_id: str) -> bool:
+    """Whether an earlier release had this case, and it accused loaders that were right."""
+    return case_id.startswith(_WITHDRAWN)
+
+
+def _cases(workspace: CaseWorkspace, group: str, exhaustive: bool, edition: int) -> list[Case]:
+    general = GROUPS[group].cases(workspace, exhaustive) if group in GROUPS else ()
+    return [case for case in (*general, *_rule_cases(workspace, group)) if case.edition <= edition]
 
 
 def _rule_cases(workspace: CaseWorkspace, group: str) -> Iterator[Case]:
@@ -59,7 +80,8 @@ def _rule_cases(workspace: CaseWorkspace, group: str) -> Iterator[Case]:
         description = f"{rule.summary}: {edit.detail}" if edit.detail else rule.summary
         names = (*edit.names, *workspace.layout.format.files)
         write = partial(_write_edit, workspace, edit)
-        yield Case(group, rule.name, edit.target, description, write, names, edit.values, os_errors=edit.os_errors)
+        case = Case(group, rule.name, edit.target, description, write, names, edit.values)
+        yield replace(case, os_errors=edit.os_errors, edition=rule.edition)
 
 
 def _write_edit(workspace: CaseWorkspace, edit: Edit, folder: Path) -> Path:

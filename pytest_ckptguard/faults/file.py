@@ -13,7 +13,7 @@ from pytest_ckptguard.formats.content import CHUNK, DANGLING_LINK, Entry, Folder
 from pytest_ckptguard.formats.layout import Layout
 from pytest_ckptguard.formats.registry import LFS_SIGNATURE, read_head
 from pytest_ckptguard.formats.safetensors import Safetensors, encode_safetensors
-from pytest_ckptguard.formats.sharded.names import INDEX_SUFFIX
+from pytest_ckptguard.formats.sharded import INDEX_SUFFIX
 from pytest_ckptguard.formats.tensor import Tensor
 from pytest_ckptguard.workspace import CaseWorkspace
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from pytest_ckptguard.faults.catalogue import GROUPS
-from pytest_ckptguard.faults.groups import DEFAULT_GROUPS, OPT_IN_GROUPS, VALID_GROUP
+from pytest_ckptguard.faults.groups import GROUPS as GROUP_TABLE
 from pytest_ckptguard.formats.registry import known_formats
 from pytest_ckptguard.model import config_fields
 from pytest_ckptguard.model.tensor_names import BUFFERS, CAUSAL_MASKS
@@ -18,10 +18,10 @@ def render_table(markdown: bool = False) -> str:
 
 
 def _sections() -> Iterator[tuple[str, tuple[str, ...], Rows]]:
-    for group in (*DEFAULT_GROUPS, *OPT_IN_GROUPS, VALID_GROUP):
-        heading = ("variant", "what differs") if group == VALID_GROUP else ("fault", "what is wrong")
+    for group, row in GROUP_TABLE.items():
+        heading = ("variant", "what differs") if row.is_valid else ("fault", "what is wrong")
         if group in GROUPS:
-            title = f"`{group}` (only when named in `groups=`)" if group in OPT_IN_GROUPS else f"`{group}`"
+            title = f"`{group}` (only when named in `groups=`)" if not row.is_default else f"`{group}`"
             yield title, heading, [(f"`{fault.name}`", fault.summary) for fault in GROUPS[group].faults]
         for known in known_formats():
             if rules := known.rules.get(group):
