@@ -14,7 +14,18 @@ from pytest_ckptguard.formats.content import Changes
 from pytest_ckptguard.formats.json_text import parse_object, text_length
 from pytest_ckptguard.formats.tensor import Tensor
 
-__all__ = ["NOT_A_FILE", "NOT_FOUND", "Config", "Edit", "Extent", "Format", "Rule", "cannot_hold", "import_extra"]
+__all__ = [
+    "NOT_A_FILE",
+    "NOT_FOUND",
+    "Config",
+    "Edit",
+    "Extent",
+    "Format",
+    "Rule",
+    "Unparsed",
+    "cannot_hold",
+    "import_extra",
+]
 
 Config = dict[str, Any]
 ENTRY_POINT_GROUP = "ckptguard.formats"
@@ -54,18 +65,32 @@ class Extent(NamedTuple):
     data_end: int  # what follows is padding, and a file that lacks it may be valid
 
 
+class Unparsed(CheckpointError):
+    """A checkpoint that may well be valid cannot be read here, so it gets only the cases that need no parsing.
+
+    ``why`` is a clause for the user. ``files`` names all files of a checkpoint that has several, the main one first.
+    """
+
+    def __init__(self, why: str, files: Sequence[str] = ()) -> None:
+        super().__init__(why)
+        self.files = files
+
+
 class Format(ABC):
     """Reads and writes one file format. An instance is one valid checkpoint, read from disk and never changed.
 
     The constructor gets a file that ``recognises`` took. It fills the attributes below without reading tensor
-    data where it can, and raises CheckpointError with the cause if the checkpoint is malformed.
+    data where it can, and raises CheckpointError with the cause if the checkpoint is malformed, or Unparsed
+    if it cannot tell.
     """
 
     name: ClassVar[str]
     suffixes: ClassVar[tuple[str, ...]] = ()  # only to tell the user that a file so named is malformed
     is_index: ClassVar[bool] = False  # its file lists other files, so in a folder it is looked for first
     edition: ClassVar[int] = 1  # in an earlier edition of the catalogue, its files are in an unknown format
-    why_unparsed: str = ""  # set where the file may be valid but cannot be read here; a sentence for the user
+    takes_links: ClassVar[bool] = True  # False where its readers refuse a file that is a symbolic link
+    holds_graph: ClassVar[bool] = False  # it defines the computation too, so no tensor can be renamed or cast
+    why_unparsed: str = ""  # set where the file may be valid but cannot be read here; a clause for the user
     shardable: bool = False  # a Hugging Face index may list this file
     # By group: "header", "index" and "valid". A valid variant adds no tensor, and whatever key or file it adds
     # has "ckptguard" in its name.
@@ -78,6 +103,10 @@ class Format(ABC):
         self.config: Config | None = None  # only where the format holds it; config.json is not its concern
         self.files: dict[str, Extent] = {}  # every file of the format, by name within ``folder``, ``file`` first
         self.shared: list[list[str]] = []  # the names of each tensor that is stored once and has several
+        # Where one file holds several sets of tensors: the keys of each kind, and the one that ``tensors`` is.
+        self.state_dicts: list[str] = []
+        self.optimizers: list[str] = []
+        self.key: str | None = None
 
     @classmethod
     @abstractmethod
@@ -95,6 +124,14 @@ class Format(ABC):
     def can_store(self, name: str, tensor: Tensor) -> bool:
         """False leaves out a tensor case that would break the container too, such as a rank past a limit."""
         return True
+
+    def graph_allows(self, name: str, tensor: Tensor) -> bool:
+        """True leaves out a tensor case that the file's own graph does not contradict, such as a broadcast bias."""
+        return False
+
+    def at_key(self, key: str) -> "Format":
+        """A view of the same files whose tensors are those of one of ``state_dicts`` or ``optimizers``."""
+        raise KeyError(key)
 
     def edits(self, group: str) -> Iterator[tuple[Rule, Edit]]:
         """Every way in which a rule of this group applies to this checkpoint."""
@@ -147,10 +184,10 @@ def cannot_hold(format_name: str, name: str, tensor: Tensor) -> CheckpointError:
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
-    """Import an optional dependency, or say what to install."""
+    """Import an optional dependency, or raise Unparsed with what to install."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise CheckpointError(
+        raise Unparsed(
             f"{purpose} needs {module} ({error}); install it with: pip install 'pytest-ckptguard[{extra}]'"
         ) from None

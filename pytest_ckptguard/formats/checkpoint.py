@@ -2,12 +2,13 @@
 
 import copy
 import json
+import math
 import os
 import tempfile
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -27,13 +28,33 @@ class Checkpoint:
 
     def __init__(self, config: Mapping[str, Any] | None = None, tensors: Mapping[str, Array] | None = None) -> None:
         self.config: dict[str, Any] = dict(config or {})
-        self.tensors: dict[str, Array] = dict(tensors or {})
+        self._tensors: dict[str, Array | _Random] = dict(tensors or {})
+        self._has_unmade = False
         self._has_config = config is not None
         self._origin: Layout | None = None
         self._files: dict[str, Entry] = {}
 
     def __repr__(self) -> str:
-        return f"<Checkpoint with {len(self.tensors)} tensors>"
+        return f"<Checkpoint with {len(self._tensors)} tensors>"
+
+    @property
+    def tensors(self) -> dict[str, Array]:
+        """The arrays by name. Those of ``synthetic`` are made only now, so that one too large is refused at once."""
+        if self._has_unmade:
+            for name, value in self._tensors.items():
+                if isinstance(value, _Random):
+                    self._tensors[name] = value.array(name)
+            self._has_unmade = False
+        return cast("dict[str, Array]", self._tensors)
+
+    @tensors.setter
+    def tensors(self, tensors: dict[str, Any]) -> None:
+        self._tensors = tensors
+
+    def sizes(self) -> dict[str, int]:
+        """The number of bytes in each tensor."""
+        values = self._tensors.items()
+        return {name: (value if isinstance(value, _Random) else np.asarray(value)).nbytes for name, value in values}
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "Checkpoint":
@@ -42,6 +63,8 @@ class Checkpoint:
             layout = Layout.read(Path(os.path.abspath(path)))
         except CheckpointError as error:
             raise CheckpointError(f"{path}: {error}") from None
+        if layout.format.why_unparsed:
+            raise CheckpointError(f"{path}: {layout.format.file.name} is not read: {layout.format.why_unparsed}")
         tensors = {name: tensor.array() for name, tensor in layout.format.tensors.items()}
         draft = cls(_copy(layout.config), tensors)
         draft._origin = layout
@@ -60,11 +83,13 @@ class Checkpoint:
         seed: int = 0,
     ) -> "Checkpoint":
         """Random values for each shape in ``tensors``, fixed by the name and ``seed``. An array is taken as it is."""
-        arrays = {
-            name: shape.copy() if isinstance(shape, np.ndarray) else _random(name, shape, dtype, seed)
+        checkpoint = cls(_copy(config))
+        checkpoint._tensors = {
+            name: shape.copy() if isinstance(shape, np.ndarray) else _Random.of(name, shape, dtype, seed)
             for name, shape in (tensors or {}).items()
         }
-        return cls(_copy(config), arrays)
+        checkpoint._has_unmade = True
+        return checkpoint
 
     @classmethod
     def from_transformers(cls, model_type: str, **overrides: Any) -> "Checkpoint":
@@ -140,13 +165,28 @@ def _config_text(config: Any) -> bytes:
         raise CheckpointError(f"the config cannot be written as JSON: {error}") from None
 
 
-def _random(name: str, shape: Sequence[int], dtype_name: str, seed: int) -> Array:
-    if not isinstance(shape, Sequence) or not all(isinstance(size, np.integer) or is_count(size) for size in shape):
-        raise CheckpointError(f"the shape of {name} must be a tuple of sizes, such as (37, 16), not {shape!r}")
-    try:
-        dtype = dtype_named(dtype_name)
-    except TypeError:
-        raise CheckpointError(f"dtype must be a name such as 'float32' or 'bfloat16', not {dtype_name!r}") from None
-    generator = np.random.default_rng([seed, zlib.crc32(name.encode())])
-    values = generator.standard_normal(shape, np.float32) if is_float(dtype) else generator.integers(0, 100, shape)
-    return np.asarray(values).astype(dtype, copy=False)
+class _Random(NamedTuple):
+    """An array of random values that has not been made yet."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    seed: int
+
+    @classmethod
+    def of(cls, name: str, shape: Sequence[int], dtype: str, seed: int) -> "_Random":
+        if not isinstance(shape, Sequence) or not all(isinstance(size, np.integer) or is_count(size) for size in shape):
+            raise CheckpointError(f"the shape of {name} must be a tuple of sizes, such as (37, 16), not {shape!r}")
+        try:
+            return cls(tuple(map(int, shape)), dtype_named(dtype), seed)
+        except TypeError:
+            raise CheckpointError(f"dtype must be a name such as 'float32' or 'bfloat16', not {dtype!r}") from None
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def array(self, name: str) -> Array:
+        generator = np.random.default_rng([self.seed, zlib.crc32(name.encode())])
+        if is_float(self.dtype):
+            return np.asarray(generator.standard_normal(self.shape, np.float32)).astype(self.dtype, copy=False)
+        return np.asarray(generator.integers(0, 100, self.shape)).astype(self.dtype, copy=False)

@@ -21,10 +21,15 @@ class _SecondKey(str):
         return self is other
 
 
-def parse_object(data: bytes, name: str) -> Json:
+def parse_config(data: bytes, name: str) -> Json:
+    """As ``parse_object``, but of a repeated key the last value counts: published configs have such keys."""
+    return parse_object(data, name, dict)
+
+
+def parse_object(data: bytes, name: str, from_pairs: Callable[[Any], Json] | None = None) -> Json:
     """The JSON object in ``data``; ``name`` says in an error what was being read."""
     try:
-        document = json.loads(data, object_pairs_hook=_without_duplicates)
+        document = json.loads(data, object_pairs_hook=from_pairs or _without_duplicates)
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{name} is not valid JSON: {error}") from None
     if not isinstance(document, dict):

@@ -2,20 +2,21 @@
 
 from pathlib import Path
 
-from pytest_ckptguard.formats.base import Format, added_formats, read_head
+from pytest_ckptguard.formats.base import Format, Unparsed, added_formats, read_head
 from pytest_ckptguard.formats.ftw import Ftw
 from pytest_ckptguard.formats.gguf import Gguf
 from pytest_ckptguard.formats.npz import Npz
 from pytest_ckptguard.formats.pytorch import PyTorch
+from pytest_ckptguard.formats.pytorch.container import LegacyPyTorch
 from pytest_ckptguard.formats.safetensors import Safetensors
 from pytest_ckptguard.formats.sharded import Sharded
-from pytest_ckptguard.formats.unknown import LFS_SIGNATURE, describe_unknown
+from pytest_ckptguard.formats.unknown import LFS_SIGNATURE, Unknown, describe_unknown
 from pytest_ckptguard.settings.values import NEWEST_EDITION
 
-__all__ = ["LFS_SIGNATURE", "describe_unknown", "format_of", "known_formats", "read_head"]
+__all__ = ["LFS_SIGNATURE", "describe_unknown", "format_of", "known_formats", "open_format", "read_head"]
 
 # In a folder that holds several, the earlier one is the checkpoint.
-BUILT_IN: tuple[type[Format], ...] = (Ftw, Sharded, Safetensors, Gguf, PyTorch, Npz)
+BUILT_IN: tuple[type[Format], ...] = (Ftw, Sharded, Safetensors, Gguf, PyTorch, LegacyPyTorch, Npz)
 
 
 def known_formats(edition: int = NEWEST_EDITION) -> tuple[type[Format], ...]:
@@ -27,3 +28,15 @@ def format_of(file: Path, edition: int = NEWEST_EDITION) -> type[Format] | None:
     """The first format that recognises the file's content."""
     head = read_head(file)
     return next((known for known in known_formats(edition) if known.recognises(file, head)), None)
+
+
+def open_format(file: Path, edition: int = NEWEST_EDITION) -> Format:
+    """Read a checkpoint's main file. What cannot be parsed here is Unknown; what is malformed is a CheckpointError."""
+    found = format_of(file, edition)
+    if found is None:
+        newer = format_of(file)
+        return Unknown(file, f"its format, {newer.name}, is read from edition {newer.edition} on" if newer else "")
+    try:
+        return found(file)
+    except Unparsed as error:
+        return Unknown(file, str(error), error.files)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pytest_ckptguard.formats.content import Content, Piece, chunks, first_bytes, zeros
+from pytest_ckptguard.formats.content import Content, Piece, chunks, first_bytes, read_all, zeros
 
 __all__ = ["Array", "Packing", "Shape", "Tensor", "aligned", "dtype_named"]
 
@@ -73,6 +73,13 @@ class Tensor:
         if not self.shape or self.shape[-1] % self.packing.elements:
             return data
         return data.reshape(*self.shape[:-1], self.shape[-1] // self.packing.elements * self.packing.nbytes)
+
+    def equals(self, other: "Tensor") -> bool:
+        """Whether both have the same type, shape and bytes."""
+        if self is other:
+            return True
+        is_alike = (self.type_name, self.shape) == (other.type_name, other.shape)
+        return is_alike and read_all(self.content()) == read_all(other.content())
 
     def resized(self, shape: Shape) -> "Tensor":
         """The same bytes under another shape, cut or repeated to fit."""

@@ -1,6 +1,6 @@
 """Files that no format recognises."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from pytest_ckptguard.errors import CheckpointError
@@ -16,9 +16,11 @@ class Unknown(Format):
 
     name = "an unknown format"
 
-    def __init__(self, file: Path) -> None:
-        super().__init__(file)
-        self.files = {file.name: Extent(0, _end_before_padding(file))}
+    def __init__(self, file: Path, why_unparsed: str = "", files: Sequence[str] = ()) -> None:
+        """``files`` names all files of a checkpoint that has several, the main one first."""
+        super().__init__(file.with_name(files[0]) if files else file)
+        self.why_unparsed = why_unparsed
+        self.files = {name: Extent(0, _end_before_padding(self.folder / name)) for name in files or [file.name]}
 
     @classmethod
     def recognises(cls, file: Path, head: bytes) -> bool:

@@ -28,7 +28,7 @@ class SourceCheckpoint:
             raise CheckpointError(f"`valid_checkpoint` must return a path or a Checkpoint, not {valid!r:.80}")
         try:
             if isinstance(valid, Checkpoint):
-                _check_size({name: np.asarray(array).nbytes for name, array in valid.tensors.items()}, size_limit)
+                _check_size(valid.sizes(), size_limit)
                 self._checkpoint, self._contents = weakref.ref(valid), _contents(valid)
                 valid = valid.write(spare / CHECKPOINT_FOLDER)
             layout = _read(Path(os.path.abspath(valid)), size_limit)
@@ -70,8 +70,6 @@ def _read(path: Path, size_limit: float) -> Layout:
     try:
         layout = Layout.read(path)
     except CheckpointError as error:
-        if "pip install" in str(error):
-            raise
         raise CheckpointError(f"{error}. Every case is made from it, so download or write it again") from None
     _check_size({name: (root / name).stat().st_size for name in layout.names}, size_limit)
     return layout

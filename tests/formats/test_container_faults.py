@@ -161,7 +161,8 @@ LIBRARY_TAKES = {
 PACKAGE_TAKES = {
     "shards": "shard-unlisted",
     "ftw": "nan infinity minus-infinity float-overflow shape-empty-huge bank-both-ways bank-rows bank-layer-absent",
-    "gguf": "key-not-ascii key-too-long name-too-long no-architecture no-quantization-version no-family-key",
+    "gguf": "key-not-ascii key-too-long name-too-long rank-5 no-architecture no-quantization-version no-family-key",
+    "torch": "root-list",
 }
 
 
@@ -234,8 +235,7 @@ def test_a_fault_given_as_the_valid_checkpoint_is_a_clear_error(sample, tmp_path
     allowed = PACKAGE_TAKES.get(sample.replace("torch-shards", "shards").partition("-")[0], "").split()
     for fault, file in faults(stored, tmp_path):
         if takes(Layout.read, file.parent, refusal=CheckpointError):
-            # A PyTorch file has no suffix of its own, so without its pickle it is a zip of an unknown format.
-            assert fault in allowed or (fault, Layout.read(file.parent).format.tensors) == ("pickle-absent", {})
+            assert fault in allowed or not Layout.read(file.parent).format.tensors, fault  # or it is left unparsed
 
 
 @pytest.mark.parametrize("tensors", [{}, {"empty": (2, 0)}, {"scalar": ()}, {"one": (3, 5)}], ids=str)

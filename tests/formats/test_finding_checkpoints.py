@@ -130,7 +130,7 @@ def test_an_index_whose_metadata_is_no_object_is_a_clear_error(tmp_path):
         ("model.safetensors", b"", "model.safetensors is empty"),
         ("model.bin", b"version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
         ("model.gguf", b"\n<!DOCTYPE html>", "is an HTML page"),
-        ("model.gguf", b"GGUF\0\0\0\3" + bytes(16), "big-endian GGUF is not read here"),
+        ("model.gguf", b"GGUF\0\0\0\3" + bytes(16), "big-endian GGUF, which is not read here"),
         ("model.npz", b"something else", "is not a valid NumPy .npz file"),
         ("config.json", b"{}", "holds no file of weights"),
         ("a.index.json", b'{"weight_map": {"a": "../b"}}', "outside its folder"),
@@ -218,9 +218,3 @@ def test_a_torch_file_with_no_checksums_is_valid(tmp_path):
         serialization.set_crc32_options(True)
     for variant, _, other in cases(Layout.read(file).format, ["valid"], tmp_path):
         assert facts(read_torch(other)) == facts(read_torch(file)), variant
-
-
-def test_the_old_torch_format_is_unknown_and_not_malformed(tmp_path):
-    torch = pytest.importorskip("torch")
-    torch.save({"a": torch.ones(3)}, tmp_path / "a.pt", _use_new_zipfile_serialization=False)
-    assert type(Layout.read(tmp_path).format) is Unknown

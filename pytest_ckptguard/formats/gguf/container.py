@@ -1,19 +1,20 @@
 """Reads and writes GGUF v2 and v3, in one file or split into several. Its metadata is the config."""
 
 import copy
+import glob
 import mmap
 import re
 import struct
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import dropwhile, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pytest_ckptguard.errors import CheckpointError
-from pytest_ckptguard.formats.base import Config, Extent, Format, cannot_hold, import_extra
+from pytest_ckptguard.formats.base import Config, Extent, Format, Unparsed, cannot_hold, import_extra, read_head
 from pytest_ckptguard.formats.content import Changes, Content, Piece, Span, pieces
 from pytest_ckptguard.formats.json_text import without
 from pytest_ckptguard.formats.tensor import Packing, Shape, Tensor, aligned, dtype_named
@@ -30,6 +31,7 @@ MAGIC = b"GGUF"
 ALIGNMENT = "general.alignment"
 ARCHITECTURE = "general.architecture"
 DEFAULT_ALIGNMENT = 32
+_BIG_ENDIAN_VERSIONS = (b"\0\0\0\2", b"\0\0\0\3")
 SPLIT_KEYS = SPLIT_NO, SPLIT_COUNT, SPLIT_TENSORS = "split.no", "split.count", "split.tensors.count"
 _PART_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)")
 
@@ -194,14 +196,14 @@ def read_part(file: Path) -> tuple[GgufFile, Config, Extent]:
     with open(file, "rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
         try:
             return _parse(file, Cursor(data))
+        except Unparsed:
+            raise
         except (ValueError, RecursionError) as error:
             raise CheckpointError(f"{file.name}: {error}") from None
 
 
 def _parse(file: Path, cursor: Cursor) -> tuple[GgufFile, Config, Extent]:
     magic, version = cursor.take(4), cursor.number(4)
-    if magic == MAGIC and version in (2 << 24, 3 << 24):
-        raise ValueError("big-endian GGUF is not read here; make a little-endian copy with gguf-convert-endian")
     if magic != MAGIC or version not in (2, 3):
         raise ValueError(f"it begins with {magic!r} and version {version}, not with {MAGIC!r} and version 2 or 3")
     record_count, pair_count = cursor.number(8), cursor.number(8)
@@ -250,8 +252,6 @@ def alignment_of(stated: Pair | None) -> int:
 
 def _record_fields(cursor: Cursor) -> tuple[str, Shape, int, int]:
     name, rank = cursor.string(), cursor.number(4)
-    if rank > MAX_RANK:
-        raise ValueError(f"{name!r:.80} has {rank} dimensions, and the most is {MAX_RANK}")
     shape = tuple(cursor.number(8) for _ in range(rank))[::-1]
     return name, shape, cursor.number(4), cursor.number(8)
 
@@ -259,7 +259,7 @@ def _record_fields(cursor: Cursor) -> tuple[str, Shape, int, int]:
 def _tensor(name: str, shape: Shape, code: int, file: Path, start: int) -> Tensor:
     tensor = typed(code, shape, lambda: Span(file, start, size))
     if tensor is None:
-        raise ValueError(f"{name} has the type {code}, which is retired, unknown or newer than the gguf package")
+        raise Unparsed(f"{name} has the type {code}, which is retired, unknown or newer than the gguf package")
     if not has_whole_blocks(tensor):
         raise ValueError(f"the rows of {name}, of shape {shape}, are not whole {tensor.type_name} blocks")
     size: int = tensor.nbytes
@@ -273,6 +273,14 @@ class GgufContainer(Format):
     suffixes = (".gguf",)
 
     def __init__(self, file: Path) -> None:
+        if read_head(file)[4:8] in _BIG_ENDIAN_VERSIONS:
+            raise Unparsed("it is big-endian GGUF, which is not read here", _parts_present(file))
+        try:
+            self._read(file)
+        except Unparsed as error:
+            raise Unparsed(str(error), _parts_present(file)) from None
+
+    def _read(self, file: Path) -> None:
         names = _part_names(file)
         super().__init__(file.with_name(names[0]))
         self.parts: dict[str, GgufFile] = {}
@@ -312,11 +320,18 @@ class GgufContainer(Format):
     def can_store(self, name: str, tensor: Tensor) -> bool:
         # ggml gives every tensor four dimensions, so a leading 1 more or less is the same tensor, and no fault.
         old = self.tensors.get(name, tensor)
-        return _fits(name, tensor) and (old.shape == tensor.shape or _four_sizes(old) != _four_sizes(tensor))
+        return self._fits(name, tensor) and (old.shape == tensor.shape or _sizes(old) != _sizes(tensor))
+
+    def _fits(self, name: str, tensor: Tensor) -> bool:
+        """Converters write longer names and higher ranks than GGUF allows. Such a tensor may stay as it is in that."""
+        old = self.tensors.get(name)
+        name_fits = old is not None or len(name.encode(errors="surrogateescape")) <= MAX_NAME
+        rank_fits = len(tensor.shape) <= max(MAX_RANK, len(old.shape) if old else 0)
+        return name_fits and rank_fits and has_whole_blocks(tensor) and code_of(tensor) is not None
 
     def _record(self, name: str, tensor: Tensor) -> Record:
         code = code_of(tensor)
-        if code is None or not (tensor is self.tensors.get(name) or _fits(name, tensor)):
+        if code is None or not self._fits(name, tensor):
             raise cannot_hold(self.name, name, tensor)
         return Record(name, tensor.shape, code, tensor)
 
@@ -352,10 +367,13 @@ def _part_names(file: Path) -> list[str]:
     return [f"{match[1]}-{number:05d}-of-{match[2]}{match[3]}" for number in range(1, int(match[2]) + 1)]
 
 
-def _fits(name: str, tensor: Tensor) -> bool:
-    is_short = len(name.encode(errors="surrogateescape")) <= MAX_NAME
-    return is_short and len(tensor.shape) <= MAX_RANK and has_whole_blocks(tensor) and code_of(tensor) is not None
+def _parts_present(file: Path) -> list[str]:
+    """The files that are named as parts of the same checkpoint."""
+    match = _PART_NAME.fullmatch(file.name)
+    pattern = f"{glob.escape(match[1])}-?????-of-{match[2]}{match[3]}" if match else glob.escape(file.name)
+    return sorted(path.name for path in file.parent.glob(pattern))
 
 
-def _four_sizes(tensor: Tensor) -> tuple[int, ...]:
-    return (1,) * (MAX_RANK - len(tensor.shape)) + tensor.shape
+def _sizes(tensor: Tensor) -> Shape:
+    """The shape without its leading ones."""
+    return tuple(dropwhile(lambda size: size == 1, tensor.shape))

@@ -75,6 +75,10 @@ class SafetensorsContainer(Format):
     def can_store(self, name: str, tensor: Tensor) -> bool:
         return not tensor.size % tensor.packing.elements if tensor.packing else tensor.type_name in CODES
 
+    def framed(self, text: bytes) -> bytes:
+        """All that comes before the data, for another header."""
+        return framed(text)
+
     def _tensor(self, name: str, entry: Any) -> Tensor:
         try:
             code, shape, (begin, end) = entry["dtype"], entry["shape"], entry["data_offsets"]

@@ -2,14 +2,16 @@
 
 import posixpath
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from pathlib import Path, PureWindowsPath
 
 from pytest_ckptguard.errors import CheckpointError
-from pytest_ckptguard.formats.base import Config, Edit, Format, Indexed, Rule, added_formats, read_head
+from pytest_ckptguard.formats.base import Config, Edit, Format, Indexed, Rule, Unparsed, added_formats, read_head
 from pytest_ckptguard.formats.content import Changes, Entry
 from pytest_ckptguard.formats.json_text import dump, is_count, is_index_with
 from pytest_ckptguard.formats.pytorch import PyTorch
+from pytest_ckptguard.formats.pytorch.container import LegacyPyTorch
 from pytest_ckptguard.formats.safetensors import Safetensors
 from pytest_ckptguard.formats.tensor import Tensor
 from pytest_ckptguard.formats.unknown import describe_unknown
@@ -18,6 +20,7 @@ _TOTALS = {"total_size": "nbytes", "total_parameters": "size"}
 WEIGHT_MAP = "weight_map"
 METADATA = "metadata"
 INDEX_SUFFIX = ".index.json"
+_VARIANT = re.compile(r"((?:\w+_)?model)\.([^.]+)\.(safetensors|bin)")
 
 
 class ShardedContainer(Indexed):
@@ -29,12 +32,19 @@ class ShardedContainer(Indexed):
     def __init__(self, file: Path) -> None:
         super().__init__(file)
         listed = self.index.get(WEIGHT_MAP)
+        if listed and isinstance(listed, dict) and all(map(_is_list_of_names, listed.values())):
+            raise self._unparsed("its `weight_map` holds lists, as Keras writes it", chain(*listed.values()))
         if not (listed and isinstance(listed, dict) and all(isinstance(shard, str) for shard in listed.values())):
             raise CheckpointError(f"{file.name}: {WEIGHT_MAP} must map the names of tensors to the names of files")
         if not isinstance(self.index.get(METADATA, {}), dict | None):
             raise CheckpointError(f"{file.name}: {METADATA} must be an object")
         self.weight_map: dict[str, str] = listed
-        self.shards: dict[str, Format] = {name: self._open_shard(name) for name in sorted(set(listed.values()))}
+        self.shards: dict[str, Format] = {}
+        for name in sorted(set(listed.values())):
+            try:
+                self.shards[name] = self._open_shard(name)
+            except Unparsed as error:
+                raise self._unparsed(f"its shard {name} is not read: {error}", listed.values()) from None
         for name, shard in self.shards.items():
             self.files[name] = shard.files[shard.file.name]
             # An overlay holds a name twice on purpose; the index says which one counts.
@@ -85,20 +95,33 @@ class ShardedContainer(Indexed):
         for rule, edit in self.shards[shard].edits(group):
             yield rule, _within(posixpath.dirname(shard), edit)
 
-    def _open_shard(self, name: str) -> Format:
+    def _unparsed(self, why: str, shards: Iterable[str]) -> Unparsed:
+        names = sorted(set(shards))
+        for name in names:
+            self._shard_path(name)
+        return Unparsed(why, [self.file.name, *names])
+
+    def _shard_path(self, name: str) -> Path:
         path = self.folder / name
         if PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts:
             raise CheckpointError(f"{self.file.name} lists {name!r}, which is outside its folder")
         if not path.is_file():
             raise CheckpointError(f"{self.file.name} lists the shard {name!r}, and there is no such file")
+        accident = describe_unknown(path)
+        if accident:
+            raise CheckpointError(f"the shard {name} {accident}")
+        return path
+
+    def _open_shard(self, name: str) -> Format:
+        path = self._shard_path(name)
         head = read_head(path)
-        candidates: tuple[type[Format], ...] = (*added_formats(), Safetensors, PyTorch)
+        candidates: tuple[type[Format], ...] = (*added_formats(), Safetensors, PyTorch, LegacyPyTorch)
         found = next((known for known in candidates if known.recognises(path, head)), None)
-        if found is None:
-            raise CheckpointError(f"the shard {name} {describe_unknown(path) or 'is not a plain mapping of tensors'}")
-        shard = found(path) if found.shardable else None
+        if found is None and name.endswith(Safetensors.suffixes):
+            raise CheckpointError(f"the shard {name} is not a valid safetensors file")
+        shard = found(path) if found and found.shardable else None
         if shard is None or not shard.shardable:
-            raise CheckpointError(f"the shard {name} ({found.name}) is not a plain mapping of names to tensors")
+            raise Unparsed("it is not a plain mapping of names to tensors in a format that is read here")
         return shard
 
 
@@ -109,7 +132,7 @@ def reshard(stored: Format) -> Changes | None:
     weight_map = assign_shards(stored.tensors, shard_names(stored.file.name, 2))
     index = {METADATA: {"total_size": _total(stored.tensors, "nbytes")}, WEIGHT_MAP: weight_map}
     shards = encode_shards(stored, stored.tensors, weight_map)
-    return {stored.file.name: None, stored.file.name + INDEX_SUFFIX: dump(index), **shards}
+    return {stored.file.name: None, index_name(stored.file.name): dump(index), **shards}
 
 
 def _total(tensors: Mapping[str, Tensor], measure: str) -> int:
@@ -121,6 +144,16 @@ def _within(folder: str, edit: Edit) -> Edit:
         return {posixpath.join(folder, name): entry for name, entry in edit.build(root / folder).items()}
 
     return edit._replace(build=build)
+
+
+def _is_list_of_names(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(name, str) for name in value)
+
+
+def index_name(single: str) -> str:
+    """The name of the index that stands for a single file. That of a variant, such as fp16, has it near the end."""
+    variant = _VARIANT.fullmatch(single)
+    return f"{variant[1]}.{variant[3]}.index.{variant[2]}.json" if variant else single + INDEX_SUFFIX
 
 
 def shard_names(like: str, count: int) -> list[str]:
