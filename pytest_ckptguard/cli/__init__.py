@@ -7,18 +7,31 @@ exit status. Only the chosen one is imported, so that ``check`` starts quickly.
 import argparse
 import io
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 
 from pytest_ckptguard.errors import CkptguardError
+from pytest_ckptguard.text import printable_block
 
 COMMANDS = {
+    "run": "try every case on a loader or a program, with no settings and no test",
     "init": "write settings and a starter test for the project in the working folder",
     "check": "list the asserts, and other code that -O changes, in the boundary",
     "fix": "turn the boundary's asserts into raises",
+    "snapshot": "record the configs, names, dtypes and shapes of a real model",
+    "learn": "write a contract for each family",
+    "validate": "check real checkpoints",
+    "vendor": "copy the validator into a project, as a package",
     "faults": "list the faults that checkpoint tests try",
 }
+_EXIT_STATUSES = """\
+exit status:
+  0  all is well
+  1  a gap, a finding or a malformed checkpoint; fix changed a file; or the command could not do its job
+  2  wrong usage
+  3  validate found nothing malformed, but could not check a checkpoint's weights"""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -35,25 +48,30 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if options.command is None:
         parser.print_help(sys.stderr)
         return 2
+    # By default SIGTERM ends Python on the spot, and temporary files stay.
+    on_terminate = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         status: int = import_module(f"{__name__}.{options.command}").run(options)
         sys.stdout.flush()
     except CkptguardError as error:
-        print(f"ckptguard: error: {error}", file=sys.stderr)
+        print(printable_block(f"ckptguard: error: {error}", indent=""), file=sys.stderr)
         return 2
     except BrokenPipeError:  # as under `| head`; Python would complain again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except KeyboardInterrupt:
         return 130
+    finally:
+        signal.signal(signal.SIGTERM, on_terminate)
     return status
 
 
 def _parser(chosen: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="ckptguard",
-        description="Keep the checks of checkpoint loaders alive under python -O.",
-        epilog="Exit status: 0 clean; 1 findings remain, or fix changed a file; 2 wrong usage.",
+        description="Check that model loaders refuse malformed checkpoints, under python and python -O.",
+        epilog=_EXIT_STATUSES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="store_true", help="show the version and exit")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from pytest_ckptguard.cli.target import PATHS_HELP, Target
 from pytest_ckptguard.files import display_path
-from pytest_ckptguard.guard.messages import NEXT_STEPS, describe_findings, describe_problem
+from pytest_ckptguard.guard.messages import describe_findings, describe_problem, next_step
 from pytest_ckptguard.guard.scan import Scan
-from pytest_ckptguard.reports.text import counted
 from pytest_ckptguard.results import Run
+from pytest_ckptguard.text import counted, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +44,7 @@ def fails(scan: Scan) -> bool:
 def describe_scan(scan: Scan, target: Target) -> str:
     new = target.seen_from(target.working_folder, [finding for finding in scan.findings if not finding.known])
     lines = [describe_findings(new)] if new else []
-    lines += [f"error: {problem}" for problem in scan.problems]
+    lines += [f"error: {printable(problem)}" for problem in scan.problems]
     if not target.regions:
         why = "." if lines else ": none of the paths is in the boundary. To check one, add it to `boundary`."
         return "\n".join([*lines, f"No file was checked{why}"])
@@ -65,7 +65,7 @@ def _annotate(scan: Scan, target: Target) -> None:
     for finding in target.seen_from(workspace, scan.findings):
         if not finding.known:
             place = f"file={_property(finding.path)},line={finding.line},col={finding.column}"
-            message = f"{describe_problem(finding)}. {NEXT_STEPS[finding.rule]}"
+            message = f"{describe_problem(finding)}. {next_step(finding)}"
             print(f"::error {place},title=ckptguard {finding.rule}::{_data(message)}")
     place = f"file={_property(display_path(target.settings.file, workspace))}," if target.settings.file else ""
     for problem in scan.problems:
@@ -73,7 +73,7 @@ def _annotate(scan: Scan, target: Target) -> None:
 
 
 def _data(text: str) -> str:
-    return text.replace("%", "%25").replace("\r", "%0D").replace("\n", "%0A")
+    return printable(text).replace("%", "%25")
 
 
 def _property(text: str) -> str:

@@ -17,7 +17,7 @@ from pytest_ckptguard.guard.fix.files import FileChange, line_width, plan_change
 from pytest_ckptguard.guard.fix.verify import CannotFix
 from pytest_ckptguard.guard.rules import ASSERT, UNREADABLE
 from pytest_ckptguard.guard.scan import problem_with
-from pytest_ckptguard.reports.text import counted
+from pytest_ckptguard.text import counted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

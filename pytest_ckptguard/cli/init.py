@@ -12,10 +12,10 @@ from pytest_ckptguard.errors import SettingsError
 from pytest_ckptguard.files import display_path, write_atomically
 from pytest_ckptguard.guard.boundary import Boundary
 from pytest_ckptguard.guard.scan import scan_boundary
-from pytest_ckptguard.reports.text import counted
 from pytest_ckptguard.settings.locate import OWN_FILE, PYPROJECT, parse_toml
 from pytest_ckptguard.settings.parse import load_settings, read_settings
 from pytest_ckptguard.settings.values import Settings
+from pytest_ckptguard.text import counted
 
 _STARTER = '''\
 """The loader must refuse every malformed checkpoint and load every valid one, also under python -O."""

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pytest_ckptguard.cli.sift import sift
 from pytest_ckptguard.errors import SettingsError
-from pytest_ckptguard.files import display_path
+from pytest_ckptguard.files import display_path, installed_module
 from pytest_ckptguard.guard.boundary import Boundary
 from pytest_ckptguard.guard.scan import Scan, scan_boundary
 from pytest_ckptguard.results import Finding
@@ -50,6 +50,7 @@ class Target:
         from pytest_ckptguard.baseline import Baseline
 
         scanned = {display_path(region.path, self.settings.root) for region in self.regions}
+        scanned = {installed_module(name) or name for name in scanned}
 
         def was_scanned(name: str) -> bool:
             path = Path(os.path.normpath(self.settings.root / name))  # the file itself may be gone

@@ -1,7 +1,5 @@
 """Scan the files of the boundary, and check that each of its entries matches something."""
 
-import os
-import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,7 +7,7 @@ from pytest_ckptguard.files import display_path
 from pytest_ckptguard.guard.boundary import MODULE_LEVEL, Boundary, BoundaryEntry, Region, selects
 from pytest_ckptguard.guard.prefilter import might_hold_finding
 from pytest_ckptguard.guard.rules import UNREADABLE, find_in_source
-from pytest_ckptguard.guard.source import MAX_BYTES, TOO_DEEP, Source, Unreadable, decode, read_bytes, read_source
+from pytest_ckptguard.guard.source import TOO_DEEP, Source, Unreadable, decode, read_bytes, read_source
 from pytest_ckptguard.results import Finding
 from pytest_ckptguard.settings.parse import closest
 
@@ -42,7 +40,7 @@ def _scan(region: Region, boundary: Boundary) -> list[Finding]:
     except Unreadable as error:
         failure = error
     path = display_path(region.path, boundary.root)
-    return [Finding(path, failure.line, UNREADABLE, None, detail=str(failure), key=_content_key(region.path))]
+    return [Finding(path, failure.line, UNREADABLE, None, detail=str(failure))]
 
 
 def _is_all_excluded(region: Region) -> bool:
@@ -72,19 +70,3 @@ def problem_with(entry: BoundaryEntry, boundary: Boundary) -> str | None:
         names += found
     methods = [name for name in names if selects(f"*.{entry.selector}", name)]
     return f"{subject} matches no function or class{unread or closest(entry.selector or '', methods or names)}"
-
-
-def _content_key(path: str) -> str:
-    """A checksum that line ends do not affect, so that checkouts on Windows agree with the others."""
-    checksum = 0
-    try:
-        if not os.path.isfile(path):
-            return "no content"
-        with open(path, encoding="latin-1") as file:
-            for _ in range(64):  # of a larger file, only the size and the start count
-                checksum = zlib.crc32(file.read(MAX_BYTES).encode("latin-1"), checksum)
-            if file.read(1):
-                checksum ^= os.path.getsize(path)
-    except OSError:
-        return "no content"
-    return f"content {checksum:08x}"

@@ -58,25 +58,6 @@ def write_change(change: FileChange) -> None:
             raise CannotFix("it is read-only")
         if path.read_bytes() != change.before:
             raise CannotFix("something else changed it meanwhile")
-        status = path.stat()
-        if status.st_nlink > 1 or (hasattr(os, "geteuid") and status.st_uid != os.geteuid()):
-            _write_in_place(path, change)
-        else:
-            write_atomically(path, change.after)
+        write_atomically(path, change.after)
     except OSError as failure:
         raise CannotFix(f"writing failed: {failure.strerror}") from None
-
-
-def _write_in_place(path: Path, change: FileChange) -> None:
-    """Replacing the file would cut its hard links or change its owner, so a copy guards the write instead."""
-    backup = path.with_name(path.name + ".ckptguard-backup")
-    if os.path.lexists(backup):
-        raise CannotFix(f"{backup.name} is left from an interrupted run; compare the two, then delete it")
-    write_atomically(backup, change.before)
-    try:
-        path.write_bytes(change.after)
-    except BaseException:
-        path.write_bytes(change.before)  # if this fails too, the copy stays
-        backup.unlink()
-        raise
-    backup.unlink()
