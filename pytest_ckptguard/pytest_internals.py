@@ -1,14 +1,16 @@
-"""All use of pytest's private API. When a new pytest breaks the plugin, the fix belongs here."""
+"""All use of the private API of pytest and xdist. When a new release breaks the plugin, the fix belongs here."""
 
 import copy
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+import traceback
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import pytest
 from _pytest.assertion import rewrite
+from _pytest.compat import NOTSET
 from _pytest.mark.structures import NodeKeywords
 
 AnyItem = TypeVar("AnyItem", bound=pytest.Item)
@@ -26,17 +28,17 @@ def append_to_name(item: pytest.Item, suffix: str) -> None:
 
 
 def id_for_reports(item: pytest.Item) -> Any:
-    """From pytest 9.2 on, each report would parse the text of the id again."""
+    """Return the item's id in a form that a report need not parse again, as it would from pytest 9.2 on."""
     return getattr(item, "_id", None) or item.nodeid
 
 
 def set_location(item: pytest.Item, location: tuple[str, int | None, str]) -> None:
-    """Finding it is a tenth of the cost of a trivial test, so it is done once for an original and its twin."""
+    """Give an item its location. Finding one is a tenth of the cost of a trivial test."""
     vars(item)["location"] = location
 
 
 def duplicate(item: AnyItem) -> AnyItem:
-    """An item of the same class, whichever plugin made it, that shares nothing mutable with ``item``."""
+    """Copy an item, whichever plugin made it, so that the two share nothing mutable."""
     other = copy.copy(item)
     other.own_markers = list(item.own_markers)
     other.extra_keyword_matches = set(item.extra_keyword_matches)
@@ -58,7 +60,7 @@ def tear_down_for(session: pytest.Session, item: pytest.Item | None) -> None:
 
 
 def argument_names(item: pytest.Function) -> Sequence[str]:
-    """What the test function itself asks for."""
+    """Return what the test function itself asks for."""
     return item._fixtureinfo.argnames
 
 
@@ -67,12 +69,12 @@ def fixture_value(item: pytest.Function, name: str) -> Any:
 
 
 def first_fixtures(item: pytest.Function) -> Sequence[str]:
-    """Its arguments, and the fixtures that autouse and ``usefixtures`` give it."""
+    """Return the test's arguments, and the fixtures that autouse and ``usefixtures`` give it."""
     return item._fixtureinfo.initialnames
 
 
-def fixtures_in_use(item: pytest.Item, name: str) -> list[object]:
-    """The functions behind the item's fixture ``name``."""
+def fixtures_in_use(item: pytest.Item, name: str) -> list[Callable[..., object]]:
+    """Return the functions behind the item's fixture ``name``."""
     if name not in getattr(item, "fixturenames", ()):
         return []
     definitions = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {}).get(name, ())
@@ -80,12 +82,12 @@ def fixtures_in_use(item: pytest.Item, name: str) -> list[object]:
 
 
 def fixtures_named(item: pytest.Item, name: str) -> list[pytest.FixtureDef[Any]]:
-    """What ``item`` would get if it asked for ``name``."""
+    """Return what ``item`` would get if it asked for ``name``."""
     return _in_effect(item.session._fixturemanager.getfixturedefs(name, item) or ())
 
 
 def _in_effect(definitions: Sequence[pytest.FixtureDef[Any]]) -> list[pytest.FixtureDef[Any]]:
-    """The closest, and those that it overrides and asks for."""
+    """Return the closest definition, and those that it overrides and asks for."""
     found = []
     for definition in reversed(definitions):
         found.append(definition)
@@ -98,27 +100,41 @@ def is_subtest(report: pytest.TestReport) -> bool:
     return "context" in vars(report)
 
 
-def failed_subtest(report: pytest.TestReport, title: str, text: str, config: pytest.Config) -> pytest.TestReport | None:
-    """A subtest of ``report``'s test; None where no plugin for subtests is loaded."""
-    data = {
-        "_report_type": "SubTestReport",
-        "_subtest.context": {"msg": title, "kwargs": {}},
-        "nodeid": report.nodeid,
-        "location": report.location,
-        "keywords": report.keywords,
-        "outcome": "failed",
-        "longrepr": text,
-        "when": "call",
-        "start": report.stop,
-        "stop": report.stop,
-        **{name: value for name, value in vars(report).items() if name in ("node", "worker_id")},  # xdist's
-    }
-    subtest: pytest.TestReport | None = config.hook.pytest_report_from_serializable(config=config, data=data)
-    return subtest
+def xdist_input(config: pytest.Config) -> dict[str, Any] | None:
+    """Return what xdist's controller told this process, or None if it is no xdist worker."""
+    return getattr(config, "workerinput", None)
+
+
+def pose_as_xdist_worker(config: pytest.Config, given: Mapping[str, Any]) -> None:
+    vars(config).update(workerinput=dict(given), workeroutput={})
+
+
+def xdist_output(config_or_node: Any) -> dict[str, Any]:
+    """Return what an xdist worker hands to the controller as it ends."""
+    return getattr(config_or_node, "workeroutput", {})
+
+
+def tell_xdist_node(node: Any, values: Mapping[str, Any]) -> None:
+    node.workerinput.update(values)
+
+
+def forget_silent_phases(terminal: pytest.TerminalReporter, tests: Collection[str]) -> None:
+    """Drop the passed setups and teardowns of ``tests``. pytest would search them all once for every failure."""
+    phases = terminal.stats.get("", [])
+    phases[:] = [report for report in phases if report.nodeid not in tests or report.sections]
+
+
+def is_importorskip(skip: BaseException) -> bool:
+    return any(frame.f_code is pytest.importorskip.__code__ for frame, _ in traceback.walk_tb(skip.__traceback__))
+
+
+def has_empty_parameter_set(item: pytest.Item) -> bool:
+    callspec = getattr(item, "callspec", None)
+    return callspec is not None and any(value is NOTSET for value in callspec.params.values())
 
 
 def fail_for_subtests(report: pytest.TestReport, config: pytest.Config) -> None:
-    """pytest fails a test for its failed subtests only as the terminal asks for its status, and a worker has none."""
+    """Fail a test whose subtests failed. pytest does so only when a terminal asks, and a worker has none."""
     if report.when == "call" and (plugin := config.pluginmanager.get_plugin("subtests")):
         plugin.pytest_report_teststatus(report=report, config=config)
 
@@ -155,7 +171,7 @@ def _capture_files(config: pytest.Config) -> list[Any]:
 
 
 def limit_rewriting(may_rewrite: Callable[[str, str], bool]) -> None:
-    """For a ``python -O`` worker, before pytest starts. ``may_rewrite`` gets a module's name and file."""
+    """Before pytest starts, limit its rewriting to the modules that ``may_rewrite`` allows, by name and file."""
     hook: Any = rewrite.AssertionRewritingHook
     would_rewrite = hook._should_rewrite
     hook._should_rewrite = lambda self, name, file, state: (
@@ -168,7 +184,7 @@ def limit_rewriting(may_rewrite: Callable[[str, str], bool]) -> None:
 
 
 def spare_from_rewriting(config: pytest.Config, package: str) -> None:
-    """pytest would parse each module of a plugin again, wherever it cannot cache the result."""
+    """Keep pytest from rewriting a plugin's modules, which it would parse on every run where it has no cache."""
     hook: Any = config.pluginmanager.rewrite_hook
     if isinstance(hook, rewrite.AssertionRewritingHook):
         hook._must_rewrite -= {name for name in hook._must_rewrite if name.partition(".")[0] == package}
@@ -176,12 +192,12 @@ def spare_from_rewriting(config: pytest.Config, package: str) -> None:
 
 
 def ignore_early_imports() -> None:
-    """A worker imports this package, and coverage, before pytest can rewrite them."""
+    """Silence the warning about plugins that a worker imports before pytest can rewrite them."""
     setattr(rewrite.AssertionRewritingHook, "_warn_already_imported", lambda self, name: None)  # noqa: B010
 
 
 def revive_excinfo_match() -> None:
-    """``excinfo.match`` is a bare assert inside pytest, so under -O it matches anything."""
+    """Make ``excinfo.match`` work under -O. It is a bare assert inside pytest, and would match anything."""
 
     def match(self: pytest.ExceptionInfo[BaseException], regexp: str | re.Pattern[str]) -> bool:
         __tracebackhide__ = True

@@ -1,1 +1,1 @@
-"""A worker is a second pytest process that runs items on request. Here are both sides, and their messages."""
+"""The worker: a second pytest process, which runs the items that it is sent."""

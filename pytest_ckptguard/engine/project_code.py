@@ -1,0 +1,51 @@
+"""Tell the project's own source files from those of libraries."""
+
+import os
+import sysconfig
+from collections.abc import Iterable
+from pathlib import Path
+
+from pytest_ckptguard.files import display_path
+from pytest_ckptguard.guard.boundary import Boundary
+from pytest_ckptguard.guard.paths import SOURCE_FOLDERS, installed_name
+
+_OWN_PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
+_STANDARD_LIBRARY = tuple(
+    {os.path.join(folder, "") for folder in (sysconfig.get_path("stdlib"), os.path.dirname(os.__file__))}
+)
+
+
+class ProjectCode:
+    """The project's own source files, also where it is tested as an installed wheel."""
+
+    def __init__(self, root: Path, boundary: Boundary) -> None:
+        self.root = root
+        self.boundary = boundary
+        self._installed = {name for file in boundary.files if (name := installed_name(str(file)))}
+        self.is_installed = bool(self._installed)
+        self._paths: dict[str, str | None] = {}
+
+    def path_of(self, file: str) -> str | None:
+        """Return the path that reports give for a file, or None if the file is not the project's."""
+        if file not in self._paths:
+            self._paths[file] = self._shown(file) if self._includes(file) else None
+        return self._paths[file]
+
+    def site(self, frames: Iterable[tuple[str, int]]) -> str | None:
+        """Return the first of ``frames`` that is the project's, as path:line."""
+        return next((f"{path}:{line}" for file, line in frames if (path := self.path_of(file))), None)
+
+    def _includes(self, file: str) -> bool:
+        if not os.path.isabs(file) or file.startswith(_OWN_PACKAGE):  # "<string>", and the sources of Cython modules
+            return False
+        if self.boundary.touches(file):
+            return True
+        if installed := installed_name(file):
+            copies = (self.root / folder / installed for folder in ("", *SOURCE_FOLDERS))
+            return installed in self._installed or any(copy.is_file() or any(copy.glob("*.py")) for copy in copies)
+        return not file.startswith(_STANDARD_LIBRARY)
+
+    def _shown(self, file: str) -> str:
+        path = display_path(file, self.root)
+        resolved = display_path(os.path.realpath(file), Path(os.path.realpath(self.root)))
+        return resolved if path.startswith("../") and not resolved.startswith("../") else path

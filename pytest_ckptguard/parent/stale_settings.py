@@ -1,0 +1,183 @@
+"""Find settings and baseline entries that nothing uses any more. Only a whole run can tell."""
+
+import os
+from collections.abc import Collection, Iterator, Sequence
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+from pytest_ckptguard.baseline import Baseline, BaselineKey
+from pytest_ckptguard.collection.item_spec import spec_of
+from pytest_ckptguard.collection.run_config import RunConfig
+from pytest_ckptguard.files import bytes_if_readable, display_path
+from pytest_ckptguard.markers import CHECKPOINT_MARKERS
+from pytest_ckptguard.parent.conclusions import baseline_key
+from pytest_ckptguard.parent.records import ItemRecord
+from pytest_ckptguard.patterns import may_match_in
+from pytest_ckptguard.results import MODES, NORMAL
+
+
+class CollectedItems(NamedTuple):
+    """What was collected, before any selection. It tells a whole run from a partial one."""
+
+    files: Sequence[str] = ()  # the test files that were collected whole, relative to the settings
+    keys: Sequence[BaselineKey] = ()  # of the checkpoint items, in every mode that they have
+
+    @classmethod
+    def of(cls, items: Sequence[pytest.Item], run: RunConfig, in_part: Collection[Path]) -> "CollectedItems":
+        paths = dict.fromkeys(item.path for item in items)
+        files = [display_path(path, run.settings.root) for path in paths if path not in in_part]
+        keys: set[BaselineKey | None] = set()
+        for item in items:
+            spec = spec_of(item)
+            if spec:
+                keys.update(baseline_key(item, run, mode) for mode in (MODES if spec.optimized else (NORMAL,)))
+        return cls(files, list(filter(None, keys)))
+
+    def misses_checkpoint_tests(self, run: RunConfig) -> bool:
+        """Tell whether the project has a file of checkpoint tests that the run did not collect."""
+        markers = [marker.encode() for marker in CHECKPOINT_MARKERS]
+        collected = set(self.files)
+        return any(
+            display_path(file, run.settings.root) not in collected
+            and any(map(bytes_if_readable(file).__contains__, markers))
+            for file in _test_files(run)
+        )
+
+
+class StaleSettingsCheck:
+    """Compares the settings and the baseline with the tests that a finished run had."""
+
+    def __init__(
+        self,
+        run: RunConfig,
+        baseline: Baseline,
+        collected: CollectedItems,
+        records: Sequence[ItemRecord],
+        is_complete: bool,
+    ) -> None:
+        self._baseline = baseline
+        self._run = run
+        self._collected = collected
+        self._records = records
+        self._is_complete = is_complete
+        option = run.config.option
+        is_selection = any(getattr(option, name, None) for name in ("keyword", "markexpr", "deselect"))
+        expected = {key for key in collected.keys if key.mode in run.modes}
+        self._ran_all = (
+            is_complete
+            and run.covers_folders
+            and not run.case_patterns
+            and not getattr(option, "lf", False)  # it leaves tests out before the collected can see them
+            and (bool(expected) or not is_selection)
+            and expected <= {record.key for record in records}
+        )
+
+    def problems(self) -> Iterator[str]:
+        """Describe each thing that checks nothing."""
+        run = self._run
+        if run.case_patterns and self._is_complete and not self._has_unjudged_items():
+            matched = {pattern for record in self._records if record.findings for pattern in record.findings.chosen_by}
+            for pattern in run.case_patterns:
+                if pattern not in matched:
+                    yield f"--ckptguard-case={pattern} matches no case of the selected tests"
+        yield from self._unknown_families()
+        yield from self._forgotten_families()
+        yield from self._idle_ignores()
+        if not run.updates_baseline:
+            for function, family in sorted({(key.function, key.family) for key in self.stale_keys()}):
+                yield (
+                    f"the baseline lists gaps of {family} in {function}, which does not test them any more; "
+                    "take them out with --ckptguard-update-baseline"
+                )
+
+    def stale_keys(self) -> list[BaselineKey]:
+        """List the baseline's keys of a test, family or group that is gone."""
+        if not self._ran_all:
+            return []
+        files, keys = set(self._collected.files), set(self._collected.keys)
+        return [
+            key
+            for key, gaps in self._baseline.gaps.items()
+            if gaps and key.mode in self._run.modes and key not in keys
+            if (file := key.function.partition("::")[0]) in files or not (self._run.settings.root / file).exists()
+        ]
+
+    def _has_unjudged_items(self) -> bool:
+        return any(record.result.outcome == "failed" and not record.result.checked for record in self._records)
+
+    def _unknown_families(self) -> Iterator[str]:
+        run = self._run
+        if not self._collected.keys:
+            return
+        from pytest_ckptguard.settings.parse import closest
+
+        families = run.families
+        tested = sorted({key.family for key in self._collected.keys})
+        unknown = [name for name in run.settings.per_family if name not in (families or tested)]
+        if unknown and (families or self._is_full()):
+            for name in unknown:
+                hint = closest(name, families or tested)
+                yield f"{self._file_name()}: per-family.{name} is for a family that does not exist{hint}"
+
+    def _forgotten_families(self) -> Iterator[str]:
+        """Name the families with no test. Where every test names its families, a new one gets no item."""
+        settings, tested = self._run.settings, {key.family for key in self._collected.keys}
+        forgotten = [
+            family
+            for family in (self._run.families if tested else None) or ()
+            if family not in tested and not settings.family(family).skip
+            if (path := settings.checkpoint_path(family)) and not path.exists()
+        ]
+        if forgotten and self._is_full():
+            for family in forgotten:
+                yield f"the family {family!r} has no checkpoint and no test; add them, or a `skip` with a reason"
+
+    def _idle_ignores(self) -> Iterator[str]:
+        settings = self._run.settings
+        tested = {key.family for key in self._collected.keys if not settings.family(key.family).skip}
+        tables = [("ignore", settings.ignore, tested)]
+        tables += [
+            (f"per-family.{name}.ignore", own.ignore, {name} & tested) for name, own in settings.per_family.items()
+        ]
+        idle = []
+        for setting, patterns, families in tables:
+            records = [record for record in self._records if record.key.family in families]
+            matched = {pattern for record in records if record.findings for pattern in record.findings.ignored}
+            unknown = {record.key.group for record in records if not record.findings}  # their cases were not listed
+            idle += [
+                (setting, pattern)
+                for pattern in patterns
+                if records and pattern not in matched and not any(may_match_in(pattern, group) for group in unknown)
+            ]
+        if idle and self._is_full():
+            for setting, pattern in idle:
+                yield f"{self._file_name()}: {pattern!r} in `{setting}` matches no case; correct it or take it out"
+
+    def _is_full(self) -> bool:
+        reported = {record.key._replace(mode="") for record in self._records}
+        return (
+            self._ran_all
+            and all(key._replace(mode="") in reported for key in self._collected.keys)
+            and not self._collected.misses_checkpoint_tests(self._run)
+        )
+
+    def _file_name(self) -> str:
+        return self._run.settings.file.name if self._run.settings.file else "settings"
+
+
+def _test_files(run: RunConfig) -> Iterator[Path]:
+    config = run.config
+    names, skipped = config.getini("python_files"), config.getini("norecursedirs")
+    tops = [path for pattern in config.getini("testpaths") for path in config.rootpath.glob(pattern)]
+    for top in tops or [run.settings.root]:
+        for folder, inner, files in os.walk(top):
+            inner[:] = [
+                name
+                for name in inner
+                if not any(fnmatch(name, pattern) for pattern in skipped)
+                and not os.path.exists(os.path.join(folder, name, "pyvenv.cfg"))
+            ]
+            yield from (Path(folder, file) for file in files if any(fnmatch(file, pattern) for pattern in names))
