@@ -9,10 +9,12 @@ class MalformedCheckpoint(ValueError):
     """A checkpoint breaks a rule of its format or of its contract. The message begins with the file at fault.
 
     Names in a checkpoint are anyone's text, so the message has its control characters escaped and is one line.
+    ``is_absent`` says that something is not there, as after a partial download, and not that it is damaged.
     """
 
-    def __init__(self, message: str) -> None:
+    def __init__(self, message: str, *, is_absent: bool = False) -> None:
         super().__init__(printable(message))
+        self.is_absent = is_absent
 
 
 def printable(text: str) -> str:

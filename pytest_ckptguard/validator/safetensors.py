@@ -1,0 +1,197 @@
+"""The parser of safetensors: a 64-bit header length, a JSON header, then the data with no gaps."""
+
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from .errors import MalformedCheckpoint, shortened, shown
+from .files import CUT_SHORT, HEAD_SIZE, HEADER_LIMIT, format_by_content, opened, refuse_zeros
+from .info import TensorInfo
+from .json_text import Json, parse_object
+
+METADATA = "__metadata__"
+# For each of the format's codes, the name in ``TensorInfo.dtype`` and the bits of one element.
+DTYPES = {
+    "BOOL": ("bool", 8),
+    **{f"U{bits}": (f"uint{bits}", bits) for bits in (8, 16, 32, 64)},
+    **{f"I{bits}": (f"int{bits}", bits) for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": (f"float{bits}", bits) for bits in (16, 32, 64)},
+    "BF16": ("bfloat16", 16),
+    "C64": ("complex64", 64),
+    "F8_E4M3": ("float8_e4m3fn", 8),
+    "F8_E4M3FNUZ": ("float8_e4m3fnuz", 8),
+    "F8_E5M2": ("float8_e5m2", 8),
+    "F8_E5M2FNUZ": ("float8_e5m2fnuz", 8),
+    "F8_E8M0": ("float8_e8m0fnu", 8),
+    "F6_E2M3": ("F6_E2M3", 6),
+    "F6_E3M2": ("F6_E3M2", 6),
+    "F4": ("F4", 4),
+}
+_MAX_COUNT = 2**64 - 1
+
+
+class Header(NamedTuple):
+    """The header of one sound safetensors file."""
+
+    document: Json  # the JSON as it stands, in its own order
+    metadata: dict[str, str] | None
+    tensors: dict[str, TensorInfo]  # in the order of their data
+    data_start: int
+
+
+def read_safetensors(root: Path, name: str) -> Header:
+    """Read and check the header of the file ``name`` in ``root``."""
+    with opened(root, name) as (stream, size):
+        return parse_safetensors(stream, size, name)
+
+
+def parse_safetensors(stream: BinaryIO, size: int, name: str) -> Header:
+    """Check the header of a file of ``size`` bytes, which is open at its start."""
+    data = _header_bytes(stream, size, name)
+    place = f"{name}: the header"
+    try:
+        text = data.decode()
+    except UnicodeDecodeError as error:
+        raise MalformedCheckpoint(f"{place} is not UTF-8: {error.reason} at byte {error.start}") from None
+    document = parse_object(text, place, unique_keys=False)
+    metadata = _metadata(document, name)
+    data_start = 8 + len(data)
+    tensors = _in_data_order(_tensors(document, name, data_start), name, data_start, size)
+    # To look for repeated keys doubles the time. A key that was dropped leaves quotes that nothing accounts for:
+    # a tensor has five strings (its name, three keys and its dtype).
+    strings = 5 * len(tensors) + (METADATA in document) + 2 * len(metadata or ())
+    if data.count(b'"') != 2 * strings or "\\u" in text:
+        _check_text(text, place)
+    return Header(document, metadata, tensors, data_start)
+
+
+def _header_bytes(stream: BinaryIO, size: int, name: str) -> bytes:
+    head = stream.read(HEAD_SIZE)
+    if size < 8:
+        raise MalformedCheckpoint(f"{name} has {size} bytes, and the length of a header alone takes 8; {CUT_SHORT}")
+    refuse_zeros(name, head)
+    length = int.from_bytes(head[:8], "little")
+    if length > HEADER_LIMIT:
+        other = format_by_content(head)
+        cause = f"it is a {other} file under this name" if other else "it is probably not a safetensors file"
+        raise MalformedCheckpoint(f"{name}: the header's length is {length}, and the limit is {HEADER_LIMIT}; {cause}")
+    if 8 + length > size:
+        raise MalformedCheckpoint(f"{name}: the header ends at byte {8 + length}, but the file has {size}; {CUT_SHORT}")
+    if not length:
+        raise MalformedCheckpoint(f"{name}: the header's length is 0, and the shortest header has 2 bytes")
+    stream.seek(8)
+    return stream.read(length)
+
+
+def _check_text(text: str, place: str) -> None:
+    """Refuse what Python's parser lets through and the format's own does not."""
+    document = parse_object(text, place, parse_constant=_refuse_constant)
+    metadata = document.get(METADATA) or {}
+    for string in (*document, *metadata, *metadata.values()):
+        try:
+            string.encode()
+        except UnicodeEncodeError:
+            raise MalformedCheckpoint(f"{place} has {shown(string)}, whose lone surrogate is not UTF-8") from None
+
+
+def _refuse_constant(word: str) -> None:
+    raise ValueError(f"{word} is not JSON")
+
+
+def _metadata(document: Json, file: str) -> dict[str, str] | None:
+    metadata = document.get(METADATA)
+    if metadata is None:
+        return None
+    if not isinstance(metadata, dict):
+        raise MalformedCheckpoint(f"{file}: {METADATA} must be an object, not {shown(metadata)}")
+    for key, value in metadata.items():
+        if not isinstance(value, str):
+            raise MalformedCheckpoint(f"{file}: {shown(key)} in {METADATA} must be a string, not {shown(value)}")
+    return metadata
+
+
+def _tensors(document: Json, file: str, data_start: int) -> dict[str, TensorInfo]:
+    """This loop is most of the validator's time, so it only finds a fault, and ``_entry_fault`` describes it."""
+    tensors = {}
+    for name, entry in document.items():
+        if name == METADATA:
+            continue
+        try:
+            dtype, bits = DTYPES[entry["dtype"]]
+            shape = entry["shape"]
+            begin, end = entry["data_offsets"]
+            is_sound = type(shape) is list and type(begin) is int and type(end) is int and begin >= 0
+            is_sound = is_sound and _element_count(shape) * bits == (end - begin) * 8
+        except (KeyError, TypeError, ValueError):
+            is_sound = False
+        if not is_sound:
+            raise MalformedCheckpoint(f"{file}: {shortened(name)} {_entry_fault(entry)}")
+        tensors[name] = TensorInfo(file, dtype, tuple(shape), data_start + begin, end - begin)
+    return tensors
+
+
+def _element_count(shape: list[Any]) -> int:
+    count = 1
+    for size in shape:
+        if type(size) is not int or not 0 <= size <= _MAX_COUNT:
+            raise ValueError(f"in which {shown(size)} is not a size")
+        count *= size
+        if count > _MAX_COUNT:
+            raise ValueError("whose count of elements overflows 64 bits")
+    return count
+
+
+def _entry_fault(entry: Any) -> str:
+    """What is wrong with a tensor's entry, in words that follow its name."""
+    if not isinstance(entry, dict):
+        return f"must be an object with a dtype, a shape and data_offsets, not {shown(entry)}"
+    for field in ("dtype", "shape", "data_offsets"):
+        if field not in entry:
+            return f"has no {field}"
+    code, shape, offsets = entry["dtype"], entry["shape"], entry["data_offsets"]
+    if not isinstance(code, str) or code not in DTYPES:
+        return f"has the dtype {shown(code)}, which is none of {', '.join(DTYPES)}"
+    if not isinstance(shape, list):
+        return f"has the shape {shown(shape)}, which is not a list of sizes"
+    try:
+        bits = _element_count(shape) * DTYPES[code][1]
+    except ValueError as error:
+        return f"has the shape {shown(shape)}, {error}"
+    if not (isinstance(offsets, list) and len(offsets) == 2 and all(type(at) is int and at >= 0 for at in offsets)):
+        return f"has the data_offsets {shown(offsets)}, which are not two positions in the data"
+    if offsets[0] > offsets[1]:
+        return f"has the data_offsets {shown(offsets)}, which end before they begin"
+    if bits % 8:
+        return f"is {code} of shape {shown(shape)}, whose {bits} bits are not whole bytes"
+    return (
+        f"is {code} of shape {shown(shape)}, which takes {bits // 8} bytes, "
+        f"but its data_offsets {shown(offsets)} hold {shown(offsets[1] - offsets[0])}"
+    )
+
+
+def _in_data_order(tensors: dict[str, TensorInfo], file: str, data_start: int, size: int) -> dict[str, TensorInfo]:
+    """The tensors in the order of their data, which must fill the rest of the file exactly."""
+    if _first_misplaced(tensors, data_start, size) is None:  # writers list them in this order
+        return tensors
+    tensors = dict(sorted(tensors.items(), key=lambda item: (item[1].offset, item[1].nbytes)))
+    fault = _first_misplaced(tensors, data_start, size)
+    if fault:
+        raise MalformedCheckpoint(f"{file}: {fault}")
+    return tensors
+
+
+def _first_misplaced(tensors: dict[str, TensorInfo], data_start: int, size: int) -> str | None:
+    position, previous = data_start, "the header"
+    for name, tensor in tensors.items():
+        if tensor.offset != position:
+            problem = "they overlap" if tensor.offset < position else "there is a gap"
+            return (
+                f"the data_offsets of {shortened(name)} begin at {shown(tensor.offset - data_start)}, "
+                f"but {shortened(previous)} ends at {position - data_start}, so {problem}"
+            )
+        position += tensor.nbytes
+        previous = name
+    if position > size:
+        return f"the data of {shortened(previous)} ends at byte {position}, but the file has {size}; {CUT_SHORT}"
+    if position < size:
+        return f"the data ends at byte {position}, but the file has {size}; the format allows no trailing bytes"
+    return None
