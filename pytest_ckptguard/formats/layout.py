@@ -1,25 +1,29 @@
 """Finds the weights and the config among the files of a checkpoint."""
 
+import json
 import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pytest_ckptguard.errors import CheckpointError
 from pytest_ckptguard.formats.base import Config, Format
 from pytest_ckptguard.formats.content import Changes, Entry
-from pytest_ckptguard.formats.json_text import dump, parse_object
-from pytest_ckptguard.formats.registry import describe_unknown, format_of, known_formats, read_head
+from pytest_ckptguard.formats.json_text import dump, parse_config
+from pytest_ckptguard.formats.registry import describe_unknown, format_of, known_formats, open_format, read_head
 from pytest_ckptguard.formats.tensor import Tensor
-from pytest_ckptguard.formats.unknown import Unknown
+from pytest_ckptguard.settings.values import NEWEST_EDITION
 
 CONFIG_FILE = "config.json"
+YAML_SUFFIXES = (".yaml", ".yml")
+CONFIG_SUFFIXES = (".json", *YAML_SUFFIXES)
 # What a loader opens unless it is told otherwise; "model.fp32.safetensors" beside it is a spare.
 _USUAL_NAME = re.compile(r"(diffusion_)?(pytorch_)?model\.(safetensors|bin)(\.index\.json)?")
 _CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1f]")
 _TOOL_FOLDERS = {".git", ".cache", "__pycache__"}
-_NOT_WEIGHTS = re.compile(
+_SIDE_FILE = re.compile(
     r"^\.|^(readme|licen[cs]e|notice|tokenizer|vocab|merges|spiece|sentencepiece|training_args|optimizer|scheduler"
     r"|scaler|rng_state)|\.(json|md|txt|ya?ml|toml|py|jinja|png|jpe?g|tiktoken)$",
     re.IGNORECASE,
@@ -36,21 +40,23 @@ class Layout:
     config: Config | None
     config_file: str | None  # None where the format holds the config, or there is none
     is_folder: bool
+    # The models whose shapes the config's integers are matched against. With none, only known names are sizes.
+    described: tuple[Format, ...] = ()
 
     @classmethod
-    def read(cls, path: Path) -> "Layout":
+    def read(cls, path: Path, edition: int = NEWEST_EDITION) -> "Layout":
         """Open the checkpoint at ``path``. A CheckpointError gives only the cause; the caller names the checkpoint."""
         try:
             if not path.is_dir():
-                stored = _open_weights(path.parent, [path.name])
+                stored = _open_weights(path.parent, [path.name], edition)
                 return cls(path, tuple(stored.files), stored, stored.config, None, is_folder=False)
             names = list_files(path)
-            stored = _open_weights(path, names)
+            stored = _open_weights(path, names, edition)
             beside = (stored.folder / CONFIG_FILE).relative_to(path).as_posix()
             config_file = next((name for name in (beside, CONFIG_FILE) if name in names), None)
             if stored.config is not None or config_file is None:
                 return cls(path, tuple(names), stored, stored.config, None, is_folder=True)
-            config = parse_object((path / config_file).read_bytes(), config_file)
+            config = parse_config((path / config_file).read_bytes(), config_file)
             return cls(path, tuple(names), stored, config, config_file, is_folder=True)
         except OSError as error:
             raise CheckpointError(f"{error.filename or path.name} cannot be read: {error.strerror or error}") from None
@@ -59,6 +65,11 @@ class Layout:
     def root(self) -> Path:
         """The folder that holds the files."""
         return self.path if self.is_folder else self.path.parent
+
+    @property
+    def has_yaml_config(self) -> bool:
+        """Whether ``config_file`` is YAML, and not JSON."""
+        return (self.config_file or "").lower().endswith(YAML_SUFFIXES)
 
     def placed(self, changes: Changes) -> dict[str, Entry]:
         """The format's ``changes``, by name within ``root``."""
@@ -77,7 +88,8 @@ class Layout:
     def with_config(self, config: Config, tensors: Mapping[str, Tensor] | None = None) -> dict[str, Entry]:
         """The files that change if the checkpoint has ``config``, and ``tensors`` if they are given."""
         if self.config_file:
-            return {**(self.with_tensors(tensors) if tensors else {}), self.config_file: dump(config)}
+            text = _dump_yaml(config) if self.has_yaml_config else dump(config)
+            return {**(self.with_tensors(tensors) if tensors else {}), self.config_file: text}
         return self.placed(self.format.encode(tensors or self.format.tensors, config))
 
 
@@ -95,22 +107,58 @@ def list_files(folder: Path, above: tuple[str, ...] = ()) -> list[str]:
     return names
 
 
-def _open_weights(root: Path, names: list[str]) -> Format:
+def read_config(file: Path) -> Any:
+    """What a JSON or YAML file holds. Raises CheckpointError if it is malformed, or needs tags of its own."""
+    import yaml  # few checkpoints have YAML
+
+    try:
+        if not file.name.lower().endswith(YAML_SUFFIXES):
+            return json.loads(file.read_bytes())
+        document = yaml.safe_load(file.read_bytes())
+        json.dumps(document, default=str, skipkeys=True)  # refuses an alias that leads back to itself
+        return document
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
+        raise CheckpointError(f"{file.name} cannot be parsed: {error}") from None
+
+
+def is_side_file(name: str) -> bool:
+    """Whether a file so named usually holds something other than weights, such as a tokenizer or a run's state."""
+    return bool(_SIDE_FILE.search(name.rpartition("/")[2]))
+
+
+def is_text(file: Path) -> bool:
+    """Whether the file begins with text."""
+    return not _CONTROL_BYTE.search(read_head(file))
+
+
+def _dump_yaml(config: Config) -> bytes:
+    import yaml
+
+    return yaml.safe_dump(config, sort_keys=False, allow_unicode=True).encode()
+
+
+def _open_weights(root: Path, names: list[str], edition: int) -> Format:
     """Open the file among ``names`` that is most likely to hold the weights."""
-    formats = {name: format_of(root / name) for name in names}
-    order = known_formats()
+    formats = {name: format_of(root / name, edition) for name in names}
+    order = known_formats(edition)
     has_safetensors = any(name.endswith(".safetensors") and "/" not in name for name in names)
 
-    def rank(name: str) -> tuple[bool, bool, int, bool, int, bool, int]:
-        found = formats[name]
+    def rank(name: str) -> tuple[bool, bool, bool, int, bool, int, bool, int]:
+        found, path = formats[name], root / name
+        size = path.stat().st_size
         # transformers takes model.safetensors before the shards of pytorch_model.bin.
         is_index = bool(found and found.is_index) and not (has_safetensors and name.endswith(".bin.index.json"))
-        path = root / name
-        is_side_file = not is_index and bool(_NOT_WEIGHTS.search(path.name))
-        is_text = not found and not describe_unknown(path) and not _CONTROL_BYTE.search(read_head(path))
-        position = order.index(found) if found else len(order)
-        is_unusual = not _USUAL_NAME.fullmatch(path.name)
-        return is_side_file, is_text, name.count("/"), not is_index, position, is_unusual, -path.stat().st_size
+        is_marker = size == 0 and not path.suffix  # such as _SUCCESS
+        return (
+            name == CONFIG_FILE,
+            not is_index and (is_side_file(name) or is_marker),
+            not found and not describe_unknown(path) and is_text(path),
+            name.count("/"),
+            not is_index,
+            order.index(found) if found else len(order),
+            not _USUAL_NAME.fullmatch(path.name),
+            -size,
+        )
 
     for name, found in formats.items():
         claimed = next((known for known in order if name.endswith(known.suffixes)), None)
@@ -118,7 +166,14 @@ def _open_weights(root: Path, names: list[str]) -> Format:
             raise CheckpointError(f"{name} {describe_unknown(root / name) or f'is not a valid {claimed.name} file'}")
     if set(names) <= {CONFIG_FILE}:
         raise CheckpointError("it holds no file of weights")
-    main = min(names, key=lambda name: (name == CONFIG_FILE, rank(name)))
-    if not formats[main] and (accident := describe_unknown(root / main)):
+    main = min(names, key=rank)
+    accident = describe_unknown(root / main)
+    if accident and not formats[main]:
         raise CheckpointError(f"{main} {accident}")
-    return (formats[main] or Unknown)(root / main)
+    try:
+        return open_format(root / main, edition)
+    except CheckpointError:
+        # Saving a model as one file over its shards removes those, and leaves their index behind.
+        if re.sub(r"(\.\w+)\.index(\.\w+)?\.json$", r"\2\1", main) not in set(names) - {main}:
+            raise
+    return _open_weights(root, [name for name in names if name != main], edition)

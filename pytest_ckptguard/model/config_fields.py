@@ -111,6 +111,7 @@ SIZES = (
     _field("state size", "state_size d_state ssm.state_size", "state", r"A_log|ssm_a$"),
     _field("convolution width", "conv_kernel d_conv linear_conv_kernel_dim ssm.conv_kernel", "kernel", "conv1d"),
 )
+ADAPTER_RANK = _field("rank of an adapter", "r lora_rank lora_r", "rank", r"lora_(embedding_)?a\b|lora[._]down")
 # Lists and strings with one entry for each layer. A pattern that repeats, and a list of layer numbers, are not here.
 PER_LAYER = (
     _field(

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from pytest_ckptguard.formats.base import Config
-from pytest_ckptguard.formats.gguf.part import ARCHITECTURE
+from pytest_ckptguard.formats.gguf import ARCHITECTURE
 from pytest_ckptguard.formats.tensor import Shape
 from pytest_ckptguard.model import config_fields as fields
 from pytest_ckptguard.model.config_fields import Field
@@ -15,6 +15,7 @@ from pytest_ckptguard.model.tensor_names import EMBEDDING, HEAD, Place
 
 KeyPath = tuple[str, ...]
 GGUF_TOKENS = "tokenizer.ggml.tokens"
+GGUF_PREDICTION_LAYERS = "nextn_predict_layers"
 _TEXT_SECTIONS = ("text", "llm", "language", "lm", "text_model", "model")
 _TENSORS_OF_SECTION = {"vision": "vis|image|img|vit", "audio": "audio|speech"}
 _LAYER_COUNTS = (fields.LAYERS, fields.ENCODER_LAYERS, fields.DECODER_LAYERS)
@@ -57,6 +58,18 @@ class Setting:
 def find_settings(config: Config, shapes: Mapping[str, Shape], places: Mapping[str, Place]) -> list[Setting]:
     """The sizes that ``config`` states for a model whose tensors have these shapes."""
     return list(_Section(config, (), shapes, places).settings())
+
+
+def find_adapter_rank(config: Config, shapes: Mapping[str, Shape]) -> list[Setting]:
+    """The rank that the config of a LoRA adapter states, if the adapter's matrices have it."""
+    field = fields.ADAPTER_RANK
+    matrices = _matching(shapes, field.tensors).values()
+    stated = {(key,): config[key] for key in field.names if _is_size(config.get(key))}
+    return [
+        Setting(field, {path: rank}, is_confirmed=True)
+        for path, rank in stated.items()
+        if any(rank in shape for shape in matrices)
+    ]
 
 
 def layers_by_stack(places: Mapping[str, Place]) -> dict[str, set[int]]:
@@ -113,6 +126,8 @@ class _Section:
         }
 
     def _is_in_use(self, field: Field) -> bool:
+        if field is fields.VOCABULARY and GGUF_TOKENS in self.values:
+            return False  # readers count the tokens
         if field is fields.VOCABULARY and self._is_tower:
             return any(EMBEDDING.search(name) or HEAD.search(name) for name in self.shapes)
         if field in (fields.HEADS, fields.KV_HEADS) and _matching(self.shapes, "A_log"):
@@ -145,7 +160,9 @@ class _Section:
     def _size_setting(self, field: Field, values: dict[KeyPath, Any], size: int) -> Setting:
         hidden, heads = self.size(fields.HIDDEN), self.size(fields.HEADS)
         if field in _LAYER_COUNTS:
-            stacks = self._stacks_of(size, field.tensors)
+            # In GGUF the count includes the prediction layers, whose tensors are not among the shapes.
+            predicting = self.values.get(self.keys.get(GGUF_PREDICTION_LAYERS, ""))
+            stacks = self._stacks_of(size - predicting if type(predicting) is int else size, field.tensors)
             is_derivable = any(self._per_layer(listed, (list, str)) for listed in fields.PER_LAYER)
             return Setting(field, values, bool(stacks), is_derivable, stacks=stacks)
         if field in _HEAD_COUNTS and not self._head_sizes():
@@ -156,7 +173,6 @@ class _Section:
             fields.KV_HEADS: heads,
             fields.HEAD_SIZE: hidden and heads and hidden // heads,
             fields.FEED_FORWARD: hidden and 4 * hidden,
-            fields.VOCABULARY: len(self.values.get(GGUF_TOKENS, ())),
         }
         is_derivable = size == usual.get(field) or (field is not fields.HIDDEN and size == hidden)
         is_confirmed = self._confirms(field, size)

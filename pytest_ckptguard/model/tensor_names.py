@@ -35,6 +35,10 @@ BUFFERS = (
     "version",
 )
 CAUSAL_MASKS = ("attn.bias", "attention.bias", "crossattention.bias")  # with one axis, these are real biases
+# The tensors of an adapter. What comes before the match names the module that they adapt.
+ADAPTER = re.compile(r"[./_](lora[._](embedding_)?([ab]|up|down|mid|magnitude_vector)\b|hada_|lokr_|ia3_l\b)", re.I)
+# Scalars with a default of 1 in a quantised model. With more values, these names are the weights of a norm.
+CACHE_SCALES = ("k_scale", "v_scale", "q_scale", "kv_scale", "prob_scale")
 _NUMBER = re.compile(r"(?:^|(?<=[./])|(?<=#L)|(?<=layer_)|(?<=layers_)|(?<=block_)|(?<=blocks_))\d+(?=[./]|$)")
 _LAYER_LIST = re.compile(r"(layers?|blocks?|blk|(^|[./])h)[./_]$|#L$", re.IGNORECASE)
 _PARAMETERS = {"weight", "bias", "kernel", "scale", "gamma", "beta"}
@@ -72,6 +76,12 @@ def is_buffer(name: str, rank: int) -> bool:
     """Whether a tensor with ``rank`` axes is state that no loader has to read."""
     endings = BUFFERS + CAUSAL_MASKS if rank == 4 else BUFFERS
     return name.endswith(endings) and any(f".{name}".endswith(f".{ending}") for ending in endings)
+
+
+def adapted_module(name: str) -> str | None:
+    """The module that the tensor adapts, if it belongs to an adapter such as LoRA."""
+    match = ADAPTER.search(name)
+    return name[: match.start()] if match else None
 
 
 @lru_cache(maxsize=64)  # asked once for each of a tensor's cases

@@ -5,11 +5,11 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import cache
-from itertools import chain, combinations
+from itertools import chain
 
 from pytest_ckptguard.formats.base import Config
 from pytest_ckptguard.formats.content import chunks, first_bytes, read_all
-from pytest_ckptguard.formats.tensor import Tensor
+from pytest_ckptguard.formats.tensor import Shape, Tensor
 from pytest_ckptguard.model.tensor_names import EMBEDDING, HEAD
 
 _FLAGS = ("tie_word_embeddings", "tie_embeddings", "tie_weights", "weight_tying")
@@ -28,18 +28,18 @@ def find_ties(tensors: Mapping[str, Tensor], config: Config) -> dict[str, str]:
     ]
     ties: dict[str, str] = {}
     # The half that loaders read comes first: an embedding before a head, "shared" before "encoder.embed_tokens".
-    alike = defaultdict(list)
-    for name in (*embeddings, *others, *heads):
-        alike[tensors[name].shape].append(name)
-    start, digest = cache(_first_bytes), cache(_digest)
-    for first, second in chain.from_iterable(combinations(names, 2) for names in alike.values()):
-        if second in ties or first in ties:
-            continue
-        if second in heads and is_tied is False:
-            continue
-        is_stated = is_tied and first in embeddings and second in heads
-        if is_stated or all(measure(tensors[first]) == measure(tensors[second]) for measure in (start, digest)):
-            ties[second] = first
+    alike: dict[tuple[Shape, bytes], list[str]] = defaultdict(list)
+    digest = cache(_digest)
+    for name in (*embeddings, *others, *(heads if is_tied is not False else ())):
+        tensor = tensors[name]
+        stated = (other for other in embeddings if other not in ties and tensors[other].shape == tensor.shape)
+        earlier = alike[tensor.shape, _first_bytes(tensor)]
+        equal = (other for other in earlier if digest(tensors[other]) == digest(tensor))
+        first = next(chain(stated, equal) if is_tied and HEAD.search(name) else equal, None)
+        if first is None:
+            earlier.append(name)
+        else:
+            ties[name] = first
     for name, tensor in tensors.items():
         # A masked language model keeps its head's bias as "predictions.bias" and "predictions.decoder.bias".
         outer = re.sub(r"\.decoder\.bias$", ".bias", name)
