@@ -14,6 +14,7 @@ import numpy as np
 
 from pytest_ckptguard.errors import CheckpointError
 from pytest_ckptguard.formats.content import Entry, Span, read_all, write_entry
+from pytest_ckptguard.formats.from_transformers import TOKENIZER_FILES, save_tiny_model
 from pytest_ckptguard.formats.json_text import is_count
 from pytest_ckptguard.formats.layout import CONFIG_FILE, Layout
 from pytest_ckptguard.formats.safetensors import encode_safetensors
@@ -92,11 +93,20 @@ class Checkpoint:
         return checkpoint
 
     @classmethod
-    def from_transformers(cls, model_type: str, **overrides: Any) -> "Checkpoint":
-        """A tiny model of this type whose sizes all differ. Nothing is downloaded."""
-        from pytest_ckptguard.formats.from_transformers import build
+    def from_transformers(
+        cls, model_type: str, *, tokenizer: bool = False, full_state_dict: bool = False, **overrides: Any
+    ) -> "Checkpoint":
+        """A tiny model of this type whose sizes all differ. ``overrides`` are config fields. Nothing is downloaded.
 
-        return build(model_type, **overrides)
+        ``tokenizer`` adds a tokenizer that fits the vocabulary. ``full_state_dict`` also stores the tensors that
+        transformers leaves out, such as both halves of a tied pair.
+        """
+        with tempfile.TemporaryDirectory() as folder:
+            save_tiny_model(Path(folder), model_type, overrides, tokenizer, full_state_dict)
+            saved = cls.read(folder)
+        draft = cls(saved.config, saved.tensors)
+        draft._files = {name: entry for name, entry in saved._files.items() if name in TOKENIZER_FILES}
+        return draft
 
     def write(self, folder: str | os.PathLike[str]) -> Path:
         """Write into ``folder``, in the format that was read, else as safetensors. Returns what a loader takes."""

@@ -1,4 +1,4 @@
-"""The sizes of a tiny transformers model. They all differ, so that a loader that mixes two up is caught."""
+"""Chooses the sizes of a tiny transformers model. They differ, so that a loader that mixes two up is caught."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,16 +12,17 @@ _HEADS = (
     *("encoder_attention_heads", "decoder_attention_heads"),
 )
 _KV_HEADS = ("num_key_value_heads",)
-_VOCABULARY = ("vocab_size", "decoder_vocab_size")
+_VOCABULARY = ("vocab_size", "decoder_vocab_size", "input_vocab_size", "output_vocab_size")
 _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
 _MLP = (
     *("intermediate_size", "n_inner", "hidden_dim", "ffn_dim", "ffn_hidden_size", "d_ff"),
-    *("encoder_ffn_dim", "decoder_ffn_dim", "d_inner"),
+    *("encoder_ffn_dim", "decoder_ffn_dim", "d_inner", "mlp_dim"),
 )
 _POSITIONS = (
     *("max_position_embeddings", "original_max_position_embeddings", "n_positions", "n_ctx", "max_seq_len"),
     "max_target_positions",
 )
+_PER_LAYER = ("layer_types", "layers_block_type")
 
 # Sizes that no other size constrains.
 _FREE_SIZES = {
@@ -47,20 +48,26 @@ _FREE_SIZES = {
     "v_head_dim": 9,
     "image_size": 30,
     "patch_size": 6,
+    "codebook_size": 64,  # a power of two, since audio codecs count its bits
+    "num_filters": 2,  # doubled at each stage of an audio codec
+    "decoder_hidden_size": 40,
 }
 _SPECIAL_TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "cls_token_id": 1, "eos_token_id": 2, "sep_token_id": 2}
 
 
 def tiny_fields(defaults: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """The config fields to set: the overrides, and small values that fit them for the other sizes in ``defaults``."""
+    """Return the config fields to set: the overrides, and for each other size in ``defaults`` a small one that fits."""
     hidden, heads, kv_heads = _attention_sizes(overrides)
-    layers = _given(overrides, _LAYERS) or 3
+    listed = [overrides[name] for name in _PER_LAYER if isinstance(overrides.get(name), list | tuple)]
+    layers = _given(overrides, _LAYERS) or (len(listed[0]) if listed else 3)
     taken = [hidden, *overrides.values()]
     vocabulary = _given(overrides, _VOCABULARY) or _apart(37, taken)
     experts = _given(overrides, _EXPERTS) or 7
     sizes = {
         **{name: _apart(size, taken) for name, size in _FREE_SIZES.items()},
-        **dict.fromkeys((*_HIDDEN, "word_embed_proj_dim", "pooler_hidden_size"), hidden),
+        **dict.fromkeys(
+            (*_HIDDEN, "word_embed_proj_dim", "pooler_hidden_size", "output_channels", "fpn_hidden_size"), hidden
+        ),
         **dict.fromkeys(_HEADS, heads),
         **dict.fromkeys(_KV_HEADS, kv_heads),
         **dict.fromkeys((*_LAYERS, "num_decoder_layers"), layers),
@@ -72,6 +79,7 @@ def tiny_fields(defaults: Mapping[str, Any], overrides: Mapping[str, Any]) -> di
     }
     # A default of 0 turns a feature off, and it stays off.
     fields: dict[str, Any] = {name: size for name, size in sizes.items() if defaults.get(name, 0) != 0}
+    fields |= _per_stage_sizes(defaults, fields)
     for name, token in defaults.items():
         if name.endswith(("_token_id", "_token_index")) and _largest(token) >= vocabulary:
             fields[name] = min(_SPECIAL_TOKENS.get(name, 1), vocabulary - 1)
@@ -84,13 +92,26 @@ def tiny_fields(defaults: Mapping[str, Any], overrides: Mapping[str, Any]) -> di
         fields.pop("num_key_value_heads", None)
     if "attention_types" in defaults:
         fields["attention_types"] = [[[("global", "local")[layer % 2] for layer in range(layers)], 1]]
-    if "layers_block_type" in defaults and "num_hidden_layers" not in defaults:  # the list sets the depth
+    has_pattern = any(name.endswith("_pattern") for name in overrides)
+    if "layers_block_type" in defaults and "num_hidden_layers" not in defaults and not has_pattern:
+        # The list sets the depth.
         kinds = defaults["layers_block_type"]
         fields["layers_block_type"] = [kinds[layer % len(kinds)] for layer in range(_given(overrides, _LAYERS) or 5)]
     return fields | dict(overrides)
 
 
+def _per_stage_sizes(defaults: Mapping[str, Any], fields: Mapping[str, int]) -> dict[str, list[int]]:
+    """Lists for the sizes that a model gives for each of its stages. The widths grow, and the heads divide them."""
+    stages = {name: len(value) for name, value in defaults.items() if isinstance(value, list | tuple)}
+    lists = {name: [size] * stages[name] for name, size in fields.items() if name in stages}
+    if "hidden_sizes" in stages and lists.keys() & _HEADS:
+        heads = next(fields[name] for name in _HEADS if name in lists)
+        lists["hidden_sizes"] = [2 * heads * (stage + 1) for stage in range(stages["hidden_sizes"])]
+    return lists
+
+
 def _attention_sizes(overrides: Mapping[str, Any]) -> tuple[int, int, int]:
+    """The hidden size, the heads, and the key and value heads, chosen so that each divides the one before."""
     hidden, heads, kv_heads = (_given(overrides, names) for names in (_HIDDEN, _HEADS, _KV_HEADS))
     if heads is None:
         candidates = (2 * kv_heads, kv_heads) if kv_heads else (4, 2, 1)
@@ -102,16 +123,17 @@ def _attention_sizes(overrides: Mapping[str, Any]) -> tuple[int, int, int]:
 
 
 def _apart(size: int, taken: list[Any]) -> int:
-    """Step aside for an override of the same size. The step keeps alignment and clears the other defaults."""
+    """``size``, or a larger one if an override has taken it. The step keeps alignment and clears the other sizes."""
     while size in taken:
         size += 40
     return size
 
 
 def _given(overrides: Mapping[str, Any], names: tuple[str, ...]) -> int | None:
+    """The size that the overrides give under one of these names. A list, with a size for each stage, is passed over."""
     for name in names:
         size = overrides.get(name)
-        if size is not None:
+        if size is not None and not isinstance(size, list | tuple):
             if type(size) is not int or size < 1:
                 raise CheckpointError(f"{name} must be a positive integer, not {size!r}")
             return size
@@ -119,5 +141,6 @@ def _given(overrides: Mapping[str, Any], names: tuple[str, ...]) -> int | None:
 
 
 def _largest(token: object) -> int:
+    """The largest id in a field that holds one token id or a list of them, or -1."""
     tokens = token if isinstance(token, list) else [token]
     return max((each for each in tokens if isinstance(each, int)), default=-1)

@@ -100,6 +100,58 @@ def test_a_dict_overrides_a_nested_config():
 
 
 @needs_transformers
+@pytest.mark.parametrize(("overrides", "pattern"), [({}, "ME*-M"), ({"hybrid_override_pattern": "M*-"}, "M*-")])
+def test_the_config_has_the_derived_fields_that_published_ones_have(overrides, pattern):
+    checkpoint = Checkpoint.from_transformers("nemotron_h", **overrides)
+    layers = {name.split(".")[2] for name in checkpoint.tensors if ".layers." in name}
+    assert checkpoint.config["hybrid_override_pattern"] == pattern
+    assert checkpoint.config["num_hidden_layers"] == len(layers) == len(pattern)
+
+
+@needs_transformers
+def test_a_derived_field_that_transformers_refuses_is_left_out():
+    assert "head_dim" not in Checkpoint.from_transformers("falcon").config
+
+
+@needs_transformers
+def test_architectures_chooses_the_head_of_a_model_in_stages(tmp_path):
+    import torch
+
+    checkpoint = Checkpoint.from_transformers("segformer", architectures=["SegformerForSemanticSegmentation"])
+    assert checkpoint.config["hidden_sizes"] == [8, 16, 24, 32]
+    assert np.ptp(checkpoint.tensors["decode_head.batch_norm.running_var"]) > 0
+    assert load_back(checkpoint, tmp_path)(torch.ones(1, 3, 32, 32)).logits.isfinite().all()
+
+
+@needs_transformers
+def test_a_list_of_kinds_sets_the_number_of_layers(tmp_path):
+    checkpoint = Checkpoint.from_transformers("lfm2", layer_types=["conv", "full_attention"])
+    assert len(load_back(checkpoint, tmp_path).model.layers) == 2
+
+
+@needs_transformers
+def test_the_full_state_dict_has_tied_and_computed_tensors(tmp_path):
+    usual = Checkpoint.from_transformers("marian").tensors
+    full = Checkpoint.from_transformers("marian", full_state_dict=True)
+    assert full.tensors.keys() - usual.keys() >= {"lm_head.weight", "model.encoder.embed_positions.weight"}
+    assert np.array_equal(full.tensors["model.decoder.embed_tokens.weight"], usual["model.shared.weight"])
+    assert full.tensors.keys() == load_back(full, tmp_path).state_dict().keys()
+
+
+@needs_transformers
+@pytest.mark.parametrize(("model_type", "size"), [("llama", 37), ("gpt2", 800), ("bert", 9)])
+def test_the_tokenizer_fits_the_model(model_type, size, tmp_path):
+    import transformers
+
+    checkpoint = Checkpoint.from_transformers(model_type, tokenizer=True, vocab_size=size)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint.write(tmp_path))
+    assert sorted(tokenizer.get_vocab().values()) == list(range(size))
+    for field in ("pad_token_id", "bos_token_id", "eos_token_id"):
+        assert getattr(tokenizer, field) == checkpoint.config[field]
+    assert tokenizer.decode(tokenizer.encode("a cab")) == "a cab"
+
+
+@needs_transformers
 def test_a_build_is_repeatable_and_leaves_no_trace(capfd):
     import torch
 
@@ -123,6 +175,10 @@ def test_a_build_is_repeatable_and_leaves_no_trace(capfd):
         ("llama", {"hidden_size": True}, "hidden_size must be a positive integer, not True"),
         ("llama", {"num_attention_heads": 4, "num_key_value_heads": 3}, "does not divide the 4 attention heads"),
         ("bert", {"hidden_size": 10, "num_attention_heads": 4}, "cannot build a tiny bert .*not a multiple"),
+        ("llama", {"architectures": ["LlamaForCasualLM"]}, "no architecture .*; did you mean 'LlamaForCausalLM'"),
+        ("llama", {"architectures": ["BertModel"]}, "BertModel is no architecture of the model type 'llama'"),
+        ("llama", {"architectures": "LlamaModel"}, "architectures must be a list"),
+        ("vit", {"tokenizer": True}, "a vit config has no vocab_size"),
         ("llama", {"vocab_size": 10**9}, "would not be tiny.*model.embed_tokens.weight"),
     ],
 )
