@@ -30,6 +30,8 @@ __all__ = [
 Config = dict[str, Any]
 ENTRY_POINT_GROUP = "ckptguard.formats"
 HEAD_SIZE = 4096
+LARGE_FILE = 8 << 20  # from this size on, writing a whole file costs more than all else in a case
+HEADER_ROOM = 1024  # by how much the header of a large file may grow before its data must move
 NOT_FOUND = (FileNotFoundError,)
 # Windows refuses to open a folder with PermissionError, and a loader that asks `is_file()` finds no file.
 NOT_A_FILE = (IsADirectoryError, PermissionError, FileNotFoundError)
@@ -124,6 +126,18 @@ class Format(ABC):
     def can_store(self, name: str, tensor: Tensor) -> bool:
         """False leaves out a tensor case that would break the container too, such as a rank past a limit."""
         return True
+
+    def keep_offsets(self) -> None:  # noqa: B027  (optional)
+        """From now on, leave the unchanged data of large files at the same offsets from case to case, if possible.
+
+        Only the bytes that differ between two cases are written. So a format may pad its header to a fixed size, and
+        store resized tensors last, where that leaves the file valid.
+        """
+
+    def resized_last(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """``tensors``, with those whose size has changed at the end."""
+        same = {name: new for name, new in tensors.items() if new.nbytes == self.tensors.get(name, new).nbytes}
+        return {**same, **tensors}
 
     def graph_allows(self, name: str, tensor: Tensor) -> bool:
         """True leaves out a tensor case that the file's own graph does not contradict, such as a broadcast bias."""

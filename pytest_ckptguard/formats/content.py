@@ -1,7 +1,6 @@
 """Describes files without holding their bytes, so that a case never has a whole model in memory."""
 
 import os
-import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -59,7 +58,7 @@ def pieces(content: Content) -> Iterable[Piece]:
 
 def chunks(content: Content) -> Iterator[bytes]:
     """The bytes, a little at a time."""
-    for piece in _joined(content):
+    for piece in joined(content):
         if isinstance(piece, bytes):
             yield piece
             continue
@@ -80,7 +79,7 @@ def read_all(content: Content) -> bytes:
 
 def first_bytes(content: Content, count: int) -> Iterator[Piece]:
     """The start of ``content``; all of it where it is shorter than ``count``."""
-    for piece in _joined(content):
+    for piece in joined(content):
         if len(piece) >= count:
             yield piece[:count] if isinstance(piece, bytes) else Span(piece.path, piece.start, count)
             return
@@ -101,7 +100,7 @@ def sliced(content: Iterable[Piece], start: int, end: int) -> list[Piece]:
         position += len(piece)
         if position >= end:
             break
-    return list(_joined(taken))
+    return list(joined(taken))
 
 
 def spooled(write: Callable[[IO[bytes]], None]) -> Iterator[bytes]:
@@ -123,7 +122,7 @@ def patched(path: Path, offset: int, data: bytes) -> list[Piece]:
 
 
 def write_entry(path: str | Path, entry: Entry) -> None:
-    """Create ``path``. It must not exist: it could be a hard link to a file that other cases share."""
+    """Create ``path``. It must not exist: it could be a link to a file that is not ours."""
     if isinstance(entry, Link):
         try:
             os.symlink(entry.target.replace("/", os.sep), path)
@@ -136,17 +135,10 @@ def write_entry(path: str | Path, entry: Entry) -> None:
             file.writelines(chunks(entry))
 
 
-def link_or_copy(source: str | Path, path: str | Path) -> None:
-    try:
-        os.link(source, path)
-    except OSError:
-        shutil.copyfile(source, path)
-
-
-def _joined(content: Content) -> Iterator[Piece]:
+def joined(content: Content) -> Iterator[Piece]:
     """The pieces, with neighbouring spans as one: most of a rewritten file is then a single read."""
     held: Span | None = None
-    for piece in pieces(content):
+    for piece in filter(len, pieces(content)):
         if held is not None:
             if isinstance(piece, Span) and piece.start == held.start + held.length and piece.path == held.path:
                 held = Span(held.path, held.start, held.length + piece.length)

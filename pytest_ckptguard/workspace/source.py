@@ -1,14 +1,17 @@
-"""The user's valid checkpoint: checked before it is copied, and recognised when it comes again."""
+"""Opens the user's valid checkpoint, checks its size, and recognises it when it comes again."""
 
+import contextlib
 import os
+import shutil
 import weakref
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
 
 from pytest_ckptguard.errors import CheckpointError
+from pytest_ckptguard.formats.base import LARGE_FILE
 from pytest_ckptguard.formats.checkpoint import Checkpoint
 from pytest_ckptguard.formats.layout import Layout, list_files
 
@@ -18,7 +21,11 @@ _SMALLER = "use a tiny model of the same family (Checkpoint.from_transformers ma
 
 
 class SourceCheckpoint:
-    """The user's files, which are only ever read. A ``Checkpoint``, which may be edited later, goes into ``spare``."""
+    """The valid checkpoint from which every case is written. The files of its ``layout`` are only ever read.
+
+    A ``Checkpoint`` is written into ``spare`` first, since its owner may edit it later. Small files are copied there,
+    since a fixture may write them again while another worker runs. Large ones are read where they are.
+    """
 
     def __init__(self, valid: Path | Checkpoint, spare: Path, size_limit: float) -> None:
         self._checkpoint: weakref.ref[Checkpoint] | None = None
@@ -31,33 +38,47 @@ class SourceCheckpoint:
                 _check_size(valid.sizes(), size_limit)
                 self._checkpoint, self._contents = weakref.ref(valid), _contents(valid)
                 valid = valid.write(spare / CHECKPOINT_FOLDER)
-            layout = _read(Path(os.path.abspath(valid)), size_limit)
-            self.path, self.root, self.names = layout.path, layout.root, layout.names
-            self._is_folder = layout.is_folder
-            self._state = self._file_state()
+            self.layout = self._given = _read(Path(os.path.abspath(valid)), size_limit)
+            self._state = _file_state(self._given.root, self._given.names)
+            is_small = sum(size for size, *_ in self._state.values()) < LARGE_FILE
+            if is_small and self._checkpoint is None:
+                self.layout = Layout.read(_copied(self._given, spare))
         except (CheckpointError, OSError) as error:
             raise CheckpointError(f"{self._label} cannot be used: {error}") from None
 
     def is_same(self, valid: Path | Checkpoint) -> bool:
         if isinstance(valid, Checkpoint):
             return self._checkpoint is not None and self._checkpoint() is valid and self._contents == _contents(valid)
-        return isinstance(valid, str | os.PathLike) and Path(os.path.abspath(valid)) == self.path and self._is_intact()
-
-    def require_intact(self) -> None:
-        if not self._is_intact():
-            raise CheckpointError(f"{self._label} changed while its cases ran; run the test again")
-
-    def _is_intact(self) -> bool:
+        given = self._given
+        if not isinstance(valid, str | os.PathLike) or Path(os.path.abspath(valid)) != given.path:
+            return False
         try:
-            return self._file_state() == self._state
+            return self._state == _file_state(given.root, list_files(given.root) if given.is_folder else given.names)
         except (CheckpointError, OSError):
             return False
 
-    def _file_state(self) -> dict[str, tuple[int, ...]]:
-        statuses = {
-            name: (self.root / name).stat() for name in (list_files(self.root) if self._is_folder else self.names)
-        }
-        return {name: (s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in statuses.items()}
+    def require_intact(self) -> None:
+        """Raise CheckpointError if the files of ``layout`` are no longer those that were opened."""
+        if self.layout is not self._given or self._checkpoint is not None:
+            return  # they are ours
+        with contextlib.suppress(OSError):
+            if self._state == _file_state(self.layout.root, self.layout.names):
+                return
+        raise CheckpointError(f"{self._label} changed while its cases ran; run the test again")
+
+
+def _file_state(root: Path, names: Iterable[str]) -> dict[str, tuple[int, ...]]:
+    statuses = {name: (root / name).stat() for name in names}
+    return {name: (s.st_size, s.st_ino, s.st_mtime_ns, s.st_ctime_ns) for name, s in statuses.items()}
+
+
+def _copied(layout: Layout, folder: Path) -> Path:
+    """Copy the files into a subfolder with the name of theirs. Returns what a loader takes."""
+    root = folder / (layout.root.name or CHECKPOINT_FOLDER)
+    for name in layout.names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(layout.root / name, root / name)
+    return root / layout.path.relative_to(layout.root)
 
 
 def _read(path: Path, size_limit: float) -> Layout:
@@ -80,7 +101,7 @@ def _check_size(sizes: Mapping[str, int], size_limit: float) -> None:
         largest = max(sizes, key=sizes.__getitem__)
         raise CheckpointError(
             f"it holds {_mib(total)} ({largest} has {_mib(sizes[largest])}) and the limit is {size_limit:g} MiB. "
-            f"Most cases write the weights again, so {_SMALLER}"
+            f"The test loads it once for each case, so {_SMALLER}"
         )
 
 

@@ -1,58 +1,120 @@
-"""What writing cases costs, beside copying the checkpoint's folder once for each.
+"""A whole run on a checkpoint of real size, beside copying its weights once for each case.
 
-python tests/benchmarks/bench_cases.py [CHECKPOINT [CASES_PER_GROUP]]
+python tests/benchmarks/bench_cases.py [CHECKPOINT] [--edition N]
+
+The test's body only opens the files. Without CHECKPOINT, distilbert/distilgpt2 is fetched with huggingface_hub.
+Aims: at most 1/3 of the time of the copies, and at most 3 times the checkpoint's size in scratch space.
 """
 
+import argparse
+import contextlib
+import json
+import os
 import shutil
-import sys
+import statistics
 import tempfile
+import threading
 import time
-import tracemalloc
 from pathlib import Path
 
-from pytest_ckptguard import Checkpoint
-from pytest_ckptguard.faults.catalogue import plan
-from pytest_ckptguard.faults.groups import DEFAULT_GROUPS, VALID_GROUP
-from pytest_ckptguard.workspace import CaseWorkspace
+from timing import Cost, print_table, python
 
-MIB = 1 << 20
+from pytest_ckptguard.formats.layout import Layout
 
+TEST = """
+from pathlib import Path
 
-def timed(action, *arguments):
-    start = time.perf_counter()
-    action(*arguments)
-    return time.perf_counter() - start
+import pytest
 
 
-def unshared_bytes(folder):
-    statuses = (path.lstat() for path in folder.rglob("*") if path.is_file())
-    return sum(status.st_size for status in statuses if status.st_nlink == 1)
+@pytest.fixture
+def valid_checkpoint():
+    return Path({checkpoint!r})
 
 
-def main(scratch, path=None, limit=None):
-    tensors = {f"layers.{layer}.part_{part}.weight": (28, 16) for layer in range(2) for part in "abcdefghij"}
-    valid = Path(path) if path else Checkpoint.synthetic({"hidden_size": 16, "num_hidden_layers": 2}, tensors)
-    copy = CaseWorkspace.of(valid, Path(tempfile.mkdtemp(dir=scratch)), size_limit=1024)
-    print(f"{'group':16}{'cases':>6}{'ms a case':>11}{'of a copy':>11}{'disk MiB':>10}{'memory MiB':>12}")
-    for group in (*DEFAULT_GROUPS, VALID_GROUP):
-        cases = plan(copy, group).cases[: limit and int(limit)]
-        ours = plain = disk = 0
-        for case in cases:
-            folder = Path(tempfile.mkdtemp(dir=scratch))
-            ours += timed(case.write, folder) + timed(copy.restore)
-            disk = max(disk, unshared_bytes(folder))
-            plain += timed(shutil.copytree, copy.layout.root, folder / "plain")
-            shutil.rmtree(folder)
-        if cases:
-            with tempfile.TemporaryDirectory(dir=scratch) as folder:
-                tracemalloc.start()
-                cases[0].write(Path(folder))
-                memory = tracemalloc.get_traced_memory()[1]
-                tracemalloc.stop()
-            times = f"{1000 * ours / len(cases):11.2f}{ours / plain:11.2f}"
-            print(f"{group:16}{len(cases):6}{times}{disk / MIB:10.1f}{memory / MIB:12.1f}")
+def open_files(checkpoint):
+    for file in checkpoint.iterdir() if checkpoint.is_dir() else [checkpoint]:
+        if file.is_file():
+            file.open("rb").close()
+
+
+@pytest.mark.malformed_checkpoints
+def test_malformed(checkpoint):
+    open_files(checkpoint)
+
+
+@pytest.mark.valid_variants
+def test_valid(checkpoint):
+    open_files(checkpoint)
+"""
+
+
+def distilgpt2():
+    from huggingface_hub import snapshot_download
+
+    return snapshot_download("distilbert/distilgpt2", allow_patterns=["model.safetensors", "config.json"])
+
+
+def cost_of_a_copy(files, folder):
+    """The median of seven. Removing the copies is not counted."""
+    samples = []
+    for _ in range(7):
+        with tempfile.TemporaryDirectory(dir=folder) as target:
+            cpu, wall = time.process_time(), time.perf_counter()
+            for file in files:
+                shutil.copyfile(file, Path(target, file.name))
+            samples.append((time.process_time() - cpu, time.perf_counter() - wall))
+    return Cost(*map(statistics.median, zip(*samples, strict=True)))
+
+
+def size_of(folder):
+    sizes = {}  # by inode, so that a file which is moved meanwhile counts once
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(OSError):
+                status = os.lstat(os.path.join(parent, name))
+                sizes[status.st_ino] = status.st_size
+    return sum(sizes.values())
+
+
+@contextlib.contextmanager
+def sampled_sizes(folder):
+    sizes, done = [], threading.Event()
+
+    def sample():
+        while not done.wait(0.02):
+            sizes.append(size_of(folder))
+
+    thread = threading.Thread(target=sample)
+    thread.start()
+    try:
+        yield sizes
+    finally:
+        done.set()
+        thread.join()
+
+
+def main(checkpoint, edition, folder):
+    layout = Layout.read(checkpoint)
+    scratch = folder / "scratch"
+    scratch.mkdir()
+    (folder / "test_open.py").write_text(TEST.format(checkpoint=str(checkpoint)))
+    (folder / "pyproject.toml").write_text(f"[tool.ckptguard]\nedition = {edition}\nsize-limit = 100_000\n")
+    copy = cost_of_a_copy([layout.format.folder / name for name in layout.format.files], folder)
+    with sampled_sizes(scratch) as sizes:
+        arguments = ["-m", "pytest", "-p", "pytest_ckptguard", "-q", "--ckptguard-report=report.json"]
+        run = python(*arguments, folder=folder, statuses=(0, 1), TMPDIR=str(scratch))
+    count = len(json.loads((folder / "report.json").read_text())["cases"])
+    costs = {"a copy for each case": Cost(copy.cpu * count, copy.wall * count), "the run": run}
+    print_table(f"{count} cases, in both modes together", costs)
+    size = sum((layout.root / name).stat().st_size for name in layout.names)
+    print(f"scratch space at its peak: {max(sizes) / size:.2f} times the checkpoint's {size / 2**20:.0f} MiB")
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("checkpoint", nargs="?")
+    parser.add_argument("--edition", type=int, default=1)
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
-        main(Path(temporary), *sys.argv[1:])
+        main(Path(options.checkpoint or distilgpt2()).absolute(), options.edition, Path(temporary))

@@ -1,18 +1,24 @@
+"""A case has its own change and no other, whatever came before it, and the user's files are never written to."""
+
 import mmap
 import os
+import random
 import shutil
+import sys
 import tracemalloc
 
 import numpy as np
 import pytest
-from case_runner import cases_of, copy_of, fresh, outcome
+from case_runner import copy_of, fresh, outcome
+from formats.format_samples import SAMPLES, facts, make
 from reference_loader import small_model
 
 from pytest_ckptguard import Checkpoint, workspace
 from pytest_ckptguard.errors import CheckpointError
 from pytest_ckptguard.faults.catalogue import plan
-from pytest_ckptguard.faults.groups import DEFAULT_GROUPS, OPT_IN_GROUPS
 from pytest_ckptguard.faults.probes import changed
+from pytest_ckptguard.formats.content import Span, chunks, read_all
+from pytest_ckptguard.workspace import reuse
 
 WEIGHTS = "model.safetensors"
 
@@ -22,8 +28,36 @@ def valid(tmp_path):
     return small_model().write(tmp_path / "small")
 
 
+@pytest.fixture
+def all_large(monkeypatch):
+    """Treat every file as a large one."""
+    monkeypatch.setattr(reuse, "SMALL_FILE", 1)
+    monkeypatch.setattr(workspace.source, "LARGE_FILE", 1)
+    for name in ("safetensors", "gguf", "ftw"):
+        monkeypatch.setattr(f"pytest_ckptguard.formats.{name}.container.LARGE_FILE", 1)
+
+
+@pytest.fixture
+def copied(all_large, monkeypatch, tmp_path):
+    """The lengths of the spans that are copied into reused files."""
+    if not reuse.FileReuser(fresh(tmp_path))._can_reuse():
+        pytest.skip("this file system does not show every write, so no file is reused")
+    lengths = []
+
+    def counted(span):
+        lengths.append(len(span))
+        return chunks(span)
+
+    monkeypatch.setattr(reuse, "chunks", counted)
+    return lengths
+
+
 def contents(folder):
     return {path.name: (path.read_bytes(), path.stat().st_mode) for path in folder.iterdir()}
+
+
+def size_of(folder):
+    return sum(path.lstat().st_size for path in folder.rglob("*") if path.is_file())
 
 
 def overwrite(path):
@@ -38,71 +72,106 @@ def through_a_mapping(path):
 
 def keeping_the_time(path):
     status = path.stat()
-    overwrite(path)
+    through_a_mapping(path)
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
 DAMAGE = {
     "overwrite": overwrite,
     "mmap": through_a_mapping,
+    "same-time": keeping_the_time,
     "truncate": lambda path: os.truncate(path, 5),
     "chmod": lambda path: path.chmod(0o400),
     "unlink": lambda path: path.unlink(),
 }
 
 
-@pytest.mark.parametrize("rows", [3, 30_000], ids=["small", "large"])
+@pytest.mark.usefixtures("all_large")
 @pytest.mark.parametrize("group", ["file", "index"])
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_what_a_loader_does_to_a_case_reaches_neither_the_user_nor_the_next_case(tmp_path, damage, group, rows):
-    valid = Checkpoint.synthetic({"n": 1}, {"a": (rows, 2), "b": (rows, 3)}).write(tmp_path / "valid")
+def test_what_a_loader_does_to_a_case_reaches_neither_the_user_nor_the_next_case(valid, tmp_path, damage, group):
+    def spoil(folder):
+        for path in list(folder.iterdir()):
+            DAMAGE[damage](path)
+        return "spoiled"
+
     users = contents(valid)
     copy = copy_of(valid, tmp_path)
-    controls = [plan(copy, group).control, copy.write]
-    before = [outcome(copy, control, contents, tmp_path) for control in controls]
+    control = plan(copy, group).control
+    before = outcome(copy, control, contents, tmp_path)
+    for _ in range(3):
+        assert outcome(copy, control, spoil, tmp_path) == "spoiled"
+        assert outcome(copy, control, contents, tmp_path) == before
+    assert outcome(copy, copy.write, contents, tmp_path) == contents(valid) == users
+
+
+@pytest.mark.usefixtures("all_large")
+def test_no_file_of_a_case_is_a_link(valid, tmp_path):
+    """onnx refuses a file that has a second hard link."""
+    copy = copy_of(valid, tmp_path)
     for _ in range(2):
-        assert (
-            outcome(copy, controls[0], lambda path: list(map(DAMAGE[damage], list(path.iterdir()))), tmp_path)[0]
-            is None
-        )
-        assert [outcome(copy, control, contents, tmp_path) for control in controls] == before
-    assert contents(valid) == users
+        statuses = outcome(copy, copy.write, lambda path: [file.lstat() for file in path.iterdir()], tmp_path)
+        assert {status.st_nlink for status in statuses} == {1}
 
 
-@pytest.mark.parametrize(("rows", "trust_time"), [(3, True), (30_000, False)])
-def test_a_write_that_leaves_the_time_alone_is_noticed(tmp_path, monkeypatch, rows, trust_time):
-    monkeypatch.setattr(workspace, "time_shows_mapped_writes", lambda _: trust_time)
-    copy = copy_of(Checkpoint.synthetic(None, {"a": (rows, 2)}), tmp_path)
-    before = outcome(copy, copy.write, contents, tmp_path)
-    assert outcome(copy, copy.write, lambda path: keeping_the_time(path / WEIGHTS), tmp_path) is None
-    assert outcome(copy, copy.write, contents, tmp_path) == before
+@pytest.mark.usefixtures("all_large")
+def test_a_reused_file_has_exactly_the_bytes_of_each_case(valid, tmp_path):
+    copy, generator = copy_of(valid, tmp_path), random.Random(0)
+    for _ in range(100):
+        pieces = []
+        for _ in range(generator.randrange(5)):
+            span = Span(valid / WEIGHTS, generator.randrange(0, 400, 100), generator.randrange(0, 400, 100))
+            pieces.append(generator.choice([span, span, generator.randbytes(100)]))
+        name = generator.choice([WEIGHTS, WEIGHTS, "other"])
+        with copy.case_folder(tmp_path) as folder:
+            assert (copy.write(folder, {WEIGHTS: None, name: pieces}) / name).read_bytes() == read_all(pieces)
 
 
-@pytest.mark.parametrize("form", ["hub-links", "shards"])
-def test_a_write_that_leaves_the_time_alone_is_noticed_in_any_form(valid, tmp_path, form):
+@pytest.mark.parametrize("sample", ["safetensors", "shards", "gguf", "gguf-split", "ftw-one-shard"])
+def test_another_shape_of_the_same_tensor_copies_no_other_tensor(sample, copied, tmp_path):
+    file, name = make(sample, tmp_path), "blk.1.norm.weight"
+    copy = copy_of(file.parent, tmp_path)
+    old = copy.layout.format.tensors
+    for shape in [(17,), (15,), (16, 2, 1), (0,)]:
+        tensors = {**old, name: old[name].resized(shape)}
+        copied.clear()
+        with copy.case_folder(tmp_path) as folder:
+            path = copy.write(folder, copy.layout.with_tensors(tensors))
+            assert facts(SAMPLES[sample][1](path / file.name)) == facts({n: t.array() for n, t in tensors.items()})
+        assert sum(copied) > 10_000 if shape == (17,) else sum(copied) <= tensors[name].nbytes
+
+
+def test_a_file_that_is_absent_or_small_in_one_case_is_kept_for_the_next(copied, monkeypatch, valid, tmp_path):
+    monkeypatch.setattr(reuse, "SMALL_FILE", 1000)
     copy = copy_of(valid, tmp_path)
-    write = plan(copy, "index").control if form == "shards" else cases_of(copy, "valid")["valid/hub-links"].write
-    before = [outcome(copy, each, contents, tmp_path) for each in (write, copy.write)]
-    assert outcome(copy, write, lambda path: keeping_the_time(path / "config.json"), tmp_path) is None
-    assert [outcome(copy, each, contents, tmp_path) for each in (copy.write, write)] == before[::-1]
+    for changes in ({}, {WEIGHTS: None}, {WEIGHTS: b"small"}, {}):
+        with copy.case_folder(tmp_path) as folder:
+            copy.write(folder, changes)
+    assert copied == [(valid / WEIGHTS).stat().st_size]
 
 
-def test_a_case_links_to_the_copy_and_never_to_the_users_files(valid, tmp_path):
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells whether a file is open")
+@pytest.mark.usefixtures("all_large")
+def test_a_mapping_that_the_loader_keeps_is_not_changed_by_later_cases(valid, tmp_path):
     copy = copy_of(valid, tmp_path)
-    inode = (copy.layout.root / WEIGHTS).stat().st_ino
-    for case in cases_of(copy, "config").values():
-        found = outcome(copy, case.write, lambda path: (path / WEIGHTS).stat().st_ino, tmp_path)
-        assert (found == inode) == (case.fault != "ungrouped")  # which resizes tensors too
-    assert (valid / WEIGHTS).stat().st_nlink == 1
+    kept = outcome(copy, copy.write, lambda path: np.memmap(path / WEIGHTS, mode="r"), tmp_path)
+    with copy.case_folder(tmp_path) as folder:
+        copy.write(folder, {WEIGHTS: bytes(len(kept))})
+    assert bytes(kept) == (valid / WEIGHTS).read_bytes()
 
 
-def test_without_hard_links_a_case_gets_copies(valid, tmp_path, monkeypatch):
-    def refuse(*_):
-        raise PermissionError
-
-    monkeypatch.setattr(os, "link", refuse)
-    copy = copy_of(valid, tmp_path)
-    assert outcome(copy, copy.write, contents, tmp_path) == contents(valid)
+@pytest.mark.usefixtures("all_large")
+def test_scratch_space_is_bounded_and_released(tmp_path):
+    valid = Checkpoint.synthetic({"n": 1}, dict.fromkeys("abcd", (100, 100))).write(tmp_path / "valid")
+    scratch, sizes = fresh(tmp_path), []
+    copy = workspace.CaseWorkspace.of(valid, fresh(scratch), 1)
+    for group in ("file", "index", "header"):
+        for case in plan(copy, group).cases:
+            outcome(copy, case.write, lambda _: sizes.append(size_of(scratch)), scratch)
+    assert size_of(valid) < max(sizes) < 2.1 * size_of(valid)
+    copy.release()
+    assert size_of(scratch) <= 1
+    assert "model.safetensors.index.json" in outcome(copy, plan(copy, "index").control, contents, tmp_path)
 
 
 def test_a_case_keeps_the_names_of_folders_and_files(valid, tmp_path):
@@ -124,9 +193,17 @@ def test_a_copy_knows_when_the_users_files_have_changed(valid, tmp_path, change)
     assert not copy.is_copy_of(small_model())
     change(valid)
     assert not copy.is_copy_of(valid)
-    overwrite(copy.layout.root / WEIGHTS)
+    assert set(outcome(copy, copy.write, contents, tmp_path)) == {"config.json", WEIGHTS}
+
+
+@pytest.mark.usefixtures("all_large")
+@pytest.mark.parametrize("change", [overwrite, os.unlink])
+def test_no_case_is_written_from_a_large_file_that_has_changed(valid, tmp_path, change):
+    os.utime(valid / WEIGHTS, (0, 0))
+    copy = copy_of(valid, tmp_path)
+    change(valid / WEIGHTS)
     with pytest.raises(CheckpointError, match="changed while its cases ran"):
-        copy.restore()
+        copy.write(fresh(tmp_path))
 
 
 @pytest.mark.parametrize("edit", [lambda c: c.config["layer_types"].pop(), lambda c: c.tensors["embed.weight"].fill(0)])
@@ -174,7 +251,10 @@ def test_memory_never_holds_a_model(tmp_path):
     tracemalloc.start()
     try:
         copy = copy_of(valid, tmp_path)
-        groups = [plan(copy, group).cases for group in (*DEFAULT_GROUPS, *OPT_IN_GROUPS)]
+        groups = [
+            plan(copy, group).cases
+            for group in ("tensor-shape", "tensor-missing", "tensor-values", "file", "header", "index")
+        ]
         for write in [changed(copy, ["embed.weight"]), *(cases[0].write for cases in groups if cases)]:
             assert outcome(copy, write, os.path.isdir, tmp_path) is True
         peak = tracemalloc.get_traced_memory()[1]

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_ckptguard.errors import CheckpointError
-from pytest_ckptguard.formats.base import Config, Extent, Indexed, cannot_hold
+from pytest_ckptguard.formats.base import LARGE_FILE, Config, Extent, Indexed, cannot_hold
 from pytest_ckptguard.formats.content import Changes, Entry, Piece, Span, pieces, sliced
 from pytest_ckptguard.formats.json_text import Json, is_count, is_index_with
 from pytest_ckptguard.formats.tensor import Tensor, aligned, from_torch_name, torch_name
@@ -38,6 +38,7 @@ class FtwContainer(Indexed):
         except CheckpointError as error:
             raise CheckpointError(f"{file.name}: {error}") from None
         self.shard_spans = {shard["file"]: self._span(shard) for shard in in_stream_order(self.index["shards"])}
+        self._keeps_offsets = False
         self.stream = list(self.shard_spans.values())
         self.files |= {name: Extent(0, len(span)) for name, span in self.shard_spans.items()}
         self.entries: dict[str, Json] = {entry["name"]: entry for entry in self.index["tensors"]}
@@ -55,7 +56,8 @@ class FtwContainer(Indexed):
         draft.stream.clear()
         draft.tensors.clear()
         position = 0
-        for name, tensor in tensors.items():
+        ordered = self.resized_last(tensors) if self._keeps_offsets else tensors
+        for name, tensor in ordered.items():
             if not self.can_store(name, tensor):
                 raise cannot_hold(self.name, name, tensor)
             fields = {"dtype": tensor.type_name, "shape": list(tensor.shape), OFFSET: position, "nbytes": tensor.nbytes}
@@ -70,6 +72,9 @@ class FtwContainer(Indexed):
             )
             draft.index["counts"] = {kind: after[kind] if old == before[kind] else old for kind, old in counts.items()}
         return draft.changes()
+
+    def keep_offsets(self) -> None:
+        self._keeps_offsets = self.index["total_bytes"] >= LARGE_FILE
 
     def can_store(self, name: str, tensor: Tensor) -> bool:
         return torch_name(tensor) is not None

@@ -14,7 +14,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pytest_ckptguard.errors import CheckpointError
-from pytest_ckptguard.formats.base import Config, Extent, Format, Unparsed, cannot_hold, import_extra, read_head
+from pytest_ckptguard.formats.base import (
+    HEADER_ROOM,
+    LARGE_FILE,
+    Config,
+    Extent,
+    Format,
+    Unparsed,
+    cannot_hold,
+    import_extra,
+    read_head,
+)
 from pytest_ckptguard.formats.content import Changes, Content, Piece, Span, pieces
 from pytest_ckptguard.formats.json_text import without
 from pytest_ckptguard.formats.tensor import Packing, Shape, Tensor, aligned, dtype_named
@@ -31,6 +41,7 @@ MAGIC = b"GGUF"
 ALIGNMENT = "general.alignment"
 ARCHITECTURE = "general.architecture"
 DEFAULT_ALIGNMENT = 32
+PADDING = "ckptguard.padding"
 _BIG_ENDIAN_VERSIONS = (b"\0\0\0\2", b"\0\0\0\3")
 SPLIT_KEYS = SPLIT_NO, SPLIT_COUNT, SPLIT_TENSORS = "split.no", "split.count", "split.tensors.count"
 _PART_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)")
@@ -160,6 +171,7 @@ class GgufFile:
     magic: bytes = MAGIC
     miscounted_pairs: int = 0
     miscounted_records: int = 0
+    header_size: int = 0  # a shorter header is filled to this size by one more key, PADDING
 
     def find(self, key: str) -> Pair | None:
         return next((each for each in self.pairs if each.key == key), None)
@@ -177,6 +189,18 @@ class GgufFile:
 
     def content(self) -> Iterator[Piece]:
         """The data is packed in the order of the records, as ggml's reader demands."""
+        header = self._header()
+        room = self.header_size - len(header) - len(string(PADDING) + pair(PADDING, "").raw)
+        if room >= 0:
+            # Not at the end, where rules add their faults, nor first, where some readers expect the architecture.
+            header = replace(self, pairs=(*self.pairs[:1], pair(PADDING, " " * room), *self.pairs[1:]))._header()
+        yield header + bytes(-len(header) % self.alignment)
+        for record in self.records:
+            yield bytes(record.lead)
+            yield from pieces(record.tensor.content())
+            yield bytes(-(record.lead + record.tensor.nbytes) % self.alignment)
+
+    def _header(self) -> bytes:
         counts = u64(len(self.records) + self.miscounted_records) + u64(len(self.pairs) + self.miscounted_pairs)
         fields = [self.magic, u32(self.version), counts, *(string(key) + raw for key, raw in self.pairs)]
         offset = 0
@@ -184,12 +208,7 @@ class GgufFile:
             fields += [string(record.name), u32(len(record.shape)), *map(u64, reversed(record.shape))]
             fields += [u32(record.code), u64(offset + record.lead + record.shift)]
             offset += aligned(record.lead + record.tensor.nbytes, self.alignment)
-        header = b"".join(fields)
-        yield header + bytes(-len(header) % self.alignment)
-        for record in self.records:
-            yield bytes(record.lead)
-            yield from pieces(record.tensor.content())
-            yield bytes(-(record.lead + record.tensor.nbytes) % self.alignment)
+        return b"".join(fields)
 
 
 def read_part(file: Path) -> tuple[GgufFile, Config, Extent]:
@@ -306,7 +325,8 @@ class GgufContainer(Format):
         last = list(self.parts)[-1]
         changes = {}
         for file, old in self.parts.items():
-            held = (name for name in tensors if homes.get(name, last) == file)
+            ordered = self.resized_last(tensors) if old.header_size else tensors
+            held = (name for name in ordered if homes.get(name, last) == file)
             part = replace(old, records=tuple(self._record(name, tensors[name]) for name in held))
             if file == self.file.name and config is not None:
                 part = replace(part, pairs=self._pairs(config))
@@ -316,6 +336,12 @@ class GgufContainer(Format):
             if part != old:
                 changes[file] = part.content()
         return changes
+
+    def keep_offsets(self) -> None:
+        for name, part in self.parts.items():
+            if self.files[name].data_end >= LARGE_FILE and not part.find(PADDING):
+                size = aligned(self.files[name].header_end + HEADER_ROOM, 2 * part.alignment)
+                self.parts[name] = replace(part, header_size=size)
 
     def can_store(self, name: str, tensor: Tensor) -> bool:
         # ggml gives every tensor four dimensions, so a leading 1 more or less is the same tensor, and no fault.

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from pytest_ckptguard.errors import CheckpointError
-from pytest_ckptguard.formats.base import Config, Extent, Format, cannot_hold
+from pytest_ckptguard.formats.base import HEADER_ROOM, LARGE_FILE, Config, Extent, Format, cannot_hold
 from pytest_ckptguard.formats.content import Changes, Piece, Span, pieces, read_all
 from pytest_ckptguard.formats.json_text import is_count, parse_object, without
-from pytest_ckptguard.formats.tensor import Packing, Tensor, dtype_named
+from pytest_ckptguard.formats.tensor import Packing, Tensor, aligned, dtype_named
 
 DTYPES = {
     "BOOL": "bool",
@@ -49,6 +49,7 @@ class SafetensorsContainer(Format):
         self.header = parse_object(read_all(Span.of(file, 8, start)), f"the header of {file.name}")
         self.data: Span = Span.of(file, start)
         self.files = {file.name: Extent(start, size)}
+        self._header_size = 0  # to which the header of every case is padded
         self.metadata = self.header.get(METADATA)
         if self.metadata is not None and not (
             isinstance(self.metadata, dict) and all(isinstance(value, str) for value in self.metadata.values())
@@ -70,14 +71,19 @@ class SafetensorsContainer(Format):
         return 2 <= int.from_bytes(head[:8], "little") <= HEADER_LIMIT and head[8:].lstrip().startswith(b"{")
 
     def encode(self, tensors: Mapping[str, Tensor], config: Config | None) -> Changes:
-        return {self.file.name: encode_safetensors(tensors, self.metadata)}
+        ordered = self.resized_last(tensors) if self._header_size else tensors
+        return {self.file.name: encode_safetensors(ordered, self.metadata, self._header_size)}
+
+    def keep_offsets(self) -> None:
+        if self.data.length >= LARGE_FILE:
+            self._header_size = min(aligned(self.data.start + HEADER_ROOM, 8), HEADER_LIMIT)
 
     def can_store(self, name: str, tensor: Tensor) -> bool:
         return not tensor.size % tensor.packing.elements if tensor.packing else tensor.type_name in CODES
 
     def framed(self, text: bytes) -> bytes:
         """All that comes before the data, for another header."""
-        return framed(text)
+        return framed(text.ljust(self._header_size))
 
     def _tensor(self, name: str, entry: Any) -> Tensor:
         try:
@@ -100,7 +106,10 @@ class SafetensorsContainer(Format):
         return tensor
 
 
-def encode_safetensors(tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None) -> Iterator[Piece]:
+def encode_safetensors(
+    tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None, header_size: int = 0
+) -> Iterator[Piece]:
+    """A whole file, with the data in the order of ``tensors``. Its header is padded to ``header_size`` at least."""
     header: dict[str, Any] = {} if metadata is None else {METADATA: metadata}
     position = 0
     for name, tensor in tensors.items():
@@ -111,7 +120,7 @@ def encode_safetensors(tensors: Mapping[str, Tensor], metadata: Mapping[str, str
         header[name] = {"dtype": code, "shape": tensor.shape, "data_offsets": (position, end)}
         position = end
     data = chain.from_iterable(pieces(tensor.content()) for tensor in tensors.values())
-    return chain([framed(header_text(header))], data)
+    return chain([framed(header_text(header).ljust(header_size))], data)
 
 
 def header_text(header: Any) -> bytes:

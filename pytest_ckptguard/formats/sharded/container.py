@@ -85,6 +85,10 @@ class ShardedContainer(Indexed):
                     index[METADATA][key] += _total(tensors, measure) - _total(self.tensors, measure)
         return changes if index == self.index else {**changes, self.file.name: dump(index)}
 
+    def keep_offsets(self) -> None:
+        for shard in self.shards.values():
+            shard.keep_offsets()
+
     def can_store(self, name: str, tensor: Tensor) -> bool:
         return self.shards[self.sample_shard()].can_store(name, tensor)
 
