@@ -131,12 +131,12 @@ class Format(ABC):
         """From now on, leave the unchanged data of large files at the same offsets from case to case, if possible.
 
         Only the bytes that differ between two cases are written. So a format may pad its header to a fixed size, and
-        store resized tensors last, where that leaves the file valid.
+        store reshaped tensors last, where that leaves the file valid.
         """
 
-    def resized_last(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """``tensors``, with those whose size has changed at the end."""
-        same = {name: new for name, new in tensors.items() if new.nbytes == self.tensors.get(name, new).nbytes}
+    def reshaped_last(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """``tensors``, with those whose shape has changed at the end."""
+        same = {name: new for name, new in tensors.items() if new.shape == self.tensors.get(name, new).shape}
         return {**same, **tensors}
 
     def graph_allows(self, name: str, tensor: Tensor) -> bool:

@@ -56,7 +56,7 @@ class FtwContainer(Indexed):
         draft.stream.clear()
         draft.tensors.clear()
         position = 0
-        ordered = self.resized_last(tensors) if self._keeps_offsets else tensors
+        ordered = self.reshaped_last(tensors) if self._keeps_offsets else tensors
         for name, tensor in ordered.items():
             if not self.can_store(name, tensor):
                 raise cannot_hold(self.name, name, tensor)

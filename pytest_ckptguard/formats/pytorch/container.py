@@ -45,7 +45,7 @@ class TorchSaved(Format):
 
     def with_node(self, node: Any) -> Changes:
         """The file with another object in the place of ``node``."""
-        return {self.file.name: self.saved(tree.with_values(self.root, {self._home: node}))}
+        return self.files_with(tree.with_values(self.root, {self._home: node}))
 
     def without_node(self) -> Changes:
         """The file without ``node``. Tensors that lie at the root go alone, and their neighbours stay."""
@@ -68,7 +68,7 @@ class TorchSaved(Format):
         root = self.root_with(values)
         if self._config_key and config is not None:
             root = tree.with_values(root, {(self._config_key,): plain_value(self.torch, config)})
-        return {self.file.name: self.saved(root)}
+        return self.files_with(root)
 
     def can_store(self, name: str, tensor: Tensor) -> bool:
         return hasattr(self.torch, torch_name(tensor) or "")
@@ -80,6 +80,10 @@ class TorchSaved(Format):
         places = {self._places.get(name, (*self._home, name)): value for name, value in values.items()}
         root = tree.with_values(self.root, places)
         return {} if root is tree.REMOVED else root
+
+    def files_with(self, root: Any) -> Changes:
+        """The files of a checkpoint that holds ``root``."""
+        return {self.file.name: self.saved(root)}
 
     def saved(self, root: Any) -> Content:
         """The bytes of a file that holds ``root``."""
