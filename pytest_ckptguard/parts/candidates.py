@@ -111,7 +111,7 @@ def _parts_of(layout: Layout, edition: int, is_default: bool) -> Iterator[Part]:
         inner = Kind.OPTIMIZER if key in stored.optimizers else Kind.TENSORS
         is_chosen = inner is Kind.TENSORS and stored.key in (key, None)
         name = f"{file}{SEPARATOR}{key or ROOT_KEY}"
-        view = layout if key == stored.key else replace(layout, format=stored.at_key(key))
+        view = layout if is_chosen and key == stored.key else replace(layout, format=stored.at_key(key))
         yield Part(name, inner, view, is_default and is_chosen)
     if config_key is not None:
         yield Part(f"{file}{SEPARATOR}{config_key}", Kind.CONFIG, layout, is_default)
