@@ -10,14 +10,15 @@ from collections.abc import Iterator, Sequence
 from pytest_ckptguard.cli.check import describe_scan, fails
 from pytest_ckptguard.cli.target import PATHS_HELP, Target
 from pytest_ckptguard.errors import SettingsError
-from pytest_ckptguard.files import display_path
-from pytest_ckptguard.guard.fix.affected import find_uses_of_assertion_error
+from pytest_ckptguard.files import display_path, installed_module
+from pytest_ckptguard.guard.fix.affected import AffectedLine, find_uses_of_assertion_error
 from pytest_ckptguard.guard.fix.error_class import ErrorClass
-from pytest_ckptguard.guard.fix.files import FileChange, line_width, plan_change, write_change
+from pytest_ckptguard.guard.fix.files import FileChange, plan_change, write_change
+from pytest_ckptguard.guard.fix.style import ProjectStyle
 from pytest_ckptguard.guard.fix.verify import CannotFix
 from pytest_ckptguard.guard.rules import ASSERT, UNREADABLE
 from pytest_ckptguard.guard.scan import problem_with
-from pytest_ckptguard.text import counted
+from pytest_ckptguard.text import counted, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,14 +41,18 @@ def run(options: argparse.Namespace) -> int:
         notes.append(f"warning: the source of {error.module} was not found; make sure that it has {error.name}")
     scan = target.scan()
     wanted = {finding.path for finding in scan.findings if finding.rule in (ASSERT, UNREADABLE)}
-    width = line_width(root)
     changes = []
+    missing_tools: set[str] = set()
     for region in target.regions:
         if display_path(region.path, root) not in wanted:
             continue
         name = display_path(region.path, target.working_folder)
+        if installed_module(display_path(region.path, root)):
+            notes.append(f"{name}: left alone, because it belongs to an installed package")
+            continue
+        style = ProjectStyle(region.path)
         try:
-            change = plan_change(region, error, width)
+            change = plan_change(region, error, style)
             if change.result.fixed and only_diff:
                 sys.stdout.buffer.writelines(_diff(name, change))
             elif change.result.fixed:
@@ -57,10 +62,15 @@ def run(options: argparse.Namespace) -> int:
             continue
         if change.result.fixed:
             changes.append(change)
+            missing_tools.update(style.missing_tools)
         notes += [f"{name}:{line}: assert left alone, because {reason}" for line, reason in change.result.left]
     if changes and not only_diff:
         scan = target.scan()
     notes += _describe_changes(changes, target, error, only_diff)
+    notes += [
+        f"warning: {tool} is not installed here, so run it on the changed files" for tool in sorted(missing_tools)
+    ]
+    notes = [printable(note) for note in notes]
     if not (changes and only_diff):
         notes.append(describe_scan(scan, target))
     sys.stdout.flush()
@@ -77,15 +87,16 @@ def _describe_changes(
     verb = "Would fix" if only_diff else "Fixed"
     for change in changes:
         name = display_path(change.path, target.working_folder)
-        yield f"{name}: {verb.lower()} {counted(change.result.fixed, 'assert')}"
-    affected = [catcher for change in changes for catcher in change.result.new_catchers]
+        yield f"{name}: {verb.lower()} {counted(len(change.result.fixed), 'assert')}"
+    catches = f"catches {error.name}, which a check in its `try` now raises"
+    affected = [AffectedLine(change.path, line, catches) for change in changes for line in change.new_catchers]
     if error.name != "AssertionError":
         affected += find_uses_of_assertion_error(_project_folders(target))
     if affected:
         yield f"These checks raise {error.name} in place of AssertionError. Review the code that may depend on that:"
     for path, line, effect in sorted(affected):
         yield f"  {display_path(path, target.working_folder)}:{line}: {effect}"
-    total = sum(change.result.fixed for change in changes)
+    total = sum(len(change.result.fixed) for change in changes)
     yield f"{verb} {counted(total, 'assert')} in {counted(len(changes), 'file')}."
 
 

@@ -156,3 +156,12 @@ def test_a_large_tree_is_shared_out_and_no_finding_is_lost(root, monkeypatch, tr
     assert run_command(root, "check") == expected
     assert len(attempts) == 2
     assert expected.output.endswith("Checked 14 files: 7 findings.\n")
+
+
+@needs_posix
+@pytest.mark.parametrize("arguments", [["check"], ["check", "--format=github"], ["fix"]])
+def test_text_from_source_files_stays_text(root, arguments):
+    write(root, {"zoo/b\n::error::x\x1b.py": b"assert (x, '\x1b[2J ##[error]')\n", "zoo/c.py": b"assert x\n\x1b"})
+    lines = run_command(root, *arguments).output.splitlines()
+    assert any(r"b\n" in line for line in lines)
+    assert not [line for line in lines if "\x1b" in line or "##[" in line or line.startswith("::error::")]

@@ -1,6 +1,8 @@
 import os
 import shutil
+import signal
 import subprocess
+import sys
 
 import pytest
 from guard_projects import needs_posix, run_command, write
@@ -117,3 +119,71 @@ def test_another_error_class(root):
     run_command(root, "fix", "--error", "zoo.errors.BadCheckpoint")
     expected = "from zoo.errors import BadCheckpoint\n\n\n" + AFTER.replace("ValueError", "BadCheckpoint")
     assert text_of(root / "zoo/a.py") == expected
+
+
+UNFORMATTED_FIX = """
+    def load(w, cfg, fill):
+        assert w["a"].ndim == 3  # (width, height, depth) as the exporter writes it
+        assert cfg.sliding_window_size is None or cfg.another_sliding_window_size is None
+        assert cfg.bias != None  # noqa: E711
+        assert fill(w["the name of a tensor"], cfg.hidden_size, cfg.intermediate_size, 1234)
+        if cfg.tied:
+            assert w["b"] is w["a"], "b is not a"
+"""
+
+
+@pytest.mark.parametrize(
+    ("tool", "settings", "commands"),
+    [
+        ("ruff", "", ["format --check"]),
+        ("ruff", "[tool.ruff.lint]\nselect = ['E', 'F', 'I', 'SIM', 'EM', 'RUF']", ["format --check", "check"]),
+        ("black", "[tool.black]", ["--check"]),
+    ],
+)
+def test_fixed_code_passes_the_project_s_formatter_and_linter(root, tool, settings, commands):
+    pytest.importorskip(tool)
+    write(root, {"pyproject.toml": settings, "zoo/a.py": UNFORMATTED_FIX, "zoo/errors.py": "Bad = ValueError\n"})
+    assert "Fixed 5 asserts" in run_command(root, "fix", "--error", "zoo.errors.Bad").output
+    assert "if cfg.bias == None:  # noqa: E711" in text_of(root / "zoo/a.py")
+    for command in commands:
+        done = subprocess.run([sys.executable, "-m", tool, *command.split(), "zoo"], cwd=root, capture_output=True)
+        assert done.returncode == 0, done.stdout
+
+
+def test_a_file_that_was_not_formatted_keeps_its_other_lines(root):
+    write(root, {"ruff.toml": "line-length = 100", "zoo/a.py": BEFORE + "x=( 1 )\n"})
+    run_command(root, "fix")
+    assert text_of(root / "zoo/a.py") == AFTER + "x=( 1 )\n"
+
+
+def test_an_installed_package_is_neither_fixed_nor_said_to_be_fixable(root, monkeypatch):
+    write(root, {"ckptguard.toml": "boundary = 'their_loader'", "env/site-packages/their_loader.py": BEFORE})
+    monkeypatch.syspath_prepend(root / "env/site-packages")
+    status, output, _ = run_command(root, "fix")
+    assert (status, text_of(root / "env/site-packages/their_loader.py")) == (1, BEFORE)
+    assert "belongs to an installed package" in output
+    assert "ckptguard fix" not in output
+
+
+@needs_posix
+@pytest.mark.parametrize("may_give_away", [True, False])
+def test_the_owner_and_the_group_stay(root, monkeypatch, may_give_away):
+    if os.geteuid() != 0:
+        pytest.skip("only root can make a file of another owner")
+    os.chown(root / "zoo/a.py", 1234, 5678)
+
+    def refuse(*_):
+        raise PermissionError
+
+    if not may_give_away:
+        monkeypatch.setattr(os, "chown", refuse)
+    run_command(root, "fix")
+    [(path, status)] = [(path, path.stat()) for path in (root / "zoo").iterdir()]
+    assert (text_of(path), status.st_uid, status.st_gid) == (AFTER, 1234, 5678)
+
+
+@needs_posix
+def test_sigterm_during_a_write_leaves_nothing_behind(root, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda _: signal.raise_signal(signal.SIGTERM))
+    assert run_command(root, "fix").status == 143
+    assert {path.name: text_of(path) for path in (root / "zoo").iterdir()} == {"a.py": BEFORE}

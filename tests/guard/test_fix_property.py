@@ -31,6 +31,7 @@ MESSAGES = ["", "", "", ', "m"', ", (a, b)", ", see(b)", ', \\\n f"{a}"', ', ("x
 PLACES = [
     "{s}",
     "{s}  # kept",
+    "{s}  # kept  # noqa: E711",
     "see(0); {s}; see(1)",
     "if b: {s}",
     "if a: see(0)\n\0else: see(1); {s};",
@@ -100,5 +101,6 @@ def test_fixed_code_behaves_as_the_original_did(seed):
         for optimize in (0, 1):
             for old, new in zip(expected, outcomes(result.text, optimize, ValueError), strict=True):
                 assert new[:2] == old[:2], (before, result.text)
-                assert not old[2] or new[2] == old[2], (before, result.text)
+                if old[2] and not isinstance(old[2][0], tuple):  # a tuple of values becomes a sentence
+                    assert new[2] == old[2], (before, result.text)
     assert {"returned", "refused"} <= endings

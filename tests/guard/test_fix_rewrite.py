@@ -1,3 +1,4 @@
+import importlib
 import re
 
 import pytest
@@ -34,9 +35,27 @@ def test_the_condition_reads_as_a_person_would_write_it(condition, opposite):
 
 
 LAYOUTS = {
-    "tuple": ("assert a, (b, c)", "if not a:\n    raise ValueError((b, c))"),
+    "tuple": (
+        "assert n == total, (name, 'cut')",
+        'if n != total:\n    raise ValueError(f"expected n == total, got name={name}, cut, n={n}, total={total}")',
+    ),
+    "shape-as-message": (
+        "assert ok, x.shape",
+        'if not ok:\n    raise ValueError(f"expected ok, got x.shape={x.shape}")',
+    ),
+    "pragma": ("assert a.b  # type: ignore", 'if not a.b:  # type: ignore\n    raise ValueError("expected a.b")'),
+    "pragma-for-both": (
+        "assert a, b.c  # noqa: F821",
+        "if not a:  # noqa: F821\n    raise ValueError(b.c)  # noqa: F821",
+    ),
+    "pragma-on-message": ("assert (\n    a\n), m  # noqa: F821", "if not a:\n    raise ValueError(m)  # noqa: F821"),
+    "long-comment": (f"assert a, m  # {'x' * 80}", f"# {'x' * 80}\nif not a:\n    raise ValueError(m)"),
+    "long-condition": (
+        f"assert {'a' * 40} is None or {'b' * 30} is None, m",
+        f"if (\n    {'a' * 40} is not None\n    and {'b' * 30} is not None\n):\n    raise ValueError(m)",
+    ),
     "false": ("if a: assert False, m", "if a: raise ValueError(m)"),
-    "comment": ("assert a, m  # why\n", "if not a:\n    raise ValueError(m)  # why\n"),
+    "comment": ("assert a, m  # why\n", "if not a:  # why\n    raise ValueError(m)\n"),
     "one-line": ("if a: assert b, m\nelse: c\n", "if a:\n    if not b:\n        raise ValueError(m)\nelse: c\n"),
     "semicolons": ("a; b; assert c, m; d;\n", "a; b\nif not c:\n    raise ValueError(m)\nd;\n"),
     "backslashes": ("assert a == \\\n  b, \\\n  m\n", "if a != b:\n    raise ValueError(m)\n"),
@@ -82,21 +101,23 @@ def test_a_file_with_hundreds_of_adjacent_strings():
         ("[d][n - 3]['w'] == 2", ", got [d][n - 3]['w']=1, n=3"),
         ("len(d) == n", ", got len(d)=1, n=3"),
         ("next(items) == n", ", got next(items)=7, n=3"),
-        ("n == next(items)", ", got n=3, next(items)=7"),
-        ("d['w'] != d.pop('w')", ", got d['w']=1, d.pop('w')=1"),
+        ("n == next(items)", ", got n=3"),
+        ("d['w'] != d.pop('w')", ""),
         ("(k := next(items)) < n", ", got k=7, n=3"),
         ("n in d", ", got n=3"),
         ("n in {1, 2}", ", got n=3"),
         ("0 > n > missing.x", ", got n=3"),
         ("isinstance(n, str)", ", got type(n)=<class 'int'>"),
-        ("all(k == n for k in d)", ", got d={'w': 1}"),
+        ("all(k == n for k in d)", ""),
         ("d.get(n) is not None", ", got n=3"),
         ("f'layer{n}' in d", ", got n=3"),
-        ("d[f'w{n:d}'[0]].real == n", ", got d[f'w{n:d}'[0]].real=1, n=3"),
-        ("(k := n) == next(items)", ", got k=3, next(items)=7"),
+        ("n == 1 or d['w'] == 2", ", got n=3, d['w']=1"),
+        ("n == 1 and d['absent'] == 2", ", got n=3"),
+        ("d is None", ""),
+        ("(k := n) == next(items)", ", got k=3"),
         ("n.real % len(d) == 1", ", got n.real=3, len(d)=1"),
         ("isinstance(d['w'], str)", ", got type(d['w'])=<class 'int'>"),
-        ("all(k == n for k in d.keys())", ", got d={'w': 1}"),
+        ("all(k == n for k in d.keys())", ""),
         (r"""'\n"{' in d""", ""),
     ],
 )
@@ -108,33 +129,52 @@ def test_a_written_message_names_the_condition_and_the_values(condition, values)
     assert str(failure.value) == f"expected {condition}{values}"
 
 
-class Counter:
-    """From another file, as far as the fixer can tell. Each read gives the next number."""
+@pytest.mark.parametrize(
+    ("statement", "ending"),
+    [
+        ("assert fill(model, name)", "got name=w"),
+        ("assert not model", "expected not model"),
+        ("assert model == other", f"got model={str(list(range(99)))[:80]}, other=[]"),
+        ("assert other, (model, name)", f"got model={str(list(range(99)))[:80]}, name=w"),
+    ],
+)
+def test_a_message_shows_only_short_values(statement, ending):
+    namespace = {"model": list(range(99)), "other": [], "name": "w", "fill": lambda *_: False}
+    with pytest.raises(ValueError, match=re.escape(ending) + "$"):
+        exec(rewritten(statement).text, namespace)
 
-    reads = 0
 
-    def read(self, *_):
-        self.reads += 1
-        return self.reads
+SCRIPTED = """
+from typing import Optional
+import torch
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.width, self.mode, self.other = 3, "a", "a"
+    def forward(self, x, mask: Optional[torch.Tensor] = None):
+        assert x.dim() == 2
+        assert x.shape[1] == self.width, (x.shape, self.width)
+        assert mask is None or mask.size(0) == len(x)
+        assert x.sum() > 0
+        assert self.mode == self.other
+        assert isinstance(mask, torch.Tensor)
+        return x + mask
+"""
 
-    size = property(read)
-    __getitem__ = __len__ = read
 
-
-@pytest.mark.parametrize("read", ["counter.size", "counter['w']", "len(counter)"])
-@pytest.mark.parametrize("form", ["{} == 5", "5 == {}", "{} % 2 == 0", "2 < {} < 9", "isinstance({}, str)", "not {}"])
-@pytest.mark.parametrize("place", ["def load():\n    {}\nload()", "{}", "class Load:\n    {}"])
-def test_a_message_reads_no_attribute_item_or_length_again(read, form, place):
-    counter = Counter()
-    with pytest.raises(ValueError, match="expected"):
-        exec(rewritten(place.format(f"assert {form.format(read)}")).text, {"counter": counter})
-    assert counter.reads == 1
+def test_torchscript_compiles_fixed_code(tmp_path, monkeypatch):
+    torch = pytest.importorskip("torch")
+    (tmp_path / "scripted_model.py").write_text(rewritten(SCRIPTED).text)
+    monkeypatch.syspath_prepend(tmp_path)
+    model = torch.jit.script(importlib.import_module("scripted_model").Model())
+    assert model(torch.ones(2, 3), torch.ones(2, 3)).sum() == 12
+    with pytest.raises(torch.jit.Error, match=re.escape("expected x.dim() == 2, got x.dim()=1")):
+        model(torch.ones(3))
 
 
 def test_a_kept_value_hides_no_name():
-    source = "def load(self, a, size):\n    assert self.size + self.type + self.error + a.size == size"
-    text = rewritten(source, "struct.error").text
-    assert re.findall(r"(\w+) :=", text) == ["size_2", "type_2", "error_2", "a_size"]
+    text = rewritten("def load(actual):\n    assert f() == 1\n    assert g() == 2\n").text
+    assert re.findall(r"(\w+) = ", text) == ["actual_2", "actual_3"]
 
 
 @pytest.mark.parametrize("source", ["assert f() == 1", "def g():\n    assert f() == 1\n    return locals()"])
@@ -197,6 +237,7 @@ def test_the_module_of_the_class_does_not_import_itself():
         "x = 1\nif a < b: raise ValueError(m)",
         "x = 1\nif not a < b: raise ValueError(n)",
         "x = 1\nif not a < b: raise KeyError(m)",
+        "x = 1\ny = b\nif not y < b: raise ValueError(m)",
         "x = 1\nraise ValueError(m)",
         "x = 1\nif not (x := a) < b: raise ValueError(m)",
         "x = 1.0\nif not a < b: raise ValueError(m)",

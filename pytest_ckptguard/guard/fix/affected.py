@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pytest_ckptguard.guard.paths import sources_under
 from pytest_ckptguard.guard.source import Source, Unreadable, decode, read_bytes
-from pytest_ckptguard.guard.statements import last_line, own_nodes, walk_statements
+from pytest_ckptguard.guard.statements import blocks, last_line, own_nodes, walk_statements
 
 
 class AffectedLine(NamedTuple):
@@ -29,14 +29,19 @@ def find_uses_of_assertion_error(folders: Iterable[str]) -> list[AffectedLine]:
     return sorted(affected)
 
 
-def find_new_catchers(path: str, tree: ast.Module, checks: Collection[ast.stmt], error: str) -> Iterator[AffectedLine]:
-    """Find the handlers around the fixed checks that let their AssertionError pass, and will catch the new class."""
+def find_new_catchers(before: ast.Module, after: ast.Module, checks: Collection[ast.stmt], error: str) -> list[int]:
+    """Find the handlers that let the asserts ``checks`` pass and will catch ``error``. Return their lines ``after``."""
+    lines = []
+    for (body, handler), (_, moved) in zip(_handlers(before), _handlers(after), strict=False):
+        is_new = handler.type and any(_named(handler.type, error)) and not any(_named(handler.type, "AssertionError"))
+        if is_new and any(body[0].lineno <= check.lineno <= last_line(body[-1]) for check in checks):
+            lines.append(moved.lineno)
+    return lines
+
+
+def _handlers(tree: ast.Module) -> Iterator[tuple[list[ast.stmt], ast.ExceptHandler]]:
     for statement, _ in walk_statements(tree):
-        for handler in getattr(statement, "handlers", ()):
-            if handler.type and any(_named(handler.type, error)) and not any(_named(handler.type, "AssertionError")):
-                body = vars(statement)["body"]
-                if any(body[0].lineno <= check.lineno <= last_line(body[-1]) for check in checks):
-                    yield AffectedLine(path, handler.lineno, f"catches {error}, which a check in its `try` now raises")
+        yield from ((blocks(statement)[0], handler) for handler in getattr(statement, "handlers", ()))
 
 
 def _may_use(data: bytes) -> bool:

@@ -37,23 +37,18 @@ def flattened(node: Node) -> Node:
     return cst.ensure_type(node.visit(_Flatten()), type(node))
 
 
-def spelled(node: cst.BaseExpression) -> str:
-    """For use in a message: on one line, and with single quotes where that changes nothing."""
-    return code_of(cst.ensure_type(flattened(bare(node)).visit(_SingleQuotes()), type(node)))
-
-
 def indented(node: Node, extra: str) -> Node:
     return cst.ensure_type(node.visit(_Indent(extra)), type(node))
 
 
-class OutsideStrings(cst.CSTTransformer):
+class _OutsideStrings(cst.CSTTransformer):
     """In ``f"{a =}"`` even the spaces are part of the value."""
 
     def on_visit(self, node: cst.CSTNode) -> bool:
         return type(node).__name__ not in ("FormattedString", "TemplatedString")
 
 
-class _Flatten(OutsideStrings):
+class _Flatten(_OutsideStrings):
     def on_leave(self, original_node: Any, updated_node: Any) -> Any:
         match node := updated_node:
             case cst.ParenthesizedWhitespace():
@@ -75,15 +70,7 @@ class _Flatten(OutsideStrings):
         return node
 
 
-class _SingleQuotes(OutsideStrings):
-    def on_leave(self, original_node: Any, updated_node: Any) -> Any:
-        node = updated_node
-        if isinstance(node, cst.SimpleString) and node.quote == '"' and not set("'\\") & set(node.raw_value):
-            return node.with_changes(value=f"{node.prefix}'{node.raw_value}'")
-        return node
-
-
-class _Indent(OutsideStrings):
+class _Indent(_OutsideStrings):
     def __init__(self, extra: str) -> None:
         super().__init__()
         self._extra = extra

@@ -3,7 +3,7 @@
 import ast
 import builtins
 from collections.abc import Iterator
-from itertools import count
+from itertools import chain, count
 
 from pytest_ckptguard.guard.statements import DEFINITIONS
 
@@ -27,7 +27,7 @@ class ModuleNames:
                 if isinstance(node, ast.ExceptHandler) or isinstance(getattr(node, "ctx", None), ast.Del):
                     self.unbound.add(name)
         self.used.update(self.bindings)
-        self._added: dict[ast.stmt, set[str] | None] = {}
+        self.added: dict[ast.stmt, set[str]] = {}  # the fixer's own variables, by function
 
     def is_builtin(self, name: str) -> bool:
         return hasattr(builtins, name) and name not in self.bindings
@@ -38,16 +38,6 @@ class ModuleNames:
             return False
         nodes = self.bindings.get(name, ())
         return name.isupper() or not nodes or not all(isinstance(node, (ast.alias, *DEFINITIONS)) for node in nodes)
-
-    def new_local(self, stem: str, function: ast.stmt) -> str | None:
-        if function not in self._added:
-            self._added[function] = None if any(map(_lists_locals, ast.walk(function))) else set()
-        if (added := self._added[function]) is None:
-            return None
-        names = (stem if number == 1 else f"{stem}_{number}" for number in count(1))
-        name = next(name for name in names if name not in self.used and name not in added and not self.is_builtin(name))
-        added.add(name)
-        return name
 
 
 class LocalNames:
@@ -66,9 +56,15 @@ class LocalNames:
     def is_surely_bound(self, name: str) -> bool:
         return name in self._assigned and name not in self.module.unbound
 
-    def new_local(self, stem: str) -> str | None:
-        """None where a new name would show: as an attribute of the class or module, or in ``locals()``."""
-        return self.module.new_local(stem, self._function) if self._function else None
+    def new_local(self) -> str | None:
+        """Choose a name for a new variable. None where it would show: in a class, a module or ``locals()``."""
+        if not self._function or any(map(_lists_locals, ast.walk(self._function))):
+            return None
+        added = self.module.added.setdefault(self._function, set())
+        names = chain(["actual"], (f"actual_{number}" for number in count(2)))
+        name = next(name for name in names if name not in self.module.used and name not in added)
+        added.add(name)
+        return name
 
 
 def _lists_locals(node: ast.AST) -> bool:

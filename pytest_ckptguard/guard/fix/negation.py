@@ -15,35 +15,35 @@ _EXACT: _Pairs = [
 _FOR_INTEGERS: _Pairs = [*_EXACT, (cst.LessThan, cst.GreaterThanEqual), (cst.GreaterThan, cst.LessThanEqual)]
 
 
-def negate(test: cst.BaseExpression, scope: LocalNames) -> cst.BaseExpression:
+def negate(test: cst.BaseExpression, names: LocalNames) -> cst.BaseExpression:
     try:
-        opposite = _opposite(test, scope)
+        opposite = _opposite(test, names)
     except cst.CSTValidationError:  # words with no space between them, as in `(a)and not(b)`
         return _with_not(test)
     return opposite if count_comments(opposite) == count_comments(test) else _with_not(test)
 
 
-def _opposite(test: cst.BaseExpression, scope: LocalNames) -> cst.BaseExpression:
+def _opposite(test: cst.BaseExpression, names: LocalNames) -> cst.BaseExpression:
     match test:
         case cst.UnaryOperation(operator=cst.Not(), expression=inner):
             return inner.with_changes(lpar=[*test.lpar, *inner.lpar], rpar=[*inner.rpar, *test.rpar])
         case cst.Comparison(left=left, comparisons=[target]):
-            pairs = _FOR_INTEGERS if _is_integer(left, scope) and _is_integer(target.comparator, scope) else _EXACT
+            pairs = _FOR_INTEGERS if _is_integer(left, names) and _is_integer(target.comparator, names) else _EXACT
             opposites = dict(pairs) | {second: first for first, second in pairs}
             if flipped := opposites.get(type(target.operator)):
                 return test.with_changes(
                     comparisons=[target.with_changes(operator=_respelled(target.operator, flipped))]
                 )
-        case cst.BooleanOperation() if _reads_well(opposite := _de_morgan(test, scope)):
+        case cst.BooleanOperation() if _reads_well(opposite := _de_morgan(test, names)):
             return opposite
     return _with_not(test)
 
 
-def _de_morgan(test: cst.BooleanOperation, scope: LocalNames) -> cst.BaseExpression:
+def _de_morgan(test: cst.BooleanOperation, names: LocalNames) -> cst.BaseExpression:
     was_and = isinstance(test.operator, cst.And)
 
     def operand(node: cst.BaseExpression) -> cst.BaseExpression:
-        opposite = _de_morgan(node, scope) if isinstance(node, cst.BooleanOperation) else _opposite(node, scope)
+        opposite = _de_morgan(node, names) if isinstance(node, cst.BooleanOperation) else _opposite(node, names)
         is_mixed = isinstance(opposite, cst.BooleanOperation) and isinstance(opposite.operator, cst.And) == was_and
         return parenthesized(opposite) if is_mixed else opposite
 
@@ -71,9 +71,7 @@ def _with_not(test: cst.BaseExpression) -> cst.BaseExpression:
     return cst.UnaryOperation(cst.Not(), parenthesized(test) if binds_loosely else test)
 
 
-def _is_integer(node: cst.BaseExpression, scope: LocalNames) -> bool:
-    if isinstance(node, cst.NamedExpr):
-        return _is_integer(node.value, scope)
+def _is_integer(node: cst.BaseExpression, names: LocalNames) -> bool:
     if isinstance(node, cst.Call):
-        return code_of(node.func) == "len" and scope.module.is_builtin("len")
+        return code_of(node.func) == "len" and names.module.is_builtin("len")
     return isinstance(node, cst.Integer)

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import libcst as cst
 
 from pytest_ckptguard.guard.boundary import Region
-from pytest_ckptguard.guard.fix.affected import AffectedLine, find_new_catchers
 from pytest_ckptguard.guard.fix.error_class import ErrorClass
 from pytest_ckptguard.guard.fix.names import LocalNames, ModuleNames
 from pytest_ckptguard.guard.fix.statement import Indentation, replacement_for
@@ -20,6 +19,7 @@ from pytest_ckptguard.guard.statements import DEFINITIONS, blocks, first_line, l
 MAX_DEPTH = 60  # libcst recurses, in Python and in its parser
 _COMPILERS = re.compile(r"(?:triton\.jit|(?:torch\.)?jit\.(?:script|script_method|export))\b")
 _LINE_END = re.compile(r"\r\n?|\n")
+_COMMENT = re.compile(r"[ \t\f]*#[^\r\n]*")
 _SEMICOLON = re.compile(r"(?:[ \t\f]|\\\n)*;(?:[ \t\f]|\\\n)*")
 _BEFORE_INLINE_BODY = re.compile(r":((?:[ \t\f]|\\(?:\r\n?|\n))*)\Z")
 
@@ -28,9 +28,8 @@ class Rewrite(NamedTuple):
     """The new text of a file, and what was done to it."""
 
     text: str
-    fixed: int
+    fixed: list[ast.Assert]
     left: list[tuple[int, str]]  # the line of an assert that stays, and why
-    new_catchers: list[AffectedLine]
 
 
 class TextEdit(NamedTuple):
@@ -54,7 +53,7 @@ def rewrite(source: Source, region: Region, error: ErrorClass, width: int) -> Re
         found.statement for found in offences if found.rule == ASSERT and isinstance(found.statement, ast.Assert)
     ]
     if not asserts:
-        return Rewrite(source.text, 0, [], [])
+        return Rewrite(source.text, [], [])
     mode_reads = {found.statement for found in offences if found.rule == DEBUG_ONLY}
     names = ModuleNames(source.tree)
     spelling, import_line = error.spelling_in(region.path, source.tree, names, asserts[0].lineno)
@@ -75,12 +74,12 @@ def rewrite(source: Source, region: Region, error: ErrorClass, width: int) -> Re
         else:
             fixed.append(statement)
     if not fixed:
-        return Rewrite(source.text, 0, left, [])
+        return Rewrite(source.text, [], left)
     if import_line:
         edits.append(planner.import_edit(import_line, fixed[0].lineno))
     text = planner.apply(edits)
-    tree, checks = check_rewrite(source.tree, text, fixed, spelling, import_line)
-    return Rewrite(text, len(fixed), left, list(find_new_catchers(region.path, tree, checks, spelling)))
+    check_rewrite(source.tree, text, fixed, spelling, import_line)
+    return Rewrite(text, fixed, left)
 
 
 def _obstacle(statement: ast.Assert) -> str | None:
@@ -112,11 +111,13 @@ class _Planner:
         _, block, position = trail[0]
         step = next(filter(None, map(self._step_at, [*trail, *self._first_places()])), "    ")
         indent = self._block_indent(trail[0], step)
-        scope = LocalNames(self._names, [(place.holder, place.block[: place.position]) for place in reversed(trail)])
+        names = LocalNames(self._names, [(place.holder, place.block[: place.position]) for place in reversed(trail)])
         start, end = self.start(statement), self.end(statement)
-        text = replacement_for(self.between(start, end), self._error, scope, Indentation(indent, step, self._width))
-        edits = [TextEdit(start, end, text)]
-        if text.startswith("if"):  # which needs lines of its own
+        match = _COMMENT.match(self.text, end)
+        comment, place = match[0] if match else "", Indentation(indent, step, self._width)
+        text = replacement_for(self.between(start, end), comment, self._error, names, place)
+        edits = [TextEdit(start, end + len(comment), text)]
+        if not text.startswith("raise "):  # an `if` needs lines of its own
             gaps = [
                 self._gap_after_colon(block),
                 self._semicolon(block, position),
@@ -128,7 +129,8 @@ class _Planner:
     def compiler_obstacle(self, statement: ast.Assert) -> str | None:
         for place in self._trail(statement):
             for decorator in map(ast.unparse, getattr(place.holder, "decorator_list", ())):
-                if found := _COMPILERS.match(decorator):
+                found = _COMPILERS.match(decorator)
+                if found:
                     return f"@{found[0]} compiles its function, and knows only a part of Python"
         return None
 
@@ -178,8 +180,8 @@ class _Planner:
 
     def _trail(self, statement: ast.stmt | None) -> Iterator[_Place]:
         while statement:
-            yield (place := self._places[statement])
-            statement = place.holder
+            yield self._places[statement]
+            statement = self._places[statement].holder
 
     def _first_places(self) -> Iterator[_Place]:
         return (_Place(node, block, 0) for node in self.source.tree.body for block in blocks(node))

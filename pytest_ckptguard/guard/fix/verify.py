@@ -4,6 +4,7 @@ import ast
 from collections.abc import Collection
 
 from pytest_ckptguard.errors import CkptguardError
+from pytest_ckptguard.guard.fix.message import is_only_values
 from pytest_ckptguard.guard.fix.names import ModuleNames
 from pytest_ckptguard.guard.source import Source, Unreadable
 from pytest_ckptguard.guard.statements import blocks, own_nodes
@@ -17,52 +18,52 @@ class CannotFix(CkptguardError):
 
 
 def check_rewrite(
-    before: ast.Module, text: str, fixed: Collection[ast.Assert], error: str, import_line: str | None
-) -> tuple[ast.Module, list[ast.stmt]]:
-    """Each fixed assert must have become its equivalent, and all else must be the same program.
-
-    Returns the new tree, and the statements in it that replace the asserts.
-    """
+    before: ast.Module, text: str, fixed: Collection[ast.Assert], error: str, imported: str | None
+) -> None:
+    """Raise ``CannotFix`` unless each fixed assert has become its equivalent, and all else is the same program."""
     try:
-        tree = Source(text).tree
+        after = list(Source(text).tree.body)
     except Unreadable as failure:
         raise CannotFix(f"the result would be unreadable ({failure})") from None
-    after, checks = list(tree.body), []
-    imports = [node for node in after if isinstance(node, ast.ImportFrom) and ast.unparse(node) == import_line]
-    if import_line and not imports:
+    imports = [node for node in after if isinstance(node, ast.ImportFrom) and ast.unparse(node) == imported]
+    if imported and not imports:
         raise CannotFix("no place was found for the import")
     if imports:
         after.remove(imports[0])
-    replaced, unkeep = set(fixed), _Unkeep(ModuleNames(before).used)
+    replaced, old_names = set(fixed), ModuleNames(before).used
     pending = [(before.body, after)]
     while pending:
         old_block, new_block = pending.pop()
+        new_block = _without_new_variables(new_block, old_names)
         if len(old_block) != len(new_block):
             raise CannotFix(f"the result would move statements of the block at line {old_block[0].lineno}")
         for old, new in zip(old_block, new_block, strict=True):
-            if isinstance(old, ast.Assert) and old in replaced:
-                is_same = _replaces(old, unkeep.visit(new), error)
-                checks.append(new)
-            elif is_same := _outline(old) == _outline(new):
-                pending += zip(blocks(old), blocks(new), strict=True)
-            if not is_same:
+            is_fixed = old in replaced
+            if not (_replaces(old, new, error) if is_fixed else _outline(old) == _outline(new)):
                 raise CannotFix(f"the result would change the meaning of line {old.lineno}")
-    return tree, checks
+            if not is_fixed:
+                pending += zip(blocks(old), blocks(new), strict=True)
 
 
-class _Unkeep(ast.NodeTransformer):
-    """Takes away each ``:=`` to a name that the program did not have, and so cannot notice."""
-
-    def __init__(self, old_names: Collection[str]) -> None:
-        self._old_names = old_names
-
-    def visit_NamedExpr(self, node: ast.NamedExpr) -> ast.expr:
-        self.generic_visit(node)
-        return node if node.target.id in self._old_names else node.value
+def _without_new_variables(block: list[ast.stmt], old_names: Collection[str]) -> list[ast.stmt]:
+    """Put the value of each new variable back as the first operand of the ``if`` that follows it."""
+    statements: list[ast.stmt] = []
+    for statement in block:
+        match statements[-1:], statement:
+            case (
+                [ast.Assign(targets=[ast.Name(id=name)], value=value)],
+                ast.If(test=ast.Compare() as test) | ast.If(test=ast.UnaryOp(operand=ast.Compare() as test)),
+            ) if name not in old_names and getattr(test.left, "id", None) == name:
+                test.left = value
+                statements.pop()
+        statements.append(statement)
+    return statements
 
 
 def _outline(statement: ast.stmt) -> list[object]:
     def shape(value: object) -> object:
+        if isinstance(value, list) and value and isinstance(value[0], ast.stmt):
+            return "a block"
         if isinstance(value, list):
             return [shape(element) for element in value]
         return None if isinstance(value, ast.AST) else (type(value), value)
@@ -70,7 +71,9 @@ def _outline(statement: ast.stmt) -> list[object]:
     return [(type(node), shape([value for _, value in ast.iter_fields(node)])) for node in own_nodes(statement)]
 
 
-def _replaces(old: ast.Assert, new: ast.stmt, error: str) -> bool:
+def _replaces(old: ast.stmt, new: ast.stmt, error: str) -> bool:
+    if not isinstance(old, ast.Assert):
+        return False
     if isinstance(new, ast.If) and len(new.body) == 1 and not new.orelse:
         if _meaning(old.test, False) != _meaning(new.test, True):
             return False
@@ -79,7 +82,7 @@ def _replaces(old: ast.Assert, new: ast.stmt, error: str) -> bool:
         return False
     match new:
         case ast.Raise(exc=ast.Call(func=ast.Name(id=name), args=[message], keywords=[]), cause=None):
-            return name == error and (old.msg is None or _dump(old.msg) == _dump(message))
+            return name == error and (not old.msg or _dump(old.msg) == _dump(message) or is_only_values(old.msg))
     return False
 
 
@@ -101,8 +104,6 @@ def _is_integer(node: ast.expr) -> bool:
     match node:
         case ast.Constant(value=int()) | ast.Call(func=ast.Name(id="len")):
             return True
-        case ast.NamedExpr(value=value):
-            return _is_integer(value)
     return False
 
 
