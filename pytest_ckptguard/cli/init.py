@@ -1,22 +1,29 @@
 """``ckptguard init`` writes settings and a starter test."""
 
 import argparse
+import ast
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pytest_ckptguard.cli.pytest_config import KEY, PLUGIN, PytestConfig, find_pytest_config, read_text, with_section
 from pytest_ckptguard.cli.survey import Proposal, ignored_suffixes, survey
 from pytest_ckptguard.errors import SettingsError
 from pytest_ckptguard.files import display_path, write_atomically
-from pytest_ckptguard.guard.boundary import Boundary
+from pytest_ckptguard.guard.boundary import MODULE_LEVEL, Boundary
+from pytest_ckptguard.guard.rules import ASSERT
 from pytest_ckptguard.guard.scan import scan_boundary
+from pytest_ckptguard.guard.source import read_source
+from pytest_ckptguard.guard.statements import walk_statements
+from pytest_ckptguard.guard.waivers import SPELLING
+from pytest_ckptguard.results import Finding
 from pytest_ckptguard.settings.locate import OWN_FILE, PYPROJECT, parse_toml
 from pytest_ckptguard.settings.parse import load_settings, read_settings
-from pytest_ckptguard.settings.values import Settings
-from pytest_ckptguard.text import counted
+from pytest_ckptguard.settings.values import NEWEST_EDITION, Settings
+from pytest_ckptguard.text import counted, printable
 
+_MAX_FUNCTIONS_LISTED = 12
 _STARTER = '''\
 """The loader must refuse every malformed checkpoint and load every valid one, also under python -O."""
 
@@ -77,12 +84,14 @@ def _starter_name(config: PytestConfig | None) -> str:
 def _write_settings(root: Path, proposal: Proposal) -> Settings:
     text = _settings_text(proposal)
     file = root / PYPROJECT
-    if (extended := _extended_pyproject(file, text)) is not None:
+    extended = _extended_pyproject(file, text)
+    if extended is not None:
         write_atomically(file, extended.encode())
     else:
-        _create(file := root / OWN_FILE, text)
+        file = root / OWN_FILE
+        _create(file, text)
     print(f"Wrote the settings to {file.name}:")
-    print("".join(f"    {line}\n" for line in text.splitlines() if not line.startswith("#")), end="")
+    print("".join(f"    {printable(line)}\n" for line in text.splitlines() if not line.startswith("#")), end="")
     return read_settings(file)
 
 
@@ -101,7 +110,11 @@ def _settings_text(proposal: Proposal) -> str:
     def quoted(text: str) -> str:
         return json.dumps(text, ensure_ascii=False)
 
-    lines = ['# The code that reads checkpoints. An entry may name functions: "model.py::Model.load_*".']
+    lines = [
+        "# The catalogue of cases. An upgrade adds none until this number is raised.",
+        f"edition = {NEWEST_EDITION}",
+    ]
+    lines += ['# The code that reads checkpoints. An entry may name functions: "model.py::Model.load_*".']
     if proposal.boundary:
         lines += ["boundary = [", *(f"  {quoted(entry)}," for entry in proposal.boundary), "]"]
     else:
@@ -135,7 +148,9 @@ def _require_plugin(start: Path, is_first: bool) -> None:
     if config.requires_plugin:
         if is_first:
             print(f"{name} has {PLUGIN} in {KEY} already.")
-    elif (text := config.with_plugin()) is not None:
+        return
+    text = config.with_plugin()
+    if text is not None:
         write_atomically(config.path, text.encode())
         print(f"Added {PLUGIN} to {KEY} in {name}.")
     else:
@@ -154,17 +169,59 @@ def _next_steps(settings: Settings, starter: Path, here: Path) -> Iterator[str]:
         findings = scan_boundary(boundary).findings
         files = counted(len(boundary.files), "file")
         yield f"Review `boundary`: it has {files}, with {counted(len(findings), 'finding')}."
+        narrowing = _narrowing_asserts(findings, settings.root)
+        if narrowing:
+            yield _describe_narrowing(narrowing)
         if findings:
             yield "See the findings with `ckptguard check`, and turn the asserts into raises with `ckptguard fix`."
     else:
         yield "Set `boundary` to the files that read checkpoints. Until then no source is checked."
-    if step := _checkpoint_step(settings, here):
-        if hidden := ignored_suffixes(settings.root):
+    step = _checkpoint_step(settings, here)
+    if step:
+        hidden = ignored_suffixes(settings.root)
+        if hidden:
             step += f" .gitignore hides {', '.join(hidden)}, so commit such a file with `git add -f`."
         yield step
     if starter.is_file() and b"fill in load()" in starter.read_bytes():
         yield f"Fill in load() in {display_path(starter, here)}. Its test fails until you do."
     yield "Run `pytest`. To record today's gaps, so that only new ones fail: `pytest --ckptguard-update-baseline`."
+
+
+def _narrowing_asserts(findings: Sequence[Finding], root: Path) -> list[Finding]:
+    """Pick the asserts that seem to be there for a type checker: they test for None or a class, and give no message."""
+    places = set()
+    for path in {finding.path for finding in findings if finding.rule == ASSERT}:
+        for statement, _ in walk_statements(read_source(str(root / path)).tree):
+            if isinstance(statement, ast.Assert) and not statement.msg and _only_narrows(statement.test):
+                places.add((path, statement.lineno))
+    return [finding for finding in findings if finding.rule == ASSERT and (finding.path, finding.line) in places]
+
+
+def _only_narrows(test: ast.expr) -> bool:
+    match test:
+        case ast.BoolOp(op=ast.And(), values=values):
+            return all(map(_only_narrows, values))
+        case ast.Compare(left=subject, ops=[ast.IsNot()], comparators=[ast.Constant(value=None)]):
+            return isinstance(subject, ast.Name | ast.Attribute)
+        case ast.Call(func=ast.Name(id="isinstance"), args=[subject, _]):
+            return isinstance(subject, ast.Name | ast.Attribute)
+    return False
+
+
+def _describe_narrowing(findings: Sequence[Finding]) -> str:
+    by_function: dict[str, list[str]] = {}
+    for finding in findings:
+        by_function.setdefault(f"{finding.path}::{finding.function or MODULE_LEVEL}", []).append(str(finding.line))
+    lines = [
+        f"Of those, {counted(len(findings), 'assert')} may only narrow a type, as `assert x is not None` does, "
+        "and `fix` would rewrite them too.",
+        f"   Waive each that checks no checkpoint data with `{SPELLING}`, or add its function to `exclude`:",
+    ]
+    for function, numbers in list(by_function.items())[:_MAX_FUNCTIONS_LISTED]:
+        lines.append(f"     {printable(function)} (line{'s' if len(numbers) > 1 else ''} {', '.join(numbers)})")
+    if len(by_function) > _MAX_FUNCTIONS_LISTED:
+        lines.append(f"     and {counted(len(by_function) - _MAX_FUNCTIONS_LISTED, 'more function')}")
+    return "\n".join(lines)
 
 
 def _checkpoint_step(settings: Settings, here: Path) -> str | None:

@@ -1,6 +1,5 @@
 """Look at a project, and propose its boundary, its families and the place of its checkpoints."""
 
-import ast
 import glob
 import os
 import re
@@ -10,22 +9,10 @@ from typing import NamedTuple
 
 from pathspec import GitIgnoreSpec
 
+from pytest_ckptguard.cli.loader_search import find_loaders, is_test
 from pytest_ckptguard.files import bytes_if_readable, display_path
 from pytest_ckptguard.guard.paths import sources_under
-from pytest_ckptguard.guard.source import Source, Unreadable, decode, read_bytes
 
-_READING_CALL = re.compile(
-    r"(torch|np|numpy|mx|torch\.jit|safetensors(\.\w+)?)\.load"
-    r"|(.*\.)?_?(safe_open|load_file|load_state_dict|GGUFReader|(load|open|read)_(safetensors|tensor|gguf|checkpoint))"
-)
-_READING_FUNCTION = re.compile(
-    r"_?(from_(pretrained|checkpoint)"
-    r"|(load|read|iter)_(\w+_)?(weights?|checkpoint|ckpt|state_dict|safetensors|gguf|tensors?))"
-)
-_HINT = re.compile(rb"load|safe_open|GGUFReader|from_pretrained|from_checkpoint|read|iter_|open_")
-_FILE_NAME = re.compile(rb"""\.(safetensors|gguf|npz|ckpt)["']""")
-_TESTS = re.compile(r"(.*/)?(tests?|testing)/.*|(.*/)?(test_[^/]*|[^/]*_test\.py|conftest\.py|setup\.py)")
-_ASIDE = re.compile(r"(docs?|examples?|benchmarks?|scripts|tools|build|dist)/.*|(.*/)?(third_party|_?vendor(ed)?)/.*")
 _CHECKPOINT_SUFFIXES = (".safetensors", ".gguf", ".npz", ".pt", ".pth", ".ckpt", ".bin")
 _MIN_FOR_A_GLOB = 3
 
@@ -40,16 +27,14 @@ class Proposal(NamedTuple):
 
 def survey(root: Path, tests: str) -> Proposal:
     sources = [display_path(match.path, root) for match in sources_under(str(root))]
-    sources = sorted(name for name in sources if not _TESTS.fullmatch(name))
-    main = [name for name in sources if not _ASIDE.fullmatch(name)]
-    readers = [name for name in main if _reads_checkpoints(root / name)]
-    readers = readers or [name for name in sources if _reads_checkpoints(root / name)]
+    sources = sorted(name for name in sources if not is_test(name))
+    readers = find_loaders(root, sources)
     boundary, families = [], None
     while group := _largest_group(readers, sources):
         pattern, members = group
         boundary.append(pattern)
         readers = [name for name in readers if name not in members]
-        if families is None and _names_families(pattern):
+        if families is None and _names_families(pattern, len(members), sources):
             families = pattern
     boundary += readers
     return Proposal(sorted(boundary), families, _checkpoints(root, tests, families))
@@ -63,23 +48,6 @@ def ignored_suffixes(root: Path) -> list[str]:
     except ValueError:  # git passes over a line that pathspec refuses
         return []
     return [f"*{suffix}" for suffix in _CHECKPOINT_SUFFIXES if ignored.match_file(f"tests/model{suffix}")]
-
-
-def _reads_checkpoints(path: Path) -> bool:
-    try:
-        data = read_bytes(str(path))
-        if not _HINT.search(data):
-            return False
-        tree = Source(decode(data)).tree
-    except Unreadable:
-        return False
-    nodes = list(ast.walk(tree))
-    functions = [node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)]
-    return (
-        any(map(_READING_FUNCTION.fullmatch, functions))
-        or any(isinstance(node, ast.Call) and _READING_CALL.fullmatch(ast.unparse(node.func)) for node in nodes)
-        or (("load" in functions or "read" in functions) and _FILE_NAME.search(data) is not None)
-    )
 
 
 def _groups(names: list[str]) -> dict[str, set[str]]:
@@ -101,14 +69,19 @@ def _largest_group(readers: list[str], sources: list[str]) -> tuple[str, set[str
         for pattern, members in sorted(_groups(readers).items())
         if not pattern.startswith("*")
         and len(members) * 2 > len(matched[pattern])
-        and len(members) >= (2 if _names_families(pattern) else _MIN_FOR_A_GLOB)
+        and len(members) >= (2 if _names_families(pattern, len(members), sources) else _MIN_FOR_A_GLOB)
     ]
     return max(groups, key=lambda group: len(group[1]), default=None)
 
 
-def _names_families(pattern: str) -> bool:
-    parent = pattern.partition("*")[0].rstrip("/").rpartition("/")[2]
-    return bool(re.search(r"famil|model|arch|zoo", parent)) or "/*/" in pattern
+def _names_families(pattern: str, count: int, sources: list[str]) -> bool:
+    """Whether the star stands in a folder of models, or for folders of which most have this file."""
+    before, _, after = pattern.partition("*")
+    if re.search(r"famil|model|arch|zoo", before.rstrip("/").rpartition("/")[2]):
+        return True
+    below = [name.removeprefix(before) for name in sources if name.startswith(before)]
+    folders = {name.partition("/")[0] for name in below if "/" in name}
+    return after.startswith("/") and count * 2 > len(folders)
 
 
 def _checkpoints(root: Path, tests: str, families: str | None) -> str:

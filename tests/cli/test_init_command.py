@@ -7,6 +7,7 @@ from guard_projects import run_command, write
 
 from pytest_ckptguard import Checkpoint
 from pytest_ckptguard.settings.parse import load_settings
+from pytest_ckptguard.settings.values import NEWEST_EDITION
 
 LOADER = "import torch\ndef read(path):\n    return torch.load(path)\n"
 needs_pytest_9 = pytest.mark.skipif(pytest.version_tuple < (9,), reason="pytest 8 does not read this form")
@@ -29,7 +30,7 @@ def test_it_proposes_a_boundary_and_families_and_a_second_run_changes_nothing(tm
             "pyproject.toml": "[project]\nname = 'zoo'",
             **{f"src/zoo/families/{name}/loader.py": LOADER for name in ("bert", "gpt")},
             "src/zoo/families/gpt/layers.py": "# torch.load(path)\n",
-            "src/zoo/engine.py": "def load_weights(path): pass",
+            "src/zoo/engine.py": "def load_weights(path): return open(path)",
             "examples/demo.py": LOADER,
             "tests/test_old.py": LOADER,
             "tests/data/models/gpt/model.safetensors": "",
@@ -37,13 +38,40 @@ def test_it_proposes_a_boundary_and_families_and_a_second_run_changes_nothing(tm
     )
     assert run_command(tmp_path, "init").status == 0
     settings = load_settings([], tmp_path)
-    assert settings.file == tmp_path / "pyproject.toml"
+    assert (settings.file, settings.edition) == (tmp_path / "pyproject.toml", NEWEST_EDITION)
     assert settings.boundary == ("src/zoo/engine.py", "src/zoo/families/*/loader.py")
     assert (settings.families, settings.checkpoints) == ("src/zoo/families/*/loader.py", "tests/data/models/{family}")
     write(tmp_path, {"tests/test_ckptguard.py": "# mine"})
     before = snapshot(tmp_path)
     assert run_command(tmp_path, "init").status == 0
     assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "is_loader"),
+    [
+        ("lib/saving/archive.py", "def load_model(path): return h5py.File(path)", True),
+        ("lib/checkpoint/handler.py", "async def deserialize(infos): return await read(infos)", True),
+        ("lib/nn/state.py", "def gguf_load(path): return parse(path)", True),
+        ("lib/models/vit.py", "def convert(path): return np.load(path)", True),
+        ("lib/checkpoint/base.py", "def restore(path):\n    'Abstract.'\n    raise NotImplementedError", False),
+        ("lib/datasets/digits.py", "def load_data(): return np.load('digits.npz')", False),
+        ("lib/image.py", "def load(path): return np.load(path)", False),
+        ("lib/checkpoint/benchmarks/speed.py", LOADER, False),
+    ],
+)
+def test_it_tells_loaders_from_other_code_that_reads_files(tmp_path, name, source, is_loader):
+    write(tmp_path, {"main.py": LOADER, name: source})
+    run_command(tmp_path, "init")
+    assert (name in load_settings([], tmp_path).boundary) == is_loader
+
+
+def test_it_shows_the_asserts_that_narrow_a_type_apart(tmp_path):
+    checks = "def build(x):\n    assert x is not None\n    assert isinstance(x.a, int)\n    assert x.shape == (1, 2)\n"
+    write(tmp_path, {"model.py": LOADER + checks})
+    output = run_command(tmp_path, "init").output
+    assert "with 3 findings.\n2. Of those, 2 asserts may only narrow a type" in output
+    assert "model.py::build (lines 5, 6)\n" in output
 
 
 def test_with_no_loader_it_says_that_no_source_is_checked(tmp_path):
