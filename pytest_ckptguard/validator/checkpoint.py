@@ -223,8 +223,12 @@ class _FolderReader:
             with self._checking(name, is_main and ranks[name] == best, must_be_sound):
                 found.append(self._read_one(name, list(ranks)))
                 self._done.update(found[-1].files)
-        found.sort(key=lambda weights: min(ranks.get(name, Preference.UNKNOWN) for name in weights.files))
-        for weights in found:
+
+        def rank(weights: Weights) -> Preference:
+            return min(ranks.get(name, Preference.UNKNOWN) for name in weights.files)
+
+        for weights in sorted(found, key=rank):
+            weights.is_main = is_main and rank(weights) == best
             _add_weights(self.info, weights)
 
     def _has_lost_its_shards(self, index: str, beside: Iterable[str]) -> bool:

@@ -61,6 +61,13 @@ class _Record(NamedTuple):
 
 def read_gguf(root: Path, name: str, strict: bool = False) -> dict[str, Part]:
     """Read and check the file ``name`` in ``root``, and all other parts if it is one. The first has the metadata."""
+    parts = read_parts(root, name, strict)
+    _check_required_keys(parts, strict)
+    return parts
+
+
+def read_parts(root: Path, name: str, strict: bool = False) -> dict[str, Part]:
+    """As ``read_gguf``, but it checks only the containers, and demands no key of a model."""
     given = _read_part(root, name, strict)
     parts = {}
     for file in _part_names(name, given):
@@ -72,7 +79,6 @@ def read_gguf(root: Path, name: str, strict: bool = False) -> dict[str, Part]:
             count = shown(given.metadata[SPLIT_COUNT])
             raise MalformedCheckpoint(f"{error}, but {SPLIT_COUNT} is {count} in {name}", is_absent=True) from None
     _check_split(parts)
-    _check_required_keys(parts, strict)
     return parts
 
 

@@ -31,6 +31,7 @@ class Weights:
     files: tuple[str, ...]  # all of them, ``file`` first
     tensors: dict[str, TensorInfo] = field(default_factory=dict)
     metadata: dict[str, Any] = field(default_factory=dict)  # that of the header or the index; for GGUF, the config
+    is_main: bool = True  # False for a spare, such as pytorch_model.bin beside model.safetensors
 
 
 @dataclass

@@ -1,0 +1,91 @@
+"""``ckptguard validate``: check real checkpoints from the shell."""
+
+import argparse
+import json
+from typing import Any
+
+from pytest_ckptguard.errors import SettingsError
+from pytest_ckptguard.text import counted, printable
+from pytest_ckptguard.validator import (
+    CheckpointInfo,
+    Contract,
+    ContractError,
+    MalformedCheckpoint,
+    read_contract,
+    validate,
+)
+
+VALID, MALFORMED, UNCHECKED = "valid", "malformed", "unchecked"
+_NAMES_SHOWN = 4
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", nargs="+", metavar="PATH", help="a checkpoint's file or folder")
+    parser.add_argument("--contract", metavar="FILE", help="also check the model, against this contract")
+    parser.add_argument(
+        "--strict", action="store_true", help="also refuse what breaks a rule, though published files do it"
+    )
+    parser.add_argument("--format", choices=("text", "json"), default="text", help="default: text")
+
+
+def run(options: argparse.Namespace) -> int:
+    """Return 1 if a checkpoint is malformed, and else 3 if the weights of one could not be checked."""
+    try:
+        contract = None if options.contract is None else read_contract(options.contract)
+    except ContractError as error:
+        raise SettingsError(str(error)) from None
+    results = []
+    for path in options.paths:
+        results.append(_check(path, contract, options.strict))
+        if options.format == "text":
+            print(*map(printable, _lines(results[-1])), sep="\n", flush=True)
+    if options.format == "json":
+        # As an escape, "##[" is the same JSON, and no command for a CI runner.
+        print(json.dumps({"version": 1, "checkpoints": results}, indent=2).replace("##", "#\\u0023"))
+    statuses = {result["status"] for result in results}
+    if MALFORMED in statuses:
+        return 1
+    return 3 if UNCHECKED in statuses else 0
+
+
+def _check(path: str, contract: Contract | None, strict: bool) -> dict[str, Any]:
+    """One checkpoint's entry in the JSON output."""
+    try:
+        info = validate(path, contract, strict=strict)
+    except MalformedCheckpoint as error:
+        return {"path": path, "status": MALFORMED, "error": str(error), "configs": [], "weights": [], "unchecked": []}
+    return {
+        "path": path,
+        "status": UNCHECKED if _has_unchecked_weights(info) else VALID,
+        "error": None,
+        "configs": list(info.configs),
+        "weights": [
+            {"file": weights.file, "format": weights.format, "files": weights.files, "tensors": len(weights.tensors)}
+            for weights in info.weights.values()
+        ],
+        "unchecked": [each._asdict() for each in info.unchecked],
+    }
+
+
+def _has_unchecked_weights(info: CheckpointInfo) -> bool:
+    """Whether the weights that a loader takes could not be checked. Spare files and single tensors do not count."""
+    if not info.weights:
+        return info.is_folder or not info.configs
+    whole_files = {each.file for each in info.unchecked if each.tensor is None}
+    return any(whole_files.intersection(weights.files) for weights in info.weights.values() if weights.is_main)
+
+
+def _lines(result: dict[str, Any]) -> list[str]:
+    if result["status"] == MALFORMED:
+        return [f"{result['path']}: malformed: {result['error']}"]
+    tensors = sum(weights["tensors"] for weights in result["weights"])
+    read = f"{counted(tensors, 'tensor')}, {counted(len(result['configs']), 'config')}"
+    verdict = f"valid ({read})" if result["status"] == VALID else "no fault found, but its weights could not be checked"
+    by_reason: dict[str, list[str]] = {}
+    for each in result["unchecked"]:
+        by_reason.setdefault(each["reason"], []).append(each["tensor"] or each["file"])
+    lines = [f"{result['path']}: {verdict}"]
+    for reason, names in by_reason.items():
+        more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
+        lines.append(f"  not checked: {', '.join(names[:_NAMES_SHOWN])}{more} ({reason})")
+    return lines

@@ -1,0 +1,138 @@
+"""``ckptguard validate`` and ``ckptguard vendor``."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from formats import format_samples
+
+from pytest_ckptguard.cli import main, vendor
+
+CONTRACT = {
+    "format": "ckptguard-contract",
+    "version": 1,
+    "models": {
+        "tiny": {
+            "config": "config.json",
+            "model_types": ["tiny"],
+            "fields": {"width": {"type": "size"}},
+            "tensors": {"embed.weight": {"shape": [37, "width"]}},
+        }
+    },
+}
+
+
+@pytest.fixture(autouse=True)
+def checkpoints(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("good", "cut", "npz"):
+        (tmp_path / name).mkdir()
+    format_samples.write_safetensors(tmp_path / "good")
+    (tmp_path / "good" / "config.json").write_text('{"model_type": "tiny", "width": 16}')
+    cut = format_samples.write_safetensors(tmp_path / "cut")
+    cut.write_bytes(cut.read_bytes()[:-1])
+    format_samples.write_npz(tmp_path / "npz")
+
+
+@pytest.mark.parametrize(
+    ("paths", "status", "line"),
+    [
+        (["good"], 0, "good: valid (8 tensors, 1 config)"),
+        (["good/config.json"], 0, "valid (0 tensors, 1 config)"),
+        (["good", "npz"], 3, "npz: no fault found, but its weights could not be checked"),
+        (["npz", "cut", "good"], 1, "cut: malformed: model.safetensors: the data of"),
+        (["gone"], 1, "gone does not exist"),
+    ],
+)
+def test_the_exit_status_is_that_of_the_worst_checkpoint(paths, status, line, capsys):
+    assert main(["validate", *paths]) == status
+    output = capsys.readouterr().out
+    assert line in output
+    assert all(f"{path}: " in output for path in paths)
+
+
+def test_spare_weights_are_listed_and_do_not_change_the_status(tmp_path, capsys):
+    format_samples.write_npz(tmp_path / "good")
+    assert main(["validate", "good"]) == 0
+    assert "not checked: model.npz" in capsys.readouterr().out
+
+
+def test_json_has_an_entry_for_each_checkpoint(capsys):
+    assert main(["validate", "good", "cut", "npz", "--format", "json"]) == 1
+    good, cut, npz = json.loads(capsys.readouterr().out)["checkpoints"]
+    assert [each["status"] for each in (good, cut, npz)] == ["valid", "malformed", "unchecked"]
+    assert good["weights"][0]["tensors"] == 8
+    assert "cut short" in cut["error"]
+    assert npz["unchecked"][0]["file"] == "model.npz"
+
+
+@pytest.mark.parametrize("output_format", ["text", "json"])
+def test_a_tensors_name_stays_text(output_format, tmp_path, capsys):
+    header = json.dumps({"\x1b[2J\n::error::x ###[error]": 1}).encode()
+    (tmp_path / "odd.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    assert main(["validate", "odd.safetensors", "--format", output_format]) == 1
+    output = capsys.readouterr().out
+    assert "error::x" in output
+    assert not any(command in output for command in ("\x1b", "\n::", "##["))
+
+
+def test_a_contract_checks_the_model_and_strict_refuses_more(tmp_path, capsys):
+    (tmp_path / "tiny.json").write_text(json.dumps(CONTRACT))
+    assert main(["validate", "good", "--contract", "tiny.json"]) == 0
+    (tmp_path / "good" / "config.json").write_text('{"model_type": "tiny", "width": 16, "width": 17}')
+    assert main(["validate", "good"]) == 0
+    assert main(["validate", "good", "--strict"]) == 1
+    assert main(["validate", "good", "--contract", "tiny.json"]) == 1
+    assert "embed.weight has the shape (37, 16)" in capsys.readouterr().out
+    assert main(["validate", "good", "--contract", "gone.json"]) == 2
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.glob("*.py")}
+
+
+def test_a_vendored_copy_passes_the_guard_and_needs_only_the_standard_library(tmp_path, capsys):
+    (tmp_path / "zoo").mkdir()
+    (tmp_path / "zoo" / "__init__.py").touch()
+    (tmp_path / "tiny.json").write_text(json.dumps(CONTRACT))
+    assert main(["vendor", "zoo/_validator"]) == 0
+    assert "from zoo._validator import validate" in capsys.readouterr().out
+    assert main(["check", "zoo"]) == 0
+    script = (
+        "import sys; sys.path.insert(0, '.'); from zoo._validator import validate;"
+        "print(len(validate('good', 'tiny.json').tensors)); validate('cut')"
+    )
+    done = subprocess.run([sys.executable, "-I", "-S", "-O", "-c", script], capture_output=True, text=True)
+    assert done.stdout == "8\n"
+    assert "zoo._validator.errors.MalformedCheckpoint: model.safetensors" in done.stderr
+
+
+def test_vendoring_again_updates_the_copy_and_leaves_other_files(tmp_path, capsys):
+    folder = tmp_path / "copy"
+    assert main(["vendor", "copy"]) == 0
+    fresh = contents(folder)
+    assert main(["vendor", "copy"]) == 0
+    assert "up to date" in capsys.readouterr().out
+    (tmp_path / "old.py").write_text('NAME = "of an older release"\n')
+    for name in ("errors.py", "dropped.py"):
+        (folder / name).write_bytes(vendor._marked(tmp_path / "old.py"))
+    (folder / "info.py").write_bytes(fresh["info.py"].replace(b"\n", b"\r\n").replace(b'"', b"'"))
+    (folder / "ours.py").write_bytes(b"")
+    assert main(["vendor", "copy"]) == 0
+    assert contents(folder) == {**fresh, "ours.py": b""}
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [(lambda _: b"", "is not a copy of the validator"), (lambda data: data + b"MINE = 1\n", "was edited")],
+)
+def test_vendoring_never_overwrites_the_projects_own_work(change, cause, tmp_path, capsys):
+    folder = tmp_path / "copy"
+    assert main(["vendor", "copy"]) == 0
+    (folder / "errors.py").unlink()
+    (folder / "info.py").write_bytes(change((folder / "info.py").read_bytes()))
+    before = contents(folder)
+    assert main(["vendor", "copy"]) == 1
+    assert f"info.py {cause}" in capsys.readouterr().err
+    assert contents(folder) == before
