@@ -1,8 +1,10 @@
 """Lists every part that a checkpoint has, without asking a loader."""
 
 import posixpath
+import re
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 from pytest_ckptguard.errors import CheckpointError
 from pytest_ckptguard.formats.base import read_head
@@ -45,19 +47,42 @@ def find_candidates(layout: Layout, edition: int) -> list[Part]:
 
 def why_no_fault(part: Part) -> str:
     """Why damage to this part might leave it valid; empty for a part that can be damaged."""
-    if part.kind != Kind.FILE or part.is_default or not isinstance(part.layout.format, Unknown):
+    stored = part.layout.format
+    if part.kind != Kind.FILE or part.is_default or not isinstance(stored, Unknown) or stored.why_unparsed:
         return ""
-    file = part.layout.format.file
-    if not read_head(file):
+    if not read_head(stored.file):
         return "it is empty"
-    if is_text(file) and not is_json_text(part):
+    if is_text(stored.file) and not _is_json_text(stored.file):
         return "it is text in no known format, which may still be valid after any damage"
     return ""
 
 
-def is_json_text(part: Part) -> bool:
+def may_be_weights(part: Part) -> bool:
+    """Tells weights from what lies beside them, such as a tokenizer, metadata or the state of a training run."""
+    stored = part.layout.format
+    if part.is_default or len(stored.files) > 1:
+        return True
+    return not (Kind.OPTIMIZER in part.kind or is_side_file(part.file) or _is_json_text(stored.file))
+
+
+def is_copy(part: Part, other: Part) -> bool:
+    """Whether a loader could take ``other`` in place of ``part``: another format, precision or training step."""
+    mine, theirs = part.layout.format.tensors, other.layout.format.tensors
+    # Formats differ in whether they store tied tensors and buffers, so most of the tensors are enough.
+    alike = [name for name in mine.keys() & theirs.keys() if mine[name].shape == theirs[name].shape]
+    if 2 * len(alike) > len(mine):
+        return True
+    return Kind.FILE in other.kind and not why_no_fault(other) and _bare_name(part.file) == _bare_name(other.file)
+
+
+def _bare_name(name: str) -> str:
+    """The path without its numbers and suffixes, so that it is the same for each step and each format."""
+    folder, file = posixpath.split(name)
+    return re.sub(r"\d+", "", posixpath.join(folder, file.partition(".")[0] or file))
+
+
+def _is_json_text(file: Path) -> bool:
     """Whether a file that is not named as a config holds JSON all the same, as Orbax's ``_METADATA`` does."""
-    file = part.layout.format.file
     if not is_text(file) or file.name.lower().endswith(CONFIG_SUFFIXES):
         return False
     try:
@@ -66,28 +91,10 @@ def is_json_text(part: Part) -> bool:
         return False
 
 
-def is_copy(part: Part, other: Part) -> bool:
-    """Whether a loader could take ``other`` in place of ``part``: another format, precision or training step."""
-    mine, theirs = part.layout.format.tensors, other.layout.format.tensors
-    if Kind.TENSORS in part.kind and Kind.TENSORS in other.kind:
-        # Formats differ in whether they store tied tensors and buffers.
-        alike = [name for name in mine.keys() & theirs.keys() if mine[name].shape == theirs[name].shape]
-        if 2 * len(alike) > len(mine):
-            return True
-    if Kind.FILE not in other.kind or (mine and theirs and _stem(part) != _stem(other)):
-        return False
-    (folder, name), (other_folder, other_name) = posixpath.split(part.name), posixpath.split(other.name)
-    return _stem(part) == _stem(other) if folder == other_folder else name == other_name and not mine
-
-
-def _stem(part: Part) -> str:
-    return posixpath.basename(part.name).partition(".")[0]
-
-
 def _holds_model(part: Part) -> bool:
     """Tells a model from the state of a random generator, or from a best loss that was saved as a tensor."""
     has_weights = any(tensor.is_float and tensor.shape for tensor in part.layout.format.tensors.values())
-    return part.is_default or (has_weights and not is_side_file(part.file))
+    return part.is_default or (has_weights and may_be_weights(part))
 
 
 def _parts_of(layout: Layout, edition: int, is_default: bool) -> Iterator[Part]:

@@ -19,12 +19,11 @@ from functools import partial
 from pytest_ckptguard.errors import CannotBuild, CheckpointError, SettingsError
 from pytest_ckptguard.formats.base import Extent
 from pytest_ckptguard.formats.content import Changes
-from pytest_ckptguard.formats.layout import is_side_file
 from pytest_ckptguard.formats.unknown import Unknown
 from pytest_ckptguard.model.structure import ModelStructure
 from pytest_ckptguard.model.tensor_names import place_of
 from pytest_ckptguard.parts import probes
-from pytest_ckptguard.parts.candidates import find_candidates, is_copy, is_json_text, why_no_fault
+from pytest_ckptguard.parts.candidates import find_candidates, is_copy, may_be_weights, why_no_fault
 from pytest_ckptguard.parts.pairing import pair_configs
 from pytest_ckptguard.parts.part import Kind, Part
 from pytest_ckptguard.workspace import CaseWorkspace, Writer
@@ -40,6 +39,7 @@ _NOT_NAMED = "the setting `parts` does not name it"
 _NOT_IN_EDITION = "edition 1 damages one weights file and its config; `edition = 2` tries every part"
 _UNREAD = "the loader does not use it: the result is the same when it is damaged"
 _UNNOTICED = "the loader takes the checkpoint when it is damaged, and there is no result that could show a difference"
+_NOTHING_INSIDE = "the loader uses none of the state dicts in it"
 _INDEX_UNREAD = "the loader finds the shards without reading it"
 
 
@@ -59,25 +59,31 @@ def discover(workspace: CaseWorkspace, try_load: TryLoad, globs: Sequence[str] =
     Raises SettingsError for a glob that matches nothing, and CheckpointError for a checkpoint past a limit.
     """
     candidates = find_candidates(workspace.layout, max(edition, 2) if globs else edition)
-    if globs:
-        chosen = _named(candidates, globs)
-        reasons = {part.name: _NOT_NAMED for part in candidates}
-    else:
-        reasons = {part.name: why_no_fault(part) for part in candidates}
-        chosen = [part for part in candidates if not reasons[part.name] and (part.is_default or edition > 1)]
-    _check_limits(chosen)
-    trials = _Trials(workspace, try_load)
-    used = chosen if globs else trials.used_among(chosen, [part for part in candidates if not reasons[part.name]])
-    unused = [part for part in candidates if all(part.name != other.name for other in used)]
-    parts = [_with_optional(part, unused, trials.absent.get(part.name)) for part in pair_configs(used, edition)]
-    listed = {name for part in parts for name in part.listed_names}
-    left = {
-        name: trials.reasons.get(part.name) or reasons[part.name] or _NOT_IN_EDITION
+    damageable = [part for part in candidates if not why_no_fault(part)]
+    defaults = [
+        replace(part, kind=Kind.CONFIG, layout=workspace.layout) if part.is_config_file else part
         for part in candidates
-        for name in part.listed_names
-        if name not in listed
-    }
-    return Discovery(parts, left, pair_configs([part for part in candidates if part.is_default], edition=1))
+        if part.is_default
+    ]
+    trials = _Trials(workspace, try_load)
+    if globs:
+        parts = pair_configs(_within_limits(_named(candidates, globs)), edition)
+    elif edition == 1:
+        parts = trials.used_defaults(_within_limits(defaults), [part for part in damageable if not part.is_default])
+    else:
+        parts = pair_configs(trials.used_among(_within_limits(damageable)), edition)
+    listed = {name for part in parts for name in part.listed_names}
+    unused = [part for part in candidates if listed.isdisjoint(part.listed_names)]
+    if globs or edition > 1:
+        parts = [_with_optional(part, unused, trials.absent.get(part.name)) for part in parts]
+    reasons = {}
+    for part in candidates:
+        if globs or (edition == 1 and not part.is_default):
+            reason = _NOT_NAMED if globs else why_no_fault(part) or _NOT_IN_EDITION
+        else:
+            reason = why_no_fault(part) or trials.reasons.get(part.name, _NOTHING_INSIDE)
+        reasons |= {name: reason for name in part.listed_names if name not in listed}
+    return Discovery(parts, reasons, defaults)
 
 
 class _Effect(Enum):
@@ -103,28 +109,30 @@ class _Trials:
         self.absent: dict[str, _Effect] = {}
         self._values: dict[str, _Effect] = {}
 
-    def used_among(self, chosen: Sequence[Part], candidates: Sequence[Part]) -> list[Part]:
-        """Those of ``chosen`` that the loader uses. ``candidates`` are all the parts that it might use."""
-        containers = {part.file for part in candidates if part.file != part.name}
-        containers &= {part.name for part in candidates if part.kind == Kind.FILE}
-        configs = [part for part in chosen if part.kind in (Kind.CONFIG, Kind.SIDE_CONFIG)]
-        stores = [part for part in candidates if part.kind not in (Kind.CONFIG, Kind.SIDE_CONFIG)]
-        stores = [part for part in stores if part.name not in containers]
+    def used_among(self, parts: Sequence[Part]) -> list[Part]:
+        """Those of ``parts`` that the loader uses. A file of several state dicts is used if one of them is."""
+        configs, stores = _configs(parts), _stores(parts)
         used = [part for part in configs if self._uses_config(part)]
-        if len(stores) == 1 and Kind.INDEX not in stores[0].kind and len(used) == len(configs):
-            used += stores  # the only weights need no trial
+        if len(stores) == 1 and Kind.INDEX not in stores[0].kind and used == configs:
+            weights = stores  # the only weights need no trial
         else:
-            used += self._without_idle([found for part in stores if part in chosen and (found := self._try(part))])
-            if all(part in configs for part in used) and not any(self._try(p) for p in stores if p not in chosen):
-                # A loader that notices no damage to any weights is at fault, and so it is if it notices none at all.
-                used += [part for part in chosen if part.is_default and (part in stores or not used)]
-        files = {part.file for part in used} - {part.name for part in used}
-        used += [part for part in chosen if part.name in files]
-        for part in chosen:
-            if part.name in containers and all(part.name != other.name for other in used):
-                self.reasons[part.name] = "the loader uses none of the state dicts in it that were tried"
-        order = [part.name for part in chosen]
-        return sorted(used, key=lambda part: order.index(part.name))
+            weights = self._without_idle([part for part in map(self._try, stores) if part])
+        if not weights:
+            # A loader that notices no damage to any weights is at fault, and so is one that notices none at all.
+            weights = [part for part in (stores if used else stores + configs) if part.is_default]
+        return _with_their_files(used + weights, parts)
+
+    def used_defaults(self, defaults: Sequence[Part], others: Sequence[Part]) -> list[Part]:
+        """The first edition's parts. They all stay, unless the loader takes its weights from one of ``others``."""
+        rivals = [part for part in _stores(others) if may_be_weights(part)]
+        own = [part for part in _stores([*defaults, *others]) if part.is_default]
+        if not rivals or any(map(self._try, own)):
+            return list(defaults)
+        taken = next(filter(self._try, rivals), None)
+        if taken is None:
+            return list(defaults)
+        used = [part for part in _configs(defaults) if self._uses_config(part)]
+        return [part for part in _with_their_files([*used, taken], defaults) if part.is_default]
 
     def _uses_config(self, part: Part) -> bool:
         effect = self._load(part, "as junk", probes.as_junk)
@@ -193,6 +201,23 @@ class _Trials:
         return {True: _Effect.SAME, False: _Effect.CHANGED, None: _Effect.UNKNOWN}[is_same]
 
 
+def _configs(parts: Sequence[Part]) -> list[Part]:
+    return [part for part in parts if part.kind in (Kind.CONFIG, Kind.SIDE_CONFIG)]
+
+
+def _stores(parts: Sequence[Part]) -> list[Part]:
+    """The parts that hold data: neither the configs, nor a file that only wraps other parts."""
+    wrappers = {part.file for part in parts if part.file != part.name and Kind.CONFIG not in part.kind}
+    return [part for part in parts if part.kind not in (Kind.CONFIG, Kind.SIDE_CONFIG) and part.name not in wrappers]
+
+
+def _with_their_files(used: Sequence[Part], parts: Sequence[Part]) -> list[Part]:
+    """The used parts and the files that wrap them, in the order of ``parts``."""
+    by_name = {part.name: part for part in used}
+    files = {part.file for part in used}
+    return [by_name.get(part.name, part) for part in parts if part.name in by_name or part.name in files]
+
+
 def _with_optional(part: Part, unused: Sequence[Part], absent: _Effect | None) -> Part:
     """Decide whether a loader may do without the part. ``absent`` is what its absence did, if that was tried."""
     if absent in (_Effect.REFUSED, _Effect.SAME):
@@ -202,9 +227,8 @@ def _with_optional(part: Part, unused: Sequence[Part], absent: _Effect | None) -
         structure = ModelStructure(part.layout)
         sizes = [*structure.settings, *structure.matched_sizes] if Kind.CONFIG in part.kind else []
         return replace(part, is_optional=not any(size.is_confirmed for size in sizes))
-    may_be_weights = part.is_default or not (is_side_file(part.file) or is_json_text(part))
-    is_optional = not may_be_weights or Kind.OPTIMIZER in part.kind or any(is_copy(part, other) for other in unused)
-    return replace(part, is_optional=is_optional)
+    has_copy = any(is_copy(part, other) for other in unused if other.file != part.file)
+    return replace(part, is_optional=has_copy or not may_be_weights(part))
 
 
 def _named(candidates: Sequence[Part], globs: Sequence[str]) -> list[Part]:
@@ -225,7 +249,7 @@ def _named(candidates: Sequence[Part], globs: Sequence[str]) -> list[Part]:
     return [part for part in candidates if part.name in chosen]
 
 
-def _check_limits(parts: Sequence[Part]) -> None:
+def _within_limits(parts: Sequence[Part]) -> Sequence[Part]:
     if len(parts) > MAX_PARTS:
         raise CheckpointError(
             f"the checkpoint has {len(parts):,} parts, and the limit is {MAX_PARTS}. "
@@ -238,3 +262,4 @@ def _check_limits(parts: Sequence[Part]) -> None:
                 f"{part.name} has {len(roles):,} roles of tensors, and the limit is {MAX_ROLES:,}. "
                 "Each role gets cases of its own, so use a model with fewer kinds of tensors"
             )
+    return parts

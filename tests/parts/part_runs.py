@@ -1,5 +1,6 @@
 """Finds the parts of a checkpoint for a loader, as the engine does, and runs their cases in this process."""
 
+import contextlib
 import json
 import tempfile
 from pathlib import Path
@@ -7,11 +8,15 @@ from pathlib import Path
 import numpy as np
 
 from pytest_ckptguard.errors import CannotBuild
+from pytest_ckptguard.faults.catalogue import plan
 from pytest_ckptguard.formats.content import read_all
 from pytest_ckptguard.formats.safetensors import Safetensors, encode_safetensors
 from pytest_ckptguard.formats.tensor import Tensor
 from pytest_ckptguard.parts.discovery import discover
+from pytest_ckptguard.patterns import matches
 from pytest_ckptguard.workspace import CaseWorkspace
+
+GROUPS = ("tensor-shape", "tensor-missing", "config", "file", "header", "training-state")
 
 
 class PartRun:
@@ -21,7 +26,7 @@ class PartRun:
         self._scratch = Path(tempfile.mkdtemp(dir=checkpoint.parent))
         self._loader = loader
         self.edition = edition
-        self.workspace = CaseWorkspace.of(checkpoint, self._scratch, 1024)
+        self.workspace = CaseWorkspace.of(checkpoint, self._scratch, 1024, edition)
         self.control = _comparable(loader(checkpoint))
         self.tried = []
         self.found = discover(self.workspace, self._try_load, globs, edition)
@@ -31,14 +36,28 @@ class PartRun:
     def structure(self, name):
         return self.workspace.with_layout(self.parts[name].layout).structure
 
+    def cases(self, pattern="*"):
+        plans = (plan(self.workspace, group, edition=self.edition, parts=self.found.parts) for group in GROUPS)
+        return [case for planned in plans for case in planned.cases if matches(pattern, case.id)]
+
+    def gaps(self, pattern="*"):
+        """The ids of the malformed cases that the loader would be accused of taking."""
+        cases = self.cases(pattern)
+        assert cases, f"no case matches {pattern}"
+        gaps = set()
+        for case in cases:
+            with contextlib.suppress(CannotBuild):
+                loaded, is_same = self.load(case.write)
+                if loaded and (is_same is False or not case.needs_evidence):
+                    gaps.add(case.id)
+        return gaps
+
     def load(self, write):
         """Whether it loads, and whether the result is the control's."""
         with self.workspace.case_folder(self._scratch) as folder:
             path = write(folder)
             try:
                 result = _comparable(self._loader(path))
-            except CannotBuild:
-                raise
             except Exception:
                 return False, None
         return True, None if self.control is None else result == self.control
@@ -53,7 +72,7 @@ def _comparable(result):
         return {key: _comparable(value) for key, value in result.items()}
     if isinstance(result, list | tuple):
         return [_comparable(value) for value in result]
-    return (tuple(result.shape), result.tolist()) if hasattr(result, "tolist") else result
+    return (tuple(result.shape), repr(result.tolist())) if hasattr(result, "tolist") else result
 
 
 def arrays(seed=0, **shapes):

@@ -77,7 +77,7 @@ def test_one_model_has_ids_without_a_part(run, edition):
         "config.json": (Kind.CONFIG, True, False),
         "model.safetensors": (Kind.FILE | Kind.TENSORS, True, False),
     }
-    assert found.tried == ["config.json as junk", "config.json left out"]
+    assert found.tried == (["config.json as junk", "config.json left out"] if edition == 2 else [])
 
 
 @BODIES
@@ -155,10 +155,10 @@ def test_a_config_of_sizes_is_required_even_if_the_loader_swallows_its_errors(ru
 
 
 @BODIES
-@pytest.mark.parametrize("edition", [1, 2])
-def test_a_config_that_is_never_read_is_not_used(run, body, edition):
+@pytest.mark.parametrize(("edition", "expected"), [(1, set(ONE_MODEL)), (2, {"model.safetensors"})])
+def test_a_config_that_is_never_read_keeps_its_cases_only_in_the_first_edition(run, body, edition, expected):
     found = run(ONE_MODEL, body(lambda path: read_weights(path / "model.safetensors")), edition=edition)
-    assert set(found.parts) == {"model.safetensors"}
+    assert set(found.parts) == expected
 
 
 @pytest.mark.parametrize("edition", [1, 2])
