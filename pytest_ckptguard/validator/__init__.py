@@ -4,7 +4,10 @@
 the model, against a contract that ``ckptguard learn`` wrote.
 """
 
+import gc
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from .checkpoint import read_checkpoint
@@ -36,10 +39,24 @@ def validate(
     need not read. Whatever could not be checked is in the result's ``unchecked``.
     """
     parsed = None if contract is None else as_contract(contract)
-    try:
-        info = read_checkpoint(Path(path), strict)
-    except OSError as error:
-        raise unreadable(os.fspath(error.filename or path), error) from None
-    if parsed is not None:
-        check_contract(info, parsed, strict)
+    with _collector_paused():
+        try:
+            info = read_checkpoint(Path(path), strict)
+        except OSError as error:
+            raise unreadable(os.fspath(error.filename or path), error) from None
+        if parsed is not None:
+            check_contract(info, parsed, strict)
     return info
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Headers make many objects and no cycles. To search those for cycles would add a quarter to the time."""
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()

@@ -22,7 +22,16 @@ from .info import CheckpointInfo, Unchecked, Weights
 from .json_text import parse_json, parse_object, read_json_bytes
 from .names import Preference
 from .safetensors import read_safetensors
-from .sharded import SHARD_NAME, WEIGHT_MAP, merged_tensors, parse_index, read_sharded, shard_files, siblings
+from .sharded import (
+    SHARD_NAME,
+    WEIGHT_MAP,
+    merged_tensors,
+    parse_index,
+    read_sharded,
+    shard_count,
+    shard_files,
+    siblings,
+)
 from .weights import ftw_weights, read_weights, unchecked_in
 
 # Past these, a subfolder is listed as unchecked: a data set beside a model must not hold up its loading.
@@ -249,8 +258,14 @@ class _FolderReader:
             raise MalformedCheckpoint(f"{name} is a shard, but {index} is absent or does not list it", is_absent=True)
         weights = read_weights(self.root, name, self.strict)
         series = siblings(name, beside) if name.endswith(".safetensors") else []
-        if len(series) < 2:
+        if len(series) < 2:  # one file may have kept the name that it had among others
             return weights
+        count = shard_count(name)
+        if len(series) < count:
+            raise MalformedCheckpoint(
+                f"{name} is a shard, and only {len(series)} of the {count} that its name counts are there",
+                is_absent=True,
+            )
         held = {file: read_safetensors(self.root, file).tensors for file in series}
         return Weights(name, weights.format, tuple(series), merged_tensors({}, held), weights.metadata)
 

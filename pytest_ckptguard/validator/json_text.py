@@ -47,6 +47,15 @@ def parse_object(text: bytes | str, place: str, *, unique_keys: bool = True, **h
     return document
 
 
+def may_repeat_keys(text: bytes, strings: int) -> bool:
+    """Whether a text must be parsed again with ``unique_keys``, which takes much longer than without.
+
+    ``strings`` counts keys and strings that the parsed value is known to have. If they account for every quote of
+    the text, then no key was dropped for a later one.
+    """
+    return text.count(b'"') != 2 * strings
+
+
 def _refuse_repeats(pairs: list[tuple[str, Any]]) -> Json:
     members = dict(pairs)
     if len(members) < len(pairs):

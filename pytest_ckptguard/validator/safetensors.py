@@ -1,12 +1,13 @@
 """The parser of safetensors: a 64-bit header length, a JSON header, then the data with no gaps."""
 
+import json
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from .errors import MalformedCheckpoint, shortened, shown
 from .files import CUT_SHORT, HEAD_SIZE, HEADER_LIMIT, format_by_content, opened, refuse_zeros
 from .info import TensorInfo
-from .json_text import Json, parse_object
+from .json_text import Json, may_repeat_keys, parse_object
 
 METADATA = "__metadata__"
 # For each of the format's codes, the name in ``TensorInfo.dtype`` and the bits of one element.
@@ -27,6 +28,7 @@ DTYPES = {
     "F4": ("F4", 4),
 }
 _MAX_COUNT = 2**64 - 1
+_new_tuple = tuple.__new__  # a named tuple's own constructor takes twice as long
 
 
 class Header(NamedTuple):
@@ -56,10 +58,9 @@ def parse_safetensors(stream: BinaryIO, size: int, name: str) -> Header:
     metadata = _metadata(document, name)
     data_start = 8 + len(data)
     tensors = _in_data_order(_tensors(document, name, data_start), name, data_start, size)
-    # To look for repeated keys doubles the time. A key that was dropped leaves quotes that nothing accounts for:
-    # a tensor has five strings (its name, three keys and its dtype).
+    # A tensor has five strings: its name, three keys and its dtype.
     strings = 5 * len(tensors) + (METADATA in document) + 2 * len(metadata or ())
-    if data.count(b'"') != 2 * strings or "\\u" in text:
+    if may_repeat_keys(data, strings) or "\\ud" in text or "\\uD" in text:
         _check_text(text, place)
     return Header(document, metadata, tensors, data_start)
 
@@ -85,12 +86,13 @@ def _header_bytes(stream: BinaryIO, size: int, name: str) -> bytes:
 def _check_text(text: str, place: str) -> None:
     """Refuse what Python's parser lets through and the format's own does not."""
     document = parse_object(text, place, parse_constant=_refuse_constant)
-    metadata = document.get(METADATA) or {}
-    for string in (*document, *metadata, *metadata.values()):
-        try:
-            string.encode()
-        except UnicodeEncodeError:
-            raise MalformedCheckpoint(f"{place} has {shown(string)}, whose lone surrogate is not UTF-8") from None
+    try:
+        json.dumps(document, ensure_ascii=False).encode()
+    except UnicodeEncodeError as error:
+        near = error.object[max(error.start - 40, 0) : error.end + 40]
+        raise MalformedCheckpoint(f"{place} has a lone surrogate, which is not UTF-8, in {shortened(near)}") from None
+    except RecursionError:
+        raise MalformedCheckpoint(f"{place} is JSON that is nested too deeply to be read") from None
 
 
 def _refuse_constant(word: str) -> None:
@@ -112,6 +114,7 @@ def _metadata(document: Json, file: str) -> dict[str, str] | None:
 def _tensors(document: Json, file: str, data_start: int) -> dict[str, TensorInfo]:
     """This loop is most of the validator's time, so it only finds a fault, and ``_entry_fault`` describes it."""
     tensors = {}
+    shapes: dict[tuple[int, ...], tuple[int, ...]] = {}  # equal shapes share one tuple, to save memory
     for name, entry in document.items():
         if name == METADATA:
             continue
@@ -125,7 +128,10 @@ def _tensors(document: Json, file: str, data_start: int) -> dict[str, TensorInfo
             is_sound = False
         if not is_sound:
             raise MalformedCheckpoint(f"{file}: {shortened(name)} {_entry_fault(entry)}")
-        tensors[name] = TensorInfo(file, dtype, tuple(shape), data_start + begin, end - begin)
+        shape = tuple(shape)
+        tensors[name] = _new_tuple(
+            TensorInfo, (file, dtype, shapes.setdefault(shape, shape), data_start + begin, end - begin)
+        )
     return tensors
 
 

@@ -8,7 +8,7 @@ from pathlib import Path, PureWindowsPath
 
 from .errors import MalformedCheckpoint, shortened, shown
 from .info import TensorInfo, Weights
-from .json_text import Json, parse_object, read_json_bytes
+from .json_text import Json, may_repeat_keys, parse_object, read_json_bytes
 from .other_formats import check_other_file
 from .safetensors import read_safetensors
 
@@ -35,7 +35,7 @@ def read_sharded(root: Path, name: str, strict: bool = False) -> Weights:
 
 def parse_index(data: bytes, name: str) -> Json:
     """Check all that the index alone shows. Returns it as it stands."""
-    index = parse_object(data, name)
+    index = parse_object(data, name, unique_keys=False)
     if WEIGHT_MAP not in index:
         raise MalformedCheckpoint(f"{name} has no {WEIGHT_MAP}")
     weight_map = index[WEIGHT_MAP]
@@ -45,11 +45,13 @@ def parse_index(data: bytes, name: str) -> Json:
         )
     if not isinstance(index.get(METADATA), dict | None):
         raise MalformedCheckpoint(f"{name}: {METADATA} must be an object, not {shown(index[METADATA])}")
-    for tensor, shard in weight_map.items():
-        if not isinstance(shard, str):
-            raise MalformedCheckpoint(
-                f"{name}: {WEIGHT_MAP} gives {shown(shard)} for {shortened(tensor)}, which is not the name of a file"
-            )
+    if set(map(type, weight_map.values())) != {str}:
+        tensor, shard = next(entry for entry in weight_map.items() if not isinstance(entry[1], str))
+        raise MalformedCheckpoint(
+            f"{name}: {WEIGHT_MAP} gives {shown(shard)} for {shortened(tensor)}, which is not the name of a file"
+        )
+    if may_repeat_keys(data, strings=2 * len(weight_map) + len(index) + len(index.get(METADATA) or ())):
+        parse_object(data, name)
     for shard in _shards(index):
         path = PureWindowsPath(shard)  # it knows both kinds of slash
         if path.anchor or not path.parts or ".." in path.parts:
@@ -80,6 +82,12 @@ def siblings(shard: str, names: Iterable[str]) -> list[str]:
     """Those of ``names`` that differ from ``shard`` only in their number, as in model-00002-of-00003.safetensors."""
     series = _series(shard)
     return [name for name in names if series and _series(name) == series]
+
+
+def shard_count(shard: str) -> int:
+    """How many shards there are, by the name of one."""
+    match = SHARD_NAME.fullmatch(shard)
+    return int(match["count"]) if match else 1
 
 
 def _series(name: str) -> tuple[str, ...] | None:
