@@ -1,120 +1,145 @@
-"""Count and group case results by what a maintainer would mend."""
+"""Group gaps into causes: the list of things to do.
 
-import os
-import shlex
-from collections.abc import Iterable, Sequence
+A cause is one defect of ``remedies``, across tensors, groups and families. So a loader that checks no shape has one
+cause for that, whether it accepts a given tensor or trips over it by chance.
+"""
+
+import builtins
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from pytest_ckptguard.faults.groups import DEFAULT_GROUPS, OPT_IN_GROUPS, VALID_GROUP
-from pytest_ckptguard.results import NORMAL, OPTIMIZED, TWIN_SUFFIX, CaseResult, Run
+from pytest_ckptguard.reports.cases import case_key, distinct, example_of, grouped, new_gaps
+from pytest_ckptguard.reports.commands import quote as quote
+from pytest_ckptguard.reports.remedies import ASSERT, Defect, defect_of
+from pytest_ckptguard.reports.words import families, some_of
+from pytest_ckptguard.results import NORMAL, CaseResult
+from pytest_ckptguard.text import counted
 
-MEANINGS = {
-    "rejected": "the loader refused it",
-    "vague": "the refusal names neither what is wrong nor the wrong value",
-    "incidental": "no check of the project caught it; a library failed on it by chance",
-    "unused": "the loader never uses this tensor",
-    "accepted": "the loader took it without an error",
-    "assert": "only an assert stopped it, and python -O removes asserts",
-    "wrong-error": "the loader failed with an error that does not count as a refusal",
-    "crashed": "the loader killed its process or ran out of memory",
-    "hung": "the loader did not finish in time",
-    "loaded": "it loaded, with the same result as the valid checkpoint",
-    "loaded-unchecked": "it loaded, but the test returned no result to compare",
-    "refused": "the loader refused a valid checkpoint",
-    "changed": "a valid checkpoint loaded with another result",
-    "skipped": "the case was not run",
-}
-REMEDIES = {
-    "vague": "Name the tensor, field or file in the message, or show the wrong value.",
-    "incidental": "Check for this before the data is used, and raise an error that names it.",
-    "unused": "Read and check the tensor; if the loader has no need of it, add its cases to `ignore`.",
-    "accepted": "Check for this and raise; if such a checkpoint is valid for this project, add the case to `ignore`.",
-    "assert": "Raise an error in place of the assert: `ckptguard fix` does that within the boundary.",
-    "wrong-error": "Check for this first and raise a refusal; if this error is one, add its class to `errors`.",
-    "crashed": "Check sizes and offsets against the file before mapping or allocating.",
-    "hung": "Bound the loop by what the file holds; if the load is only slow, raise `timeout`.",
-    "loaded-unchecked": "Return what was loaded from the test.",
-    "refused": "Make the loader take this form; if the project does not support it, add the case to `ignore`.",
-    "changed": "Make the result independent of this; if it may differ, add the case to `ignore`.",
-    "skipped": "Run the case on a machine that can build it.",
-}
-_GROUP_RANKS = {group: rank for rank, group in enumerate((*DEFAULT_GROUPS, *OPT_IN_GROUPS, VALID_GROUP))}
+MAX_ERRORS = 2  # classes of error that get a cause of their own for one defect; the rarer ones share one
+_SIGNAL = re.compile(r"\bSIG[A-Z]+\b")
 
 
-class Cause(NamedTuple):
-    """The gaps that have one verdict at one place."""
+class Place(NamedTuple):
+    """A line to change, and the gaps that lead to it."""
 
-    verdict: str
-    where: str  # a source line, or else what was damaged
+    where: str
     cases: Sequence[CaseResult]
 
     @property
-    def title(self) -> str:
-        example = self.cases[0]
-        if not example.site:
-            return f"{self.verdict}: {self.where}"
-        error = f" ({example.error})" if self.verdict != "assert" else ""
-        return f"{self.verdict}{error} at {self.where}"
+    def subjects(self) -> str:
+        return some_of((case.subject for case in self.cases), "kind of case", "kinds of case")
 
 
-class ModeDifference(NamedTuple):
-    """A case whose verdict changes under ``python -O``."""
+class Cause(NamedTuple):
+    """The gaps that one change to the loaders would close."""
 
-    normal: CaseResult
-    optimized: CaseResult
+    id: str
+    title: str
+    defect: Defect
+    error: str | None  # the class that every one of its gaps raised
+    cases: Sequence[CaseResult]  # once for each mode
 
+    @property
+    def size(self) -> int:
+        return distinct(self.cases)
 
-def new_gaps(cases: Iterable[CaseResult]) -> list[CaseResult]:
-    return [case for case in cases if case.gap and not case.known]
+    @property
+    def families(self) -> list[str]:
+        return sorted({case.family for case in self.cases})
 
+    @property
+    def extent(self) -> str:
+        """Such as "12 cases in 4 families"."""
+        return " in ".join(filter(None, (counted(self.size, "case"), families(self.families))))
 
-def case_key(case: CaseResult) -> tuple[str, str]:
-    """The same for a case and its twin."""
-    return case.test.removesuffix(TWIN_SUFFIX), case.case
+    @property
+    def advice(self) -> str:
+        """The remedy, without what the list says once for all causes."""
+        is_own_class = self.error and not hasattr(builtins, self.error)
+        if self.defect.fault and is_own_class:
+            return f"{self.defect.remedy} If {self.error} is a refusal already, add it to `errors`."
+        return self.defect.remedy
 
+    @property
+    def remedy(self) -> str:
+        """The whole remedy, for a reader who sees this cause alone."""
+        first = "Add a reference first (`ckptguard snapshot`), so that published models go on loading."
+        if self.defect.has_validator:
+            return f"{first} Then call `validate(path, contract)` before the load. Or by hand: {self.advice}"
+        return f"{first} {self.advice}"
 
-def distinct(cases: Iterable[CaseResult]) -> int:
-    """A case that ran in both modes counts once."""
-    return len({case_key(case) for case in cases})
+    @property
+    def telling_cases(self) -> list[CaseResult]:
+        """Each gap once. Where both modes have it, the normal one, in which an assert still shows its line."""
+        normal = {case_key(case) for case in self.cases if case.mode == NORMAL}
+        return [case for case in self.cases if case.mode == NORMAL or case_key(case) not in normal]
 
+    def places(self) -> list[Place]:
+        """Return the lines to change, first the one with the most gaps."""
+        by_line = grouped(self.telling_cases, lambda case: case.where or case.site or "")
+        places = (Place(where, cases) for where, cases in by_line.items() if where)
+        return sorted(places, key=lambda place: (-len(place.cases), place.where))
 
-def group_order(group: str) -> tuple[int, str]:
-    """The catalogue's order, and then a project's own groups."""
-    return _GROUP_RANKS.get(group, len(_GROUP_RANKS)), group
-
-
-def example_of(cases: Iterable[CaseResult]) -> CaseResult:
-    """The same case in whatever order the items ran."""
-    return min(cases, key=lambda case: (group_order(case.group), case.family, case.test))
+    def example(self) -> CaseResult:
+        """Pick a case that raised nothing, which is the worst outcome, or else one with the commonest error."""
+        by_error = grouped(self.telling_cases, lambda case: case.error or "")
+        error = min(by_error, key=lambda error: (bool(error), -len(by_error[error]), error))
+        return example_of(by_error[error])
 
 
 def group_by_cause(cases: Iterable[CaseResult]) -> list[Cause]:
-    """One cause for each verdict at one source line, or on one subject; the largest first."""
-    grouped: dict[tuple[str, str], list[CaseResult]] = {}
-    for case in cases:
-        grouped.setdefault((case.verdict, case.site or case.subject), []).append(case)
-    causes = [Cause(verdict, where, members) for (verdict, where), members in grouped.items()]
-    return sorted(causes, key=lambda cause: (-len(cause.cases), cause.where, cause.verdict))
+    """Group the gaps among ``cases``, known or new. The largest cause comes first."""
+    gaps = [case for case in cases if case.gap]
+    # What python -O does with a case that an assert stopped is that assert's doing, and no cause of its own.
+    asserted = {case_key(case) for case in gaps if case.mode == NORMAL and case.verdict == "assert"}
+    by_defect = grouped(gaps, lambda case: ASSERT if case_key(case) in asserted else defect_of(case))
+    return _largest_first(cause for defect, members in by_defect.items() for cause in _causes(defect, members))
 
 
-def mode_differences(cases: Sequence[CaseResult]) -> list[ModeDifference]:
-    """The cases that ran in both modes and got two verdicts."""
-    twins = {(case.test.removesuffix(TWIN_SUFFIX), case.case): case for case in cases if case.mode == OPTIMIZED}
-    pairs = ((case, twins.get((case.test, case.case))) for case in cases if case.mode == NORMAL)
-    return [
-        ModeDifference(normal, twin)
-        for normal, twin in pairs
-        if twin and twin.verdict != normal.verdict and "skipped" not in (normal.verdict, twin.verdict)
-    ]
+def things_to_do(causes: Iterable[Cause]) -> list[Cause]:
+    """Leave out the gaps that the baseline knows."""
+    return _largest_first(cause._replace(cases=new_gaps(cause.cases)) for cause in causes)
 
 
-def rerun(case: CaseResult, run: Run) -> str:
-    """A command that runs this case alone, in its mode."""
-    # A character that cannot be shown cannot be pasted either, but the pattern's "?" matches it.
-    pattern = "".join(character if character.isprintable() else "?" for character in case.case)
-    return f"{run.command} {quote(run.test_prefix + case.test)} --ckptguard-case={quote(pattern)}"
+def _largest_first(causes: Iterable[Cause]) -> list[Cause]:
+    return sorted((cause for cause in causes if cause.cases), key=lambda cause: (-cause.size, cause.id))
 
 
-def quote(argument: str) -> str:
-    quoted = shlex.quote(argument)
-    return f'"{argument}"' if os.name == "nt" and quoted != argument else quoted
+def _causes(defect: Defect, gaps: Sequence[CaseResult]) -> Iterator[Cause]:
+    if defect.id == "crashed":
+        for signal, members in grouped(gaps, _signal).items():
+            title = f"the loader dies of {signal}" if signal else defect.title
+            yield Cause(_id(defect, signal), title, defect, _common_error(members), members)
+    elif defect.is_split_by_error:
+        counts = Counter(case.error for case in gaps if case.error)
+        common = sorted(counts, key=lambda error: (-counts[error], error))[:MAX_ERRORS]
+        by_error = grouped(gaps, lambda case: case.error if case.error in (None, *common) else "other")
+        for error, members in by_error.items():
+            yield _cause(_id(defect, error), defect, members)
+    else:
+        yield _cause(defect.id, defect, gaps)
+
+
+def _cause(cause_id: str, defect: Defect, gaps: Sequence[CaseResult]) -> Cause:
+    error, title = _common_error(gaps), defect.title
+    if defect.fault and all(case.error for case in gaps):
+        title = f"{defect.fault} surfaces as {error or 'various errors'}"
+        if all(case.verdict == "incidental" for case in gaps):
+            title = f"{defect.fault} is caught only by chance, in a library"
+    return Cause(cause_id, title, defect, error, gaps)
+
+
+def _id(defect: Defect, kind: str | None) -> str:
+    return f"{defect.id}/{kind}" if kind else defect.id
+
+
+def _common_error(gaps: Iterable[CaseResult]) -> str | None:
+    errors = {case.error for case in gaps}
+    return errors.pop() if len(errors) == 1 else None
+
+
+def _signal(case: CaseResult) -> str:
+    match = _SIGNAL.search(f"{case.detail} {case.message}")
+    return match[0] if match else ""

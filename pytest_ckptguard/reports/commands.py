@@ -1,45 +1,38 @@
-"""The commands that a report offers. Each can be pasted into the shell where pytest was started."""
+"""Build commands that repeat a part of a run. Each can be pasted into the shell where the run was started."""
 
+import os
 import posixpath
-from typing import NamedTuple
+import shlex
 
-from pytest_ckptguard.reports.causes import new_gaps, quote, rerun
-from pytest_ckptguard.reports.sections import top_causes
-from pytest_ckptguard.results import Run
+from pytest_ckptguard.results import CaseResult, Run
 
 
-class Step(NamedTuple):
-    """A command, and what it is for."""
-
-    purpose: str
-    command: str
-
-
-def next_steps(run: Run) -> list[Step]:
-    """What to run next, the most useful first; nothing where there is nothing new to mend."""
-    steps = []
-    findings = [finding for finding in run.guard if not finding.known]
-    gaps = new_gaps(run.cases)
-    if any(finding.rule == "assert" for finding in findings):
-        steps.append(Step("Turn the boundary's asserts into raises", _on_folder("ckptguard fix", run.settings_folder)))
-    elif run.guard_ran and not (run.guard or run.coverage_ran) and any(case.verdict == "assert" for case in gaps):
-        steps.append(Step("Find the asserts that lie outside the boundary", again(run, "--ckptguard-coverage")))
-    if gaps and (example := top_causes(gaps)[0].rows[0].example):
-        steps.append(Step("Rerun one case of the largest cause", rerun(example, run)))
-    # No baseline makes a run green whose controls do not load.
-    is_stuck = not run.cases and any(item.outcome == "failed" and not item.checked for item in run.items)
-    if (gaps or findings) and not is_stuck:
-        steps.append(Step("Record today's gaps, so that only new ones fail", again(run, "--ckptguard-update-baseline")))
-    return steps
+def rerun(case: CaseResult, run: Run) -> str:
+    """Return the command that runs this case alone."""
+    # What a report has to escape cannot be pasted, but the pattern's "?" matches it.
+    pattern = "".join(character if character.isprintable() else "?" for character in case.case)
+    pattern = pattern.replace("##", "?#").replace(" ::", " ?:")
+    if run.run_command:
+        return with_options(run, f"--case={quote(pattern)}")
+    return f"{run.command} {quote(run.test_prefix + case.test)} --ckptguard-case={quote(pattern)}"
 
 
-def again(run: Run, flag: str) -> str:
-    """The checkpoint tests once more, named by folder since the guard stays out of a run of one file."""
+def with_options(run: Run, options: str) -> str:
+    """Return the command that runs all checkpoint tests once more."""
+    if run.run_command:
+        return run.run_command.replace("{options}", options)
+    # The tests are named by folder, since the guard stays out of a run of one file.
     folders = {posixpath.dirname(item.test.partition("::")[0]) for item in run.items}
     common = posixpath.commonpath(list(folders)) if folders else ""
-    return f"{_on_folder(run.command, run.test_prefix + common)} {flag}"
+    return f"{on_folder(run.command, run.test_prefix + common)} {options}"
 
 
-def _on_folder(command: str, folder: str) -> str:
+def on_folder(command: str, folder: str) -> str:
     folder = posixpath.normpath(folder)
     return command if folder == "." else f"{command} {quote(folder)}"
+
+
+def quote(argument: str) -> str:
+    """Quote an argument for this system's shell, if it needs that."""
+    quoted = shlex.quote(argument)
+    return f'"{argument}"' if os.name == "nt" and quoted != argument else quoted

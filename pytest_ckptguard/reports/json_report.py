@@ -1,30 +1,49 @@
 """The JSON report. Its keys are public: add to them, and never rename or drop one."""
 
 import json
-from collections.abc import Iterable
 
+from pytest_ckptguard.reports.cases import distinct
+from pytest_ckptguard.reports.causes import Cause, group_by_cause
+from pytest_ckptguard.reports.commands import rerun
 from pytest_ckptguard.results import Run
 
 VERSION = 1
+_CASE_KEYS = "test family group case mode verdict error message site known description detail gap kept"
 
 
 def render_json(run: Run) -> str:
+    causes = group_by_cause(run.cases)
+    cause_ids = {case: cause.id for cause in causes for case in cause.cases}
     document = {
         "version": VERSION,
         "complete": run.complete,
-        "items": _objects(run.items, "test mode outcome reason"),
-        "guard": _objects(run.guard, "path line rule function known"),
-        "cases": _objects(
-            run.cases, "test family group case mode verdict error message site known description detail gap kept"
-        ),
-        "checks": _objects(run.checks, "path line fired"),
-        "undeclared": _objects(run.undeclared, "path line"),
+        "causes": [_cause(cause, run) for cause in causes],
+        "items": [_fields(item, "test mode outcome reason") for item in run.items],
+        "guard": [_fields(finding, "path line rule function known") for finding in run.guard],
+        "cases": [
+            {**_fields(case, _CASE_KEYS), "cause": cause_ids.get(case), "where": case.where or case.site}
+            for case in run.cases
+        ],
+        "parts": [_fields(part, "test family path cases reason") for part in run.parts],
+        "checks": [_fields(check, "path line fired") for check in run.checks],
+        "undeclared": [_fields(location, "path line") for location in run.undeclared],
         "problems": list(run.problems),
+        "unchecked": list(run.unchecked),
     }
     return json.dumps(document, indent=1) + "\n"
 
 
-def _objects(results: Iterable[object], keys: str) -> list[dict[str, object]]:
+def _cause(cause: Cause, run: Run) -> dict[str, object]:
+    return {
+        **_fields(cause, "id title remedy families error"),
+        "cases": cause.size,
+        "known": distinct(case for case in cause.cases if case.known),
+        "places": [place.where for place in cause.places()],
+        "example": cause.example().case,
+        "rerun": rerun(cause.example(), run),
+    }
+
+
+def _fields(result: object, keys: str) -> dict[str, object]:
     """The keys are spelled out, so that a new field of a result does not become public by accident."""
-    names = keys.split()
-    return [{name: getattr(result, name) for name in names} for result in results]
+    return {key: getattr(result, key) for key in keys.split()}

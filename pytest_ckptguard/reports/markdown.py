@@ -3,80 +3,153 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from pytest_ckptguard.reports.causes import MEANINGS, rerun
-from pytest_ckptguard.reports.commands import next_steps
-from pytest_ckptguard.reports.sections import Row, Section, headline, sections, totals
-from pytest_ckptguard.reports.text import MODE_NAMES, printable, shortened
-from pytest_ckptguard.results import Run
+from pytest_ckptguard.reports.advice import Advice, first_remedies, next_command, reader_hint
+from pytest_ckptguard.reports.cases import distinct
+from pytest_ckptguard.reports.causes import Cause, group_by_cause, things_to_do
+from pytest_ckptguard.reports.commands import rerun
+from pytest_ckptguard.reports.families import rank_families
+from pytest_ckptguard.reports.sections import Section, gaps_title, headline, sections, totals
+from pytest_ckptguard.reports.words import MEANINGS, MODE_NAMES, example_in_words
+from pytest_ckptguard.results import DEFAULT_FAMILY, Run
+from pytest_ckptguard.text import counted, printable, shortened
 
-# GitHub drops a job summary past 1 MiB. A run has at most eight sections, so together they stay well under it.
-SECTION_BYTES = 100_000
+# GitHub drops a job summary past 1 MiB. These limits keep the causes and the nine other tables under it.
+MAX_CAUSES = 30
+PLACES_BYTES = 8_000
+TABLE_BYTES = 50_000
 MAX_TEXT = 300
-MAX_DETAIL = 1000
-MAX_COMMAND = 2000
-OPEN_ROWS = 10  # the rest of a section is folded
+MAX_LONG_TEXT = 1000
+OPEN_ROWS = 10  # the rest of a table is folded
 
 
 def render_markdown(run: Run) -> str:
+    causes = group_by_cause(run.cases)
+    to_do = things_to_do(causes)
     lines = ["## ckptguard", "", f"{headline(run)}.", ""]
+    if causes:
+        lines += [f"### {gaps_title(run, to_do)}", "", *_overview(causes, to_do)]
+    for advice in (reader_hint(run), *first_remedies(run, to_do)):
+        lines += _advice(advice)
+    for number, cause in enumerate(to_do[:MAX_CAUSES], 1):
+        lines += _cause(number, cause, run)
     if run.cases:
         counts = (_line([f"`{total.verdict}`", *total.counts, MEANINGS[total.verdict]]) for total in totals(run))
-        lines += [_line(["verdict", *MODE_NAMES.values(), "meaning"]), "|---|--:|--:|---|", *counts, ""]
+        lines += ["### Verdicts", "", _line(["verdict", *MODE_NAMES.values(), "meaning"]), "|---|--:|--:|---|"]
+        lines += [*counts, "", *_families(run)]
     for section in sections(run):
-        lines += _section(section, run)
-    if steps := next_steps(run):
-        lines += ["### Next", ""]
-        for step in steps:
-            if len(step.command) <= MAX_COMMAND:
-                lines += [f"{step.purpose}:", "", f"    {printable(step.command)}", ""]
+        lines += _section(section)
+    lines += _advice(next_command(run, to_do))
     return "\n".join(lines)
 
 
-def _section(section: Section, run: Run) -> Iterator[str]:
-    yield from (f"### {section.title}", "")
-    rows, size = [], 0
-    for row in section.rows:
-        cells = _cells(row, run)
-        size += len(_line(cells.values()).encode()) + 1
-        if size > SECTION_BYTES:
+def _overview(causes: Sequence[Cause], to_do: Sequence[Cause]) -> Iterator[str]:
+    """List the things to do, and after them the causes whose gaps are all known."""
+    numbers = {cause.id: str(number) for number, cause in enumerate(to_do, 1)}
+    known = {cause.id: distinct(case for case in cause.cases if case.known) for cause in causes}
+    rows = [
+        {
+            "#": numbers.get(cause.id, ""),
+            "cause": _prose(cause.title),
+            "cases": f"{cause.size:,}" if cause.id in numbers else "",
+            "known": f"{known[cause.id]:,}" if known[cause.id] else "",
+            "families": "" if cause.families == [DEFAULT_FAMILY] else f"{len(cause.families):,}",
+        }
+        for cause in (*to_do, *(cause for cause in causes if cause.id not in numbers))
+    ]
+    return _limited_table(rows, TABLE_BYTES, open_rows=MAX_CAUSES)
+
+
+def _cause(number: int, cause: Cause, run: Run) -> Iterator[str]:
+    example = cause.example()
+    yield from (f"#### {number}. {_prose(cause.title)}", "", _prose(cause.remedy), "")
+    yield f"- Example: {_code(example_in_words(example))}"
+    if cause.families != [DEFAULT_FAMILY]:
+        yield f"- Families: {_code(', '.join(cause.families), MAX_LONG_TEXT)}"
+    if len(command := rerun(example, run)) <= MAX_LONG_TEXT:
+        yield f"- Rerun: {_code(command, MAX_LONG_TEXT)}"
+    yield ""
+    rows = [
+        {"cases": f"{len(place.cases):,}", "where": _code(place.where), "what": _code(place.subjects)}
+        for place in cause.places()
+    ]
+    yield from _limited_table(rows, PLACES_BYTES, open_rows=3)
+
+
+def _families(run: Run) -> Iterator[str]:
+    ranked = [family for family in rank_families(run) if family.cases]
+    if len(ranked) > 1 and (ranked[0].new or ranked[0].known):
+        rows = [
+            {
+                "family": _code(family.name),
+                "gaps": f"{family.new:,}",
+                "known": f"{family.known:,}" if family.known else "",
+                "cases": f"{family.cases:,}",
+            }
+            for family in ranked
+        ]
+        yield from ("### Families, the worst first", "", *_limited_table(rows, TABLE_BYTES))
+
+
+def _section(section: Section) -> Iterator[str]:
+    rows = [
+        {
+            "where": _code(row.place),
+            "what": _code(row.text, MAX_LONG_TEXT),
+            "detail": _code(row.detail, MAX_LONG_TEXT),
+            "baseline": "known" if row.known else "",
+        }
+        for row in section.rows
+    ]
+    yield from (f"### {section.title}", "", *_limited_table(rows, TABLE_BYTES))
+
+
+def _advice(advice: Advice | None) -> Iterator[str]:
+    if advice and all(len(line) <= MAX_LONG_TEXT for line in advice.lines):
+        yield from (_prose(advice.text), "")
+        if advice.lines:
+            yield from (*(f"    {printable(line)}" for line in advice.lines), "")
+
+
+def _limited_table(rows: Sequence[dict[str, str]], limit: int, open_rows: int = OPEN_ROWS) -> Iterator[str]:
+    """Make a table of as many rows as ``limit`` bytes hold, and fold those past ``open_rows``."""
+    kept, size = [], 0
+    for row in rows:
+        size += len(_line(row.values()).encode()) + 1
+        if size > limit:
             break
-        rows.append(cells)
-    yield from _table(rows[:OPEN_ROWS])
-    if folded := rows[OPEN_ROWS:]:
+        kept.append(row)
+    yield from _table(kept[:open_rows])
+    if folded := kept[open_rows:]:
         yield from (f"<details><summary>{len(folded):,} more</summary>", "", *_table(folded), "</details>", "")
-    if left_out := len(section.rows) - len(rows):
-        yield from (f"Another {left_out:,} are left out; the HTML and JSON reports have them all.", "")
-
-
-def _cells(row: Row, run: Run) -> dict[str, str]:
-    command = rerun(row.example, run) if row.example else ""
-    return {
-        "cases": row.amount,
-        "where": _code(shortened(row.place, MAX_TEXT)),
-        "what": _code(shortened(row.text, MAX_TEXT)),
-        "detail": _code(shortened(row.detail, MAX_DETAIL)),
-        "baseline": "known" if row.known else "",
-        "rerun one": _code(command) if len(command) <= MAX_COMMAND else "",
-    }
+    if left_out := len(rows) - len(kept):
+        yield from (f"This leaves out {counted(left_out, 'row')}; the HTML and JSON reports have them all.", "")
 
 
 def _table(rows: Sequence[dict[str, str]]) -> Iterator[str]:
     if rows:
         columns = [name for name in rows[0] if any(row[name] for row in rows)]
-        yield from (_line(columns), _line("--:" if name == "cases" else "---" for name in columns))
+        is_number = {name: all(re.fullmatch(r"[\d,]*", row[name]) for row in rows) for name in columns}
+        yield from (_line(columns), _line("--:" if is_number[name] else "---" for name in columns))
         yield from (_line(row[name] for name in columns) for row in rows)
         yield ""
 
 
 def _line(cells: Iterable[str]) -> str:
-    return f"| {' | '.join(cells)} |"
+    return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
 
 
-def _code(text: str) -> str:
-    """A code span, the one place where GitHub makes no link, mention, formula or emoji of a name."""
+def _prose(text: str) -> str:
+    """Keep our own sentence and its code spans. Any word with markup in it is a user's name, and becomes code."""
+    words = re.findall(r"\(?`[^`]+`[).,:]*(?!\S)|\S+", printable(shortened(text, MAX_LONG_TEXT)))
+    plain = re.compile(r"\(?`[^`]+`[).,:]*|\(?-?[^\W_]+(['_-][^\W_]+)*[).,:;]*")
+    return " ".join(word if plain.fullmatch(word) else _code(word) for word in words)
+
+
+def _code(text: str, limit: int = MAX_TEXT) -> str:
+    """Make a code span, the one place where GitHub makes no link, mention, formula or emoji of a name."""
     if not text:
         return ""
+    text = printable(shortened(text, limit))
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     padding = " " if "`" in text else ""
-    escaped = printable(text).replace("|", "\\|")
-    return f"{fence}{padding}{escaped}{padding}{fence}"
+    return f"{fence}{padding}{text}{padding}{fence}"

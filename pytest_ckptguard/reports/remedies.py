@@ -1,0 +1,241 @@
+"""The checks that a loader can lack, what to do about each, and which one would have caught a case.
+
+A remedy never asks for more than published models give: they leave out tied heads and fields with defaults, carry
+extra tensors and keys, and come in several forms.
+"""
+
+from typing import NamedTuple
+
+from pytest_ckptguard.faults.groups import FORMS_GROUP, REFERENCES_GROUP
+from pytest_ckptguard.reports.cases import fault_of, has_role
+from pytest_ckptguard.results import CaseResult
+
+
+class Defect(NamedTuple):
+    """One thing that can be wrong with a loader. Most are a missing check."""
+
+    id: str
+    title: str
+    remedy: str
+    fault: str = ""  # what the check refuses, worded to go before "surfaces as KeyError"; empty if no check is missing
+    has_validator: bool = False  # the validator makes this check
+    is_split_by_error: bool = False  # the error comes from one lookup or reader, and is mended where it is raised
+
+
+SHAPE = Defect(
+    "tensor-shape",
+    "tensor shapes are not compared with the config",
+    "Compare each shape with the config's sizes before using the tensor. A size that the config omits has its default.",
+    "a tensor of the wrong shape",
+    has_validator=True,
+)
+MISSING = Defect(
+    "tensor-missing",
+    "a missing tensor goes unnoticed",
+    "Raise an error that names a required tensor. Go on allowing tied heads, optional biases, prefixes and old names.",
+    "a missing tensor",
+    has_validator=True,
+    is_split_by_error=True,
+)
+DTYPE = Defect(
+    "tensor-dtype",
+    "integers pass for float weights",
+    "Refuse integers unless the config says that the model is quantised. Go on taking every float dtype.",
+    "a tensor of integers",
+)
+VALUES = Defect(
+    "tensor-values",
+    "NaN and infinite weights go unnoticed",
+    "Check that the weights are finite. Leave out masks and other buffers, which may hold -inf.",
+    "a weight that is NaN or infinite",
+)
+SIZE = Defect(
+    "config-size",
+    "the config's sizes and counts are not compared with the tensors",
+    "Compare the sizes and the number of layers with the tensors. Go on allowing buffers and prediction layers.",
+    "a size that contradicts the tensors",
+    has_validator=True,
+)
+NOT_A_SIZE = Defect(
+    "config-type",
+    "the config's sizes are not checked to be positive integers",
+    "Check each size that you use. Go on allowing null, -1 or no value where a default applies.",
+    "a size that is no positive integer",
+    has_validator=True,
+)
+ABSENT_SIZE = Defect(
+    "config-absent",
+    "a size that the config omits is not demanded",
+    "Demand only the sizes that have no default: published configs omit a field that equals its default.",
+    "a size that the config omits",
+)
+CONFIG_VALUE = Defect(
+    "config-value",
+    "an unknown or contradictory value in the config goes unnoticed",
+    "Raise on a value that the loader does not implement, and do not fall back. Go on ignoring unknown keys.",
+    "an unknown or contradictory value in the config",
+)
+CONFIG_FILE = Defect(
+    "config-file",
+    "a damaged config file goes unnoticed",
+    "Check that the config is a file that holds an object, and name the file in the error.",
+    "a damaged config file",
+    has_validator=True,
+)
+REPEATED_KEY = Defect(
+    "repeated-key",
+    "a key that is there twice goes unnoticed",
+    "Refuse a repeated key. Allow it in a config if both values are equal, as they are in some published ones.",
+    "a key that is there twice",
+    has_validator=True,
+)
+WEIGHTS_FILE = Defect(
+    "weights-file",
+    "a damaged weights file goes unnoticed",
+    "Check the header against the file's size at open. Turn the reader's error into a refusal that names the file.",
+    "a damaged weights file",
+    has_validator=True,
+    is_split_by_error=True,
+)
+NO_FILE = Defect(
+    "no-file",
+    "an absent file, or a folder in its place, goes unnoticed",
+    "Check that each file that the model needs is a file, and name it. Follow links: a hub's cache is made of them.",
+    "an absent file, or a folder in its place,",
+    has_validator=True,
+)
+INDEX = Defect(
+    "index",
+    "the index is not checked, or not compared with its shards",
+    "Check the index's fields, and that each shard holds what is listed. Go on ignoring unknown keys and total_size.",
+    "a damaged index",
+    has_validator=True,
+)
+TRAINING_STATE = Defect(
+    "training-state",
+    "optimizer state is not compared with its parameters",
+    "Compare each moment's shape with its parameter's. Go on allowing factored state, and parameters with no state.",
+    "optimizer state that does not fit",
+)
+TOKENS = Defect(
+    "tokens",
+    "token ids are not compared with the vocabulary",
+    "Compare only the ids that the model will look up: published models have unused ids past their vocabulary.",
+    "a token id past the vocabulary",
+)
+ASSERT = Defect(
+    "assert",
+    "a check is an assert, which python -O removes",
+    "Run `ckptguard fix`, which turns the boundary's asserts into raises with the same conditions.",
+)
+CHANGED_FORM = Defect(
+    "changed-form",
+    "another form of the model loads as another model",
+    "Read this form, or refuse it by name. Never fall back to a default or to random weights in silence.",
+)
+REFUSED_REFERENCE = Defect(
+    "refused-reference",
+    "a published model is refused",
+    "Loosen the check that refuses it. If that is a contract, run `ckptguard learn` again with this reference.",
+)
+_BY_VERDICT = {
+    defect.id: defect
+    for defect in (
+        ASSERT,
+        Defect(
+            "unused",
+            "the loader never reads a tensor of the checkpoint",
+            "Read and check the tensor if the model needs it. If it does not, add its cases to `ignore`.",
+        ),
+        Defect(
+            "crashed",
+            "the loader kills its process or runs out of memory",
+            "Check counts, sizes and offsets against the file before you allocate, divide or index by them.",
+        ),
+        Defect(
+            "hung",
+            "the loader does not finish",
+            "Bound the loop by what the file holds. If the load is only slow, raise `timeout`.",
+        ),
+        Defect(
+            "vague",
+            "a refusal does not say what is wrong",
+            "Name the tensor, field or file in the message, or show the wrong value. Leave the condition as it is.",
+        ),
+        Defect(
+            "refused",
+            "a valid checkpoint is refused",
+            "Make the loader take it, since the format allows it. If the project never will, add the case to `ignore`.",
+        ),
+        Defect(
+            "changed",
+            "a valid checkpoint loads as another model",
+            "Make the result independent of this. Under python -O, look for an assert that has a side effect.",
+        ),
+        Defect(
+            "declined",
+            "a published form of the model is not supported",
+            "Make the loader take this form. If the project has chosen not to, add the case to `ignore`.",
+        ),
+        Defect(
+            "loaded-unchecked",
+            "a valid checkpoint's result was not compared",
+            "Return the loaded tensors from the test.",
+        ),
+        Defect("skipped", "a case was not run", "Run the case on a machine that can build it."),
+    )
+}
+_BY_GROUP = {
+    "tensor-shape": SHAPE,
+    "tensor-missing": MISSING,
+    "tensor-dtype": DTYPE,
+    "tensor-values": VALUES,
+    "config-absent": ABSENT_SIZE,
+    "config-values": CONFIG_VALUE,
+    "training-state": TRAINING_STATE,
+    "tokens": TOKENS,
+    "file": WEIGHTS_FILE,
+    "header": WEIGHTS_FILE,
+    "index": INDEX,
+}
+# Faults that one check catches in whichever of the groups file, header and index they stand.
+_BY_FILE_FAULT = {
+    **dict.fromkeys(("absent", "dangling-link", "folder"), NO_FILE),
+    **dict.fromkeys(("shard-absent", "shard-dangling", "shard-folder", "part-absent"), NO_FILE),
+    "duplicate-key": REPEATED_KEY,
+    "shard-short": WEIGHTS_FILE,
+}
+_NO_SIZE_FAULTS = ("zero", "negative", "string", "bool")
+
+
+def defect_of(case: CaseResult) -> Defect:
+    """Say what is wrong with a loader that has this gap."""
+    if case.verdict == "changed" and case.group == FORMS_GROUP:
+        return CHANGED_FORM
+    if case.verdict == "refused" and case.group == REFERENCES_GROUP:
+        return REFUSED_REFERENCE
+    if case.verdict in _BY_VERDICT:
+        return _BY_VERDICT[case.verdict]
+    if case.group == "config":
+        return _config_defect(case)
+    if case.group in ("file", "header", "index"):
+        return _BY_FILE_FAULT.get(fault_of(case), _BY_GROUP[case.group])
+    if case.group in _BY_GROUP:
+        return _BY_GROUP[case.group]
+    return Defect(
+        f"own-{case.group}",
+        f"a fault of the project's group {case.group} goes unnoticed",
+        "Check for the fault and raise an error that names it.",
+        f"a fault of the project's group {case.group}",
+    )
+
+
+def _config_defect(case: CaseResult) -> Defect:
+    fault = fault_of(case)
+    if fault == "duplicate-key":
+        return REPEATED_KEY
+    if not has_role(case):
+        return CONFIG_FILE
+    if "unknown" in fault:
+        return CONFIG_VALUE
+    return NOT_A_SIZE if fault in _NO_SIZE_FAULTS else SIZE
