@@ -61,7 +61,7 @@ def _left_to_the_validator(run: Run, causes: Sequence[Cause]) -> list[Cause]:
     served = {
         case.family
         for case in run.cases
-        if case.error == "ProgramFailed" or (case.error == "MalformedCheckpoint" and case.group in _TENSOR_GROUPS)
+        if case.error == "ProgramRefused" or (case.error == "MalformedCheckpoint" and case.group in _TENSOR_GROUPS)
     }
     return [cause for cause in causes if cause.defect.has_validator and not served.issuperset(cause.families)]
 

@@ -14,7 +14,7 @@ from pytest_ckptguard.reports.cases import case_key, distinct, example_of, group
 from pytest_ckptguard.reports.commands import quote as quote
 from pytest_ckptguard.reports.remedies import ASSERT, Defect, defect_of
 from pytest_ckptguard.reports.words import families, some_of
-from pytest_ckptguard.results import NORMAL, CaseResult
+from pytest_ckptguard.results import NORMAL, CaseResult, Run
 from pytest_ckptguard.text import counted
 
 MAX_ERRORS = 2  # classes of error that get a cause of their own for one defect; the rarer ones share one
@@ -55,26 +55,25 @@ class Cause(NamedTuple):
         return " in ".join(filter(None, (counted(self.size, "case"), families(self.families))))
 
     @property
-    def advice(self) -> str:
-        """The remedy, without what the list says once for all causes."""
-        is_own_class = self.error and not hasattr(builtins, self.error)
-        if self.defect.fault and is_own_class:
-            return f"{self.defect.remedy} If {self.error} is a refusal already, add it to `errors`."
-        return self.defect.remedy
-
-    @property
-    def remedy(self) -> str:
-        """The whole remedy, for a reader who sees this cause alone."""
-        first = "Add a reference first (`ckptguard snapshot`), so that published models go on loading."
-        if self.defect.has_validator:
-            return f"{first} Then call `validate(path, contract)` before the load. Or by hand: {self.advice}"
-        return f"{first} {self.advice}"
-
-    @property
     def telling_cases(self) -> list[CaseResult]:
         """Each gap once. Where both modes have it, the normal one, in which an assert still shows its line."""
         normal = {case_key(case) for case in self.cases if case.mode == NORMAL}
         return [case for case in self.cases if case.mode == NORMAL or case_key(case) not in normal]
+
+    def advice(self, run: Run) -> str:
+        """Return the remedy, without what the list says once for all causes."""
+        # A built-in class, such as KeyError, would pass any accident off as a refusal.
+        if not self.defect.fault or self.error is None or hasattr(builtins, self.error):
+            return self.defect.remedy
+        how = f"pass `--error MODULE.{self.error}`" if run.run_command else "add it to `errors`"
+        return f"{self.defect.remedy} If {self.error} is a refusal already, {how}."
+
+    def remedy(self, run: Run) -> str:
+        """Return the whole remedy, for a reader who sees this cause alone."""
+        first = "Add a reference first (`ckptguard snapshot`), so that published models go on loading."
+        if self.defect.has_validator:
+            return f"{first} Then call `validate(path, contract)` before the load. Or by hand: {self.advice(run)}"
+        return f"{first} {self.advice(run)}"
 
     def places(self) -> list[Place]:
         """Return the lines to change, first the one with the most gaps."""

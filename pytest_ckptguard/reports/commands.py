@@ -4,11 +4,17 @@ import os
 import posixpath
 import shlex
 
-from pytest_ckptguard.results import CaseResult, Run
+from pytest_ckptguard.reports.cases import BOTH_MODES_GROUP
+from pytest_ckptguard.results import DEFAULT_FAMILY, CaseResult, Run
 
 
 def rerun(case: CaseResult, run: Run) -> str:
     """Return the command that runs this case alone."""
+    if case.group == BOTH_MODES_GROUP:  # it has no item of its own
+        function = quote(run.test_prefix + case.test.partition("[")[0])
+        if run.run_command:
+            return with_options(run, "--group=valid")
+        return f"{run.command} {function}" + ("" if case.family == DEFAULT_FAMILY else f" -k {quote(case.family)}")
     # What a report has to escape cannot be pasted, but the pattern's "?" matches it.
     pattern = "".join(character if character.isprintable() else "?" for character in case.case)
     pattern = pattern.replace("##", "?#").replace(" ::", " ?:")

@@ -19,7 +19,7 @@ def describe_cause(cause: Cause, run: Run) -> str:
         "loader": what_the_loader_said(case, MAX_SAID),
         "at": case.where or case.site,
         "files": case.kept,
-        "fix": cause.remedy,
+        "fix": cause.remedy(run),
         "rerun": rerun(case, run),
     }
     head = f"{case.description}. Under {MODE_NAMES[case.mode]}, {MEANINGS[case.verdict]}."

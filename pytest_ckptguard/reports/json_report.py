@@ -35,7 +35,8 @@ def render_json(run: Run) -> str:
 
 def _cause(cause: Cause, run: Run) -> dict[str, object]:
     return {
-        **_fields(cause, "id title remedy families error"),
+        **_fields(cause, "id title families error"),
+        "remedy": cause.remedy(run),
         "cases": cause.size,
         "known": distinct(case for case in cause.cases if case.known),
         "places": [place.where for place in cause.places()],

@@ -61,7 +61,7 @@ def _overview(causes: Sequence[Cause], to_do: Sequence[Cause]) -> Iterator[str]:
 
 def _cause(number: int, cause: Cause, run: Run) -> Iterator[str]:
     example = cause.example()
-    yield from (f"#### {number}. {_prose(cause.title)}", "", _prose(cause.remedy), "")
+    yield from (f"#### {number}. {_prose(cause.title)}", "", _prose(cause.remedy(run)), "")
     yield f"- Example: {_code(example_in_words(example))}"
     if cause.families != [DEFAULT_FAMILY]:
         yield f"- Families: {_code(', '.join(cause.families), MAX_LONG_TEXT)}"

@@ -33,6 +33,7 @@ def render_page(run: Run) -> str:
     ranks = {cause.id: rank for rank, cause in enumerate(to_do)}
     causes.sort(key=lambda cause: ranks.get(cause.id, len(ranks)))
     return environment.get_template("page.html").render(
+        run=run,
         headline=headline(run),
         gaps_title=gaps_title(run, to_do),
         advice=list(filter(None, [reader_hint(run), *first_remedies(run, to_do or causes)])),

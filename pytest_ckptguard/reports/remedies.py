@@ -7,7 +7,7 @@ extra tensors and keys, and come in several forms.
 from typing import NamedTuple
 
 from pytest_ckptguard.faults.groups import FORMS_GROUP, REFERENCES_GROUP
-from pytest_ckptguard.reports.cases import fault_of, has_role
+from pytest_ckptguard.reports.cases import BOTH_MODES_GROUP, fault_of, has_role
 from pytest_ckptguard.results import CaseResult
 
 
@@ -133,6 +133,11 @@ CHANGED_FORM = Defect(
     "another form of the model loads as another model",
     "Read this form, or refuse it by name. Never fall back to a default or to random weights in silence.",
 )
+CHANGED_BY_MODE = Defect(
+    "changed-by-mode",
+    "the valid checkpoint loads as another model under python -O",
+    "Move the side effect out of the assert or the `__debug__` branch, so that it also happens under python -O.",
+)
 REFUSED_REFERENCE = Defect(
     "refused-reference",
     "a published model is refused",
@@ -170,7 +175,7 @@ _BY_VERDICT = {
         Defect(
             "changed",
             "a valid checkpoint loads as another model",
-            "Make the result independent of this. Under python -O, look for an assert that has a side effect.",
+            "Make the result independent of the order, the layout and the names of the files, and read every shard.",
         ),
         Defect(
             "declined",
@@ -210,6 +215,8 @@ _NO_SIZE_FAULTS = ("zero", "negative", "string", "bool")
 
 def defect_of(case: CaseResult) -> Defect:
     """Say what is wrong with a loader that has this gap."""
+    if case.group == BOTH_MODES_GROUP:
+        return CHANGED_BY_MODE
     if case.verdict == "changed" and case.group == FORMS_GROUP:
         return CHANGED_FORM
     if case.verdict == "refused" and case.group == REFERENCES_GROUP:

@@ -16,7 +16,8 @@ MAX_CAUSES = 20
 MAX_FULL_CAUSES = 12  # the smaller ones get their title and their command
 MAX_PLACES = 3
 MAX_EXAMPLE = 160
-MAX_TEXT_LINES = 5  # the reason why nothing was judged ends with its remedy
+MAX_TEXT_LINES = 5
+MAX_REASON_LINES = 40  # where no case ran, the reason is all that there is to say
 
 
 def summary_lines(run: Run, width: int) -> list[str]:
@@ -24,7 +25,8 @@ def summary_lines(run: Run, width: int) -> list[str]:
     width = max(width, MIN_WIDTH)
     to_do = things_to_do(group_by_cause(run.cases))
     blocks = [_totals(run, width), *_gaps(run, to_do, width)]
-    blocks += [_section(section, width) for section in sections(run)]
+    most_lines = MAX_TEXT_LINES if run.cases else MAX_REASON_LINES
+    blocks += [_section(section, width, most_lines) for section in sections(run)]
     blocks.append(_advice(next_command(run, to_do), width))
     lines = [printable(line) for block in blocks if block for line in ("", *block)]
     return lines[1:]
@@ -73,7 +75,7 @@ def _cause(number: int, cause: Cause, run: Run, width: int) -> list[str]:
         lines.append(f"    e.g.  {shortened(example_in_words(example), MAX_EXAMPLE)}")
         if places := _places(cause, example, width):
             lines.append(f"    at    {places}")
-        lines += _wrapped("    fix   ", cause.advice, width)
+        lines += _wrapped("    fix   ", cause.advice(run), width)
     return [*lines, f"    rerun {rerun(example, run)}"]
 
 
@@ -87,13 +89,13 @@ def _places(cause: Cause, example: CaseResult, width: int) -> str:
     return ", ".join(shown) + (f" and {more:,} more" if more else "")
 
 
-def _section(section: Section, width: int) -> list[str]:
+def _section(section: Section, width: int, most_lines: int) -> list[str]:
     new = [row for row in section.rows if not row.known]
     rows = new[: section.terminal_rows]
     more = f" ({len(rows)} of {len(new):,} shown)" if len(rows) < len(new) else ""
     lines = [section.title + more + (":" if rows else "")]
     for row in rows:
-        lines += _wrapped("  ", ": ".join(filter(None, (row.place, row.text))), width, "  ")
+        lines += _wrapped("  ", ": ".join(filter(None, (row.place, row.text))), width, "  ", most_lines)
         if row.detail:
             lines.append(shortened(f"    {row.detail}", width))
     return lines
@@ -105,7 +107,7 @@ def _advice(advice: Advice | None, width: int) -> list[str]:
     return [*_wrapped("", advice.text, width), *(f"  {line}" for line in advice.lines)]
 
 
-def _wrapped(margin: str, text: str, width: int, hanging: str = "") -> list[str]:
+def _wrapped(margin: str, text: str, width: int, hanging: str = "", most_lines: int = MAX_TEXT_LINES) -> list[str]:
     return textwrap.wrap(
         printable(text),
         width,
@@ -113,6 +115,6 @@ def _wrapped(margin: str, text: str, width: int, hanging: str = "") -> list[str]
         subsequent_indent=" " * len(margin) + hanging,
         break_long_words=False,
         break_on_hyphens=False,
-        max_lines=MAX_TEXT_LINES,
+        max_lines=most_lines,
         placeholder=" ...",
     )

@@ -68,7 +68,7 @@ def test_the_docs_show_the_summary_that_unguarded_prints(unguarded):
 
 def test_the_command_in_the_summary_reruns_one_case(unguarded, tmp_path):
     folder, run = unguarded
-    command = run.output.partition("Rerun one case of the largest cause:\n")[2].splitlines()[0]
+    command = run.output.partition("    rerun ")[2].splitlines()[0]
     rerun = run_pytest(folder, tmp_path, *shlex.split(command.partition("pytest ")[2]))
     assert rerun.code == 1
     assert len(rerun.report["cases"]) == 1

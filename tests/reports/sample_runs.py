@@ -1,6 +1,6 @@
 """Runs to make reports from."""
 
-from pytest_ckptguard.reports.causes import MEANINGS
+from pytest_ckptguard.reports.words import MEANINGS
 from pytest_ckptguard.results import (
     BAD_VERDICTS,
     MODES,
@@ -11,6 +11,7 @@ from pytest_ckptguard.results import (
     Finding,
     ItemResult,
     Location,
+    PartResult,
     Run,
 )
 
@@ -26,16 +27,16 @@ def item(family="llama", group="tensor-shape", mode="normal", outcome="passed", 
     return ItemResult(node_id(family, group, mode), family, group, mode, outcome, **fields)
 
 
-def case(verdict, mode="normal", family="llama", group="tensor-shape", target="embed.weight", **fields):
+def case(
+    verdict, mode="normal", family="llama", group="tensor-shape", target="embed.weight", fault="grow-first", **fields
+):
     fields = {
         "description": f"{target} has 38 rows, not 37",
         "subject": target,
         "gap": verdict in BAD_VERDICTS,
         **fields,
     }
-    return CaseResult(
-        node_id(family, group, mode), family, group, f"{group}/grow-first:{target}", mode, verdict, **fields
-    )
+    return CaseResult(node_id(family, group, mode), family, group, f"{group}/{fault}:{target}", mode, verdict, **fields)
 
 
 def both(verdict, **fields):
@@ -62,8 +63,10 @@ def day_one_run(known=False):
     cases = [
         case("assert", known=known, **stopped),
         case("accepted", OPTIMIZED, known=known),
-        *both("accepted", group="tensor-missing", target="norm.weight", known=known),
-        *both("accepted", family="bert", group="tensor-missing", target="norm.weight", known=known),
+        *both("accepted", group="tensor-missing", target="norm.weight", known=known, where="zoo/io.py:7"),
+        *both(
+            "accepted", family="bert", group="tensor-missing", target="norm.weight", known=known, where="zoo/io.py:7"
+        ),
         *both("rejected", family="bert", error="ValueError", message="embed.weight is too long", site="zoo/bert.py:9"),
     ]
     return run_of(cases, guard=[Finding("zoo/llama.py", 41, "assert", "load", known=known)])
@@ -91,4 +94,8 @@ def crowded_run(families=12, targets=14, name="model"):
         undeclared=[Location(f"src/{name}.py", n) for n in many],
         problems=[f"{name} {n}" for n in many],
         coverage_ran=True,
+        traced_files=[f"src/{name}.py"],
+        parts=[PartResult("test", "family0", f"{name}{n}", 0, f"{name} {n}") for n in many],
+        unchecked=[name],
+        edition=1,
     )

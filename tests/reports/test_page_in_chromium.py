@@ -2,10 +2,10 @@ import pytest
 from chromium import start_chromium, use_theme
 from sample_runs import AWKWARD, both, case, crowded_run, day_one_run, item, run_of
 
-from pytest_ckptguard.reports.causes import rerun
-from pytest_ckptguard.reports.text import printable
+from pytest_ckptguard.reports.commands import rerun
 from pytest_ckptguard.reports.write import write_report
 from pytest_ckptguard.results import Run
+from pytest_ckptguard.text import printable
 
 Keys = pytest.importorskip("selenium.webdriver").Keys
 
@@ -32,7 +32,11 @@ class Page:
 
     def open(self, run):
         write_report(run, self.path)
-        self.browser.get(self.path.as_uri())
+        self.visit(self.path.as_uri())
+
+    def visit(self, address):
+        self.browser.get("about:blank")
+        self.browser.get(address)
 
     def find(self, selector):
         return self.browser.find_element("css selector", selector)
@@ -47,6 +51,10 @@ class Page:
     def press(self, *keys):
         for key in keys:
             self.browser.switch_to.active_element.send_keys(key)
+
+    @property
+    def causes(self):
+        return [" ".join(text.split()) for text in self.texts("#causes > li:not([hidden]) summary")]
 
     @property
     def listed(self):
@@ -75,7 +83,7 @@ def test_a_click_opens_the_cases_and_their_commands(page):
     assert page.listed == ["tensor-shape/grow-first:embed.weight"]
     assert "python: assert at zoo/llama.py:41\nAssertionError: bad embedding" in page.find("#panel").text
     assert page.texts("#cases .command") == [rerun(result, run) for result in run.cases[:2]]
-    page.find(".copy").click()
+    page.find("#cases .copy").click()
     assert page.browser.execute_script("return getSelection().toString()").strip() == rerun(run.cases[0], run)
 
 
@@ -90,20 +98,80 @@ def test_the_filter_narrows_the_list_and_the_map(page):
     assert page.listed == ["llama tensor-shape/grow-first:embed.weight"]
 
 
-def test_a_source_line_opens_its_cases(page):
+def test_the_page_opens_with_the_causes_and_one_family_can_have_its_own(page):
     page.open(day_one_run())
-    page.find(".place").click()
-    assert page.find("#panel-title").text == "zoo/llama.py:41: 1 case"
+    assert page.texts("h2")[0] == "3 gaps, from 2 causes"
+    assert page.causes == [
+        "a missing tensor goes unnoticed 2 cases in 2 families",
+        "a check is an assert, which python -O removes 1 case in llama",
+    ]
+    page.find("#ranking [data-family=bert]").click()
+    assert page.texts("h2")[0] == "bert: 1 gap, from 1 cause"
+    assert page.causes == ["a missing tensor goes unnoticed 1 case"]
 
 
-def test_a_cause_opens_its_own_cases_and_no_others(page):
-    page.open(run_of([*both("accepted"), *both("rejected", family="bert"), *both("accepted", family="t5")]))
-    page.find(".place").click()
-    assert [name.split()[0] for name in page.listed] == ["llama", "t5"]
+def test_the_keyboard_opens_a_cause_and_then_the_cases_of_one_place(page):
+    run = run_of([*both("accepted", where="a.py:7"), *both("accepted", family="t5", where="a.py:71")])
+    page.open(run)
+    page.find("#advice summary").send_keys(Keys.TAB)
+    page.press(Keys.ENTER)
+    assert page.texts(".facts .command") == [rerun(run.cases[0], run)]
+    assert page.texts(".places code") == ["a.py:7", "a.py:71"]
+    page.press(Keys.TAB, Keys.TAB, Keys.ENTER)
+    assert page.listed == ["llama tensor-shape/grow-first:embed.weight"]
+    assert page.browser.switch_to.active_element == page.find("#panel")
+
+
+def test_the_address_holds_the_view_and_back_undoes_a_step(page):
+    page.open(day_one_run())
+    page.find("#family option[value=llama]").click()
+    page.find("#filter").send_keys("embed 38")
+    page.find("[data-cause=assert] summary").click()
+    address, view = page.browser.current_url, page.find("main").text
+    page.browser.back()
+    assert page.texts("#causes details[open]") == []
+    page.visit(address)
+    assert page.find("main").text == view
+    assert page.find("#filter").get_property("value") == "embed 38"
+    assert page.texts("#causes details[open] .places code") == ["zoo/llama.py:41"]
+
+
+def test_an_address_from_another_run_claims_nothing(page):
+    page.open(day_one_run())
+    page.visit(page.path.as_uri() + "#family=gone&cause=gone&show=gone&filter=%E0%A4")
+    assert page.find("#family-notes").text == "Not checked: this run has no such family"
+    assert page.causes == []
+
+
+def test_a_lead_sees_the_worst_families_and_the_unchecked_ones(page):
+    page.open(run_of(day_one_run().cases, [item("t5", outcome="skipped", reason="needs a GPU")]))
+    assert page.texts("#ranking tbody th") == ["llama", "bert"]
+    assert page.texts("#unchecked p") == ["needs a GPU: t5"]
+    page.find("#family option[value=t5]").click()
+    assert page.texts("h2")[0] == "t5: no case"
+    assert page.find("#family-notes").text == "Not checked: needs a GPU"
+
+
+def test_known_gaps_follow_the_new_ones(page):
+    page.open(run_of([*day_one_run(known=True).cases, *both("hung", target="b")]))
+    assert page.causes[:2] == [
+        "the loader does not finish 1 case in llama",
+        "a missing tensor goes unnoticed 0 new, 2 known in 2 families",
+    ]
+
+
+def test_30000_cases_make_a_small_page_that_draws_few_of_them(page):
+    run = crowded_run(families=84, targets=30)
+    assert len(run.cases) > 30_000
+    page.open(run)
+    page.find("#causes summary").click()
+    assert page.path.stat().st_size < 2_500_000
+    assert page.browser.execute_script("return document.querySelectorAll('*').length") < 15_000
 
 
 def test_a_narrow_window_needs_no_sideways_scrolling(page):
     page.open(crowded_run(families=2, name="long" * 30))
+    page.find("#causes summary").click()
     metrics = {"width": 400, "height": 800, "deviceScaleFactor": 1, "mobile": False}
     page.browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
     width = page.browser.execute_script("return document.documentElement.scrollWidth")
@@ -113,9 +181,9 @@ def test_a_narrow_window_needs_no_sideways_scrolling(page):
 
 def test_the_keyboard_reaches_a_cell_and_then_its_cases(page):
     page.open(day_one_run())
-    page.find("#reset").send_keys(Keys.TAB)
-    page.press(Keys.ARROW_LEFT, Keys.ARROW_DOWN, Keys.ARROW_RIGHT, Keys.ARROW_DOWN, Keys.ENTER)
-    assert page.find("#panel-title").text == "llama, tensor-missing: 1 case"
+    page.find("#show").send_keys(Keys.TAB)
+    page.press(Keys.ARROW_LEFT, Keys.ARROW_UP, Keys.ARROW_RIGHT, Keys.ARROW_DOWN, Keys.ENTER)
+    assert page.find("#panel-title").text == "bert, tensor-missing: 1 case"
     page.press(Keys.TAB)
     assert page.browser.switch_to.active_element == page.find("#panel")
 
@@ -140,7 +208,9 @@ def test_names_and_messages_stay_text(page):
     page.open(run_of(cases, [item(name, name, outcome="skipped", reason=name)], problems=[name]))
     page.find("#map button").click()
     assert page.texts("#map tbody th") == [printable(name)]
-    assert page.texts("#cases .outcome p:not(.quiet) code") == [printable(name)] * 6
+    assert page.texts("#cases .outcome p:not(.quiet) code") == [printable(name)] * 3
+    page.find("#causes summary").click()
+    assert page.texts(".places code") == [printable(name)]
     assert page.texts("img") == []
     assert len(page.texts("script")) == 2
 

@@ -9,12 +9,12 @@ import pytest
 from sample_runs import AWKWARD, both, case, crowded_run, day_one_run, item, run_of
 
 from pytest_ckptguard.errors import CkptguardError
+from pytest_ckptguard.reports.families import rank_families
 from pytest_ckptguard.reports.json_report import render_json
 from pytest_ckptguard.reports.markdown import render_markdown
-from pytest_ckptguard.reports.page import heat_map, render_page
-from pytest_ckptguard.reports.text import printable
 from pytest_ckptguard.reports.write import SUFFIXES, write_report
 from pytest_ckptguard.results import Run
+from pytest_ckptguard.text import printable
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
@@ -48,11 +48,20 @@ def test_only_the_page_needs_jinja2():
     assert "jinja2" not in subprocess.check_output([sys.executable, "-c", code], text=True).split()
 
 
-def test_markdown_has_totals_places_and_commands():
+def test_markdown_opens_with_the_causes_and_has_their_places_and_commands():
     text = render_markdown(day_one_run())
+    assert text.splitlines()[4:10] == [
+        "### 3 gaps, from 2 causes",
+        "",
+        "| # | cause | cases | families |",
+        "| --: | --- | --: | --: |",
+        "| 1 | a missing tensor goes unnoticed | 2 | 2 |",
+        "| 2 | a check is an assert, which python -O removes | 1 | 1 |",
+    ]
+    assert "| 2 | `zoo/io.py:7` | `norm.weight` |" in text
     assert "| `accepted` | 2 | 3 |" in text
-    assert "| 1 | `zoo/llama.py:41` | `an assert stops these; python -O accepts them` | `e.g. llama: embed" in text
-    assert "[llama-tensor-shape][-O]' --ckptguard-case=" in text.replace('"', "'")
+    assert "| `llama` | 2 | 2 |\n| `bert` | 1 | 2 |" in text
+    assert "[llama-tensor-shape]' --ckptguard-case=" in text.replace('"', "'")
     assert "\n    ckptguard fix\n" in text
     assert "| known |" in render_markdown(day_one_run(known=True))
 
@@ -60,10 +69,10 @@ def test_markdown_has_totals_places_and_commands():
 @pytest.mark.parametrize("name", [AWKWARD, "`a``b`", "a\\|b\\", "![x](y) <img src=x> @name"], ids=ascii)
 def test_names_stay_text_in_markdown(name):
     parser = pytest.importorskip("markdown_it").MarkdownIt("commonmark").enable("table")
-    run = run_of(both("accepted", target=name), problems=[name])
+    run = run_of(both("accepted", target=name, group=name, where="a.py:1"), problems=[name])
     page = ElementTree.fromstring(f"<div>{parser.render(render_markdown(run))}</div>")
-    assert [cell.text for cell in page.iterfind(".//td/code")].count(printable(name)) == 2
-    layout = {"div", "h2", "h3", "p", "pre", "code", "table", "thead", "tbody", "tr", "th", "td"}
+    assert [cell.text for cell in page.iterfind(".//td/code")].count(printable(name)) >= 2
+    layout = {"div", "h2", "h3", "h4", "ul", "li", "p", "pre", "code", "table", "thead", "tbody", "tr", "th", "td"}
     assert {element.tag for element in page.iter()} <= layout
 
 
@@ -71,15 +80,8 @@ def test_markdown_stays_under_githubs_limit():
     run = crowded_run(families=60, name="模" * 400)
     text = render_markdown(run._replace(problems=run.problems * 50, guard=run.guard * 50, checks=run.checks * 50))
     assert len(text.encode()) < 2**20
-    assert "are left out" in text
-    assert "### Next" in text
-
-
-def test_markdown_keeps_the_lines_that_the_summary_merges():
-    cases = [case("wrong-error", family=name, error="KeyError", site=f"{name}.py:7") for name in "abcd"]
-    merged, _, by_line = render_markdown(run_of(cases)).partition("### The same gaps by source line")
-    assert "| 4 | `KeyError` |" in merged
-    assert all(f"| 1 | `{name}.py:7` |" in by_line for name in "abcd")
+    assert "This leaves out" in text
+    assert "\nNext, " in text
 
 
 def test_markdown_names_the_families_that_were_not_checked():
@@ -93,12 +95,6 @@ def test_the_docs_list_every_key_of_the_json_report():
     entries = [value[0] for value in report.values() if isinstance(value, list) and isinstance(value[0], dict)]
     keys = {key for entry in (report, *entries) for key in entry}
     assert {key for key in keys if f"`{key}`" not in page.partition("## JSON")[2]} == set()
-
-
-def test_the_page_stays_small_with_30000_cases():
-    run = crowded_run(families=84, targets=30)
-    assert len(run.cases) > 30_000
-    assert len(render_page(run).encode()) < 2_000_000
 
 
 @pytest.mark.parametrize(
@@ -117,5 +113,6 @@ def test_the_page_stays_small_with_30000_cases():
     ],
 )
 def test_a_tile_says_ok_only_when_every_case_was_checked(cases, items, labels):
-    [cell] = heat_map(run_of(cases, items)).rows["llama"]
+    [family] = rank_families(run_of(cases, items))
+    [cell] = family.cells
     assert [tile.label for tile in cell.tiles] == labels

@@ -5,9 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sample_runs import AWKWARD, both, case, crowded_run, day_one_run, green_run, item, run_of
 
-from pytest_ckptguard.reports.causes import MEANINGS
+from pytest_ckptguard.reports.remedies import MISSING
 from pytest_ckptguard.reports.terminal import summary_lines
-from pytest_ckptguard.results import OPTIMIZED, Check, Finding, Location, Run
+from pytest_ckptguard.reports.words import MEANINGS
+from pytest_ckptguard.results import OPTIMIZED, Check, Finding, Location, PartResult, Run
 
 
 def summary(run, width=200):
@@ -15,7 +16,13 @@ def summary(run, width=200):
 
 
 def commands(run):
-    return [shlex.split(line) for line in summary_lines(run, 80) if line.startswith(("  pytest", "  ckptguard"))]
+    """The causes' commands."""
+    return [shlex.split(line)[1:] for line in summary_lines(run, 80) if line.startswith("    rerun ")]
+
+
+def next_command(run):
+    *_, purpose, command = summary_lines(run, 80)
+    return shlex.split(command) if purpose.startswith("Next, ") else None
 
 
 def test_a_green_run_takes_a_few_lines():
@@ -34,7 +41,7 @@ def test_a_wide_terminal_explains_the_verdicts():
 
 def test_a_difference_is_told_by_source_line():
     assert "1 case differs under python -O" in summary(day_one_run())
-    assert "1 zoo/llama.py:41: an assert stops these; python -O accepts them" in summary(day_one_run())
+    assert "1 case at zoo/llama.py:41: an assert stops these; python -O accepts them" in summary(day_one_run())
 
 
 def test_a_line_with_mixed_differences_does_not_overstate():
@@ -43,50 +50,56 @@ def test_a_line_with_mixed_differences_does_not_overstate():
         case(verdict, OPTIMIZED, target=name)
         for name, verdict in zip("xyz", ["accepted", "accepted", "hung"], strict=True)
     ]
-    assert "2 a.py:1: an assert stops these; python -O accepts them" in summary(run_of(stopped + twins))
-    assert "1 a.py:1: assert under python, hung under python -O" in summary(run_of(stopped + twins))
+    assert "2 cases at a.py:1: an assert stops these; python -O accepts them" in summary(run_of(stopped + twins))
+    assert "1 case at a.py:1: assert under python, hung under python -O" in summary(run_of(stopped + twins))
 
 
-def test_causes_span_families_and_count_a_case_once():
-    text = summary(day_one_run())
-    assert "3 cases with a new gap, from 2 causes:\n2 norm.weight: accepted in bert, llama" in text
-    assert "1 zoo/llama.py:41: assert in llama" in text
-    assert "embed.weight: accepted" not in text
-
-
-def copied_mistake(families):
-    return [
-        result
-        for family in families
-        for result in both("wrong-error", family=family, error="KeyError", site=f"{family}.py:7")
+def test_a_cause_has_a_count_an_example_a_place_a_remedy_and_a_command():
+    text = summary(day_one_run()).replace('"', "'")
+    assert "3 gaps, from 2 causes." in text
+    assert text.partition("\n1. ")[2].partition("\n2. ")[0].splitlines() == [
+        "a missing tensor goes unnoticed: 2 cases in bert, llama",
+        "e.g. bert: norm.weight has 38 rows, not 37 -> accepted",
+        "at zoo/io.py:7",
+        f"fix {MISSING.remedy}",
+        "rerun pytest -p ckptguard 'tests/test_zoo.py::test_loader[bert-tensor-missing]' "
+        "--ckptguard-case=tensor-missing/grow-first:norm.weight",
     ]
 
 
-def test_one_mistake_in_many_families_is_one_cause():
-    assert "from 1 cause:\n4 KeyError: wrong-error at 4 lines in 4 families" in summary(run_of(copied_mistake("abcd")))
-    assert "from 3 causes:\n1 a.py:7: wrong-error (KeyError) in a" in summary(run_of(copied_mistake("abc")))
+def test_the_list_opens_with_a_reference_and_the_validators_lines():
+    opening = summary(day_one_run()._replace(contracts="zoo/{family}.json")).partition("\n1. ")[0]
+    assert opening.index("Add a reference first") < opening.index("validator, which is made for 1 of the run's 2")
+    assert "from pytest_ckptguard.validator import validate" in opening
+    assert 'validate(path, f"zoo/{family}.json")' in opening
+    assert 'validate(path, "contracts/llama.json")' in summary(run_of(both("accepted")))
 
 
-def test_a_check_that_every_family_lacks_is_one_cause():
-    cases = [
-        result
-        for name in "abcd"
-        for target in (name, "head")
-        for result in both("accepted", family=name, target=target)
-    ]
-    assert "from 1 cause:\n8 tensor-shape: accepted in 4 families, most often head\ne.g. a: head" in summary(
-        run_of(cases)
-    )
+@pytest.mark.parametrize("error", ["MalformedCheckpoint", "ProgramRefused"])
+def test_the_validator_is_not_offered_to_a_loader_that_has_it_or_to_a_program(error):
+    text = summary(run_of([*both("accepted"), *both("rejected", target="b", error=error)]))
+    assert "Add a reference first" in text
+    assert "validat" not in text
+
+
+def test_a_loader_that_accepts_everything_is_told_of_the_groups_for_readers():
+    cases = [*both("accepted"), *both("accepted", group="tensor-missing")]
+    assert 'groups=["file", "header", "index"]' in summary(run_of(cases))
+    assert "knows no model" not in summary(run_of(both("accepted")))
+    assert "knows no model" not in summary(run_of([*cases, *both("rejected", group="config", target="n")]))
+    assert "knows no model" in summary(run_of([*cases, *both("rejected", group="config", subject="config/cut")]))
+
+
+def test_declined_forms_take_a_row_for_each_set_of_families():
+    forms = [("a", "bf16"), ("a", "sharded"), ("a", "prefix"), ("b", "prefix")]
+    run = run_of([case("declined", family=family, group="forms", fault=form) for family, form in forms])
+    assert "3 forms declined, which is no gap:\na, b: prefix\na: bf16, sharded\n" in summary(run)
+    assert commands(run) == []
 
 
 def test_families_skipped_for_one_reason_share_a_row():
     skipped = [item(name, outcome="skipped", reason=f"{name}: too large") for name in "abcd"]
     assert "4 families: tensor-shape skipped under python: too large\na, b, c, d" in summary(run_of([], skipped))
-
-
-def test_the_case_to_rerun_is_of_the_cause_listed_first():
-    run = run_of([*copied_mistake("dcba"), *both("accepted", family="x"), *both("accepted", family="y")])
-    assert commands(run)[0][-2].endswith("[a-tensor-shape]")
 
 
 def test_the_order_of_the_items_does_not_matter():
@@ -100,15 +113,15 @@ def test_a_narrow_terminal_still_tells_gaps_from_passes():
 
 
 def test_a_project_with_no_families_is_not_told_of_one():
-    assert "1 embed.weight: accepted\ne.g. embed.weight has 38" in summary(run_of(both("accepted", family="default")))
+    assert "config: 1 case\ne.g. embed.weight has 38" in summary(run_of(both("accepted", family="default")))
 
 
 def test_known_gaps_are_counted_and_not_listed():
     text = summary(day_one_run(known=True))
-    assert "none new, 3 cases known" in text
+    assert "No new gap; 3 gaps known" in text
     assert "1 assert in 1 file; all known" in text
     assert "zoo/llama.py" not in text
-    assert commands(day_one_run(known=True)) == []
+    assert next_command(day_one_run(known=True)) is None
 
 
 def test_a_new_gap_stands_out_from_known_ones():
@@ -117,7 +130,8 @@ def test_a_new_gap_stands_out_from_known_ones():
         [*known.cases, *both("accepted", target="fresh")], guard=[*known.guard, Finding("b.py", 3, "assert", "f")]
     )
     text = summary(run)
-    assert "1 case with a new gap, from 1 cause; 3 known:\n1 fresh: accepted in llama" in text
+    assert "1 new gap, from 1 cause; 3 known to the baseline." in text
+    assert "e.g. llama: fresh has" in text
     assert "1 new, 1 known:\nb.py:3" in text
     assert "norm.weight" not in text
 
@@ -126,6 +140,13 @@ def test_a_new_gap_stands_out_from_known_ones():
     ("change", "expected"),
     [
         ({"complete": False}, "the run stopped early"),
+        ({"edition": 1}, "edition 1 leaves the newer cases off; set `edition = 2`"),
+        ({"verdicts_off": ["accepted", "hung"]}, "`fail-on` turns off accepted, hung; `extend-fail-on`"),
+        ({"unchecked": ["the control exercises little"]}, "Not checked:\nthe control exercises little"),
+        (
+            {"parts": [PartResult("t", "t5", "a.bin", 0, "never read"), PartResult("t", "t5", "b.bin", 9)]},
+            "t5: no case for a.bin: never read",
+        ),
         ({"guard_ran": False}, "Source guard: not part of this run"),
         ({"problems": ["boundary entry 'x' matches nothing"]}, "boundary entry 'x' matches nothing"),
         (
@@ -150,13 +171,21 @@ def test_a_first_run_with_no_checkpoint_gives_the_whole_remedy_and_offers_no_bas
     reason = "the control does not load, " * 8 + "so fill in load()"
     run = run_of([], [item(outcome="failed", reason=reason, checked=False)], guard=day_one_run().guard)
     assert reason in summary(run, 80).replace("\n", " ")
-    assert commands(run) == [["ckptguard", "fix"]]
+    assert next_command(run) == ["ckptguard", "fix"]
+    assert "baseline" not in summary(run)
+
+
+def test_a_control_that_fails_shows_the_end_of_a_programs_output():
+    reason = "loading a tensor\n" * 50 + "error: no such architecture"
+    assert "no such architecture" in summary(run_of([], [item(outcome="failed", reason=reason, checked=False)]), 80)
 
 
 def test_unchecked_cases_are_named():
-    text = summary(run_of([*both("loaded-unchecked", group="valid"), *both("skipped", detail="no links here")]))
-    assert "1 llama: valid variants loaded with no result to compare" in text
-    assert "1 llama: cases skipped: no links here" in text
+    text = summary(
+        run_of([*both("loaded-unchecked", group="valid", detail="no result"), *both("skipped", detail="no links here")])
+    )
+    assert "llama: 1 case loaded, and not compared: no result" in text
+    assert "llama: 1 case skipped: no links here" in text
 
 
 def test_a_mode_that_did_not_run_has_no_zeros():
@@ -170,28 +199,44 @@ def test_an_empty_run_claims_nothing():
 
 
 def test_coverage_lists_idle_checks_and_outside_asserts():
-    checks = [Check("a.py", 1, fired=True), Check("a.py", 2, fired=False)]
+    checks = [Check("a.py", 1, fired=True), Check("a.py", 2, fired=False), Check("A.py", 3, fired=False)]
     text = summary(green_run()._replace(coverage_ran=True, checks=checks, undeclared=[Location("util.py", 9)]))
-    assert "No case set off 1 of the boundary's 2 checks:\na.py:2\n" in text
+    assert "1 of the 2 checks in the files that ran:\na.py:2\n\nThe boundary has 1 check in files that no load" in text
     assert text.endswith("1 assert ran during a load outside the boundary:\nutil.py:9")
 
 
 def test_the_next_commands_work_from_where_pytest_started():
     run = day_one_run()._replace(command="pytest -q", test_prefix="my zoo/", settings_folder="my zoo")
-    assert commands(run) == [
-        ["ckptguard", "fix", "my zoo"],
-        [
-            "pytest",
-            "-q",
-            "my zoo/tests/test_zoo.py::test_loader[bert-tensor-missing]",
-            "--ckptguard-case=tensor-missing/grow-first:norm.weight",
-        ],
-        ["pytest", "-q", "my zoo/tests", "--ckptguard-update-baseline"],
+    assert next_command(run) == ["ckptguard", "fix", "my zoo"]
+    assert commands(run)[0] == [
+        "pytest",
+        "-q",
+        "my zoo/tests/test_zoo.py::test_loader[bert-tensor-missing]",
+        "--ckptguard-case=tensor-missing/grow-first:norm.weight",
     ]
 
 
+def test_the_summary_ends_with_what_was_not_checked_and_one_command():
+    *_, unchecked, last = summary(run_of(both("accepted"), edition=1)).split("\n\n")
+    assert unchecked.startswith("Not checked:")
+    assert last == "Next, write the contracts that the validator needs:\nckptguard learn"
+
+
+def test_ckptguard_run_gets_its_own_commands():
+    run = run_of(both("crashed"), run_command="ckptguard run m {options} -- prog {checkpoint}", guard_ran=False)
+    command = ["ckptguard", "run", "m", "--case=tensor-shape/grow-first:embed.weight", "--", "prog", "{checkpoint}"]
+    assert commands(run) == [command] == [next_command(run)]
+    assert "--ckptguard" not in summary(run)
+    assert "Source guard" not in summary(run)
+
+
+def test_a_result_that_differs_between_the_modes_reruns_the_whole_test():
+    run = run_of([case("changed", OPTIMIZED, group="both-modes")])
+    assert commands(run)[0][3:] == ["tests/test_zoo.py::test_loader", "-k", "llama"]
+
+
 def test_an_assert_that_the_guard_missed_suggests_coverage():
-    assert commands(day_one_run()._replace(guard=[]))[0][-1] == "--ckptguard-coverage"
+    assert next_command(day_one_run()._replace(guard=[]))[-1] == "--ckptguard-coverage"
     assert "--ckptguard-coverage" not in summary(day_one_run()._replace(guard=[], guard_ran=False))
 
 
@@ -200,8 +245,8 @@ def test_a_case_with_an_unprintable_name_is_rerun_by_wildcard():
 
 
 def test_a_cut_list_says_so_and_offers_the_page():
-    assert "of 60 shown" in summary(crowded_run())
-    assert commands(crowded_run())[-1][-1] == "--ckptguard-report=ckptguard.html"
+    assert "(1 of 60 shown)" in summary(crowded_run())
+    assert "--ckptguard-report=ckptguard.html" in summary(crowded_run())
 
 
 def test_a_narrow_terminal_keeps_the_file_and_line():
@@ -210,10 +255,14 @@ def test_a_narrow_terminal_keeps_the_file_and_line():
 
 
 @settings(derandomize=True, max_examples=8, deadline=None)
-@given(name=st.just(AWKWARD) | st.just("模" * 300) | st.text(st.characters()), width=st.integers(40, 200))
+@given(
+    name=st.just(AWKWARD) | st.just("::error::x ##[error] " * 9) | st.just("模" * 300) | st.text(st.characters()),
+    width=st.integers(40, 200),
+)
 def test_any_run_has_a_short_printable_summary(name, width):
     lines = summary_lines(crowded_run(families=2, name=name), width)
-    assert len(lines) <= 200
+    assert len(lines) <= 400
     assert all(line.isprintable() for line in lines)
+    assert [line for line in lines if line.lstrip().startswith("::") or "##[" in line] == []
     for title in ("Problems", "Not checked", "Source guard"):
         assert any(line.startswith(title) for line in lines)

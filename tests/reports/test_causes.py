@@ -1,0 +1,143 @@
+import json
+
+import pytest
+from sample_runs import both, case, crowded_run, day_one_run, run_of
+
+from pytest_ckptguard.faults.groups import GROUPS
+from pytest_ckptguard.reports.causes import group_by_cause
+from pytest_ckptguard.reports.failures import describe_cause
+from pytest_ckptguard.reports.json_report import render_json
+from pytest_ckptguard.results import BAD_VERDICTS, OPTIMIZED, OPTIONAL_VERDICTS, PartResult, Run
+
+
+def listed(cases):
+    return [(cause.title, cause.size, cause.error) for cause in group_by_cause(cases)]
+
+
+def ids(cases):
+    return [cause.id for cause in group_by_cause(cases)]
+
+
+def missing(error, target, **fields):
+    return both("wrong-error" if error else "accepted", group="tensor-missing", target=target, error=error, **fields)
+
+
+@pytest.mark.parametrize("tensors", [3, 300])
+def test_a_loader_with_no_checks_has_two_causes_however_many_tensors_it_has(tensors):
+    cases = [*both("incidental", target="a", error="ValueError"), *both("wrong-error", target="b", error="IndexError")]
+    for number in range(tensors):
+        cases += both("accepted", target=f"w{number}", where=f"a.py:{number}")
+        cases += missing("KeyError", f"w{number}", site=f"a.py:{number}")
+    assert listed(cases) == [
+        ("tensor shapes are not compared with the config", tensors + 2, None),
+        ("a missing tensor surfaces as KeyError", tensors, "KeyError"),
+    ]
+
+
+def test_a_cause_that_names_an_error_holds_no_other():
+    errors = ["KeyError"] * 4 + ["TypeError"] * 3 + ["OSError", "EOFError", None]
+    assert listed([result for n, error in enumerate(errors) for result in missing(error, str(n))]) == [
+        ("a missing tensor surfaces as KeyError", 4, "KeyError"),
+        ("a missing tensor surfaces as TypeError", 3, "TypeError"),
+        ("a missing tensor surfaces as various errors", 2, None),
+        ("a missing tensor goes unnoticed", 1, None),
+    ]
+
+
+def test_one_cause_spans_groups_and_families():
+    places = [("a", "file", "empty"), ("b", "header", "bom"), ("c", "index", "shard-short")]
+    cases = [case("wrong-error", family=f, group=g, fault=fault, error="SafetensorError") for f, g, fault in places]
+    [cause] = group_by_cause(cases)
+    assert (cause.title, cause.families) == ("a damaged weights file surfaces as SafetensorError", ["a", "b", "c"])
+    assert "If SafetensorError is a refusal already, add it to `errors`." in cause.remedy(Run())
+    assert "`--error MODULE.SafetensorError`" in cause.remedy(Run(run_command="ckptguard run"))
+
+
+def test_no_remedy_offers_to_count_a_builtin_error_as_a_refusal():
+    assert "`errors`" not in group_by_cause(missing("KeyError", "w"))[0].remedy(Run())
+
+
+@pytest.mark.parametrize(
+    ("group", "fault", "subject", "expected"),
+    [
+        ("config", "plus-one", "vocab_size", "config-size"),
+        ("config", "string", "vocab_size", "config-type"),
+        ("config", "unknown-model-type", "model_type", "config-value"),
+        ("config", "absent", "config/absent", "config-file"),
+        ("config", "duplicate-key", "config/duplicate-key", "repeated-key"),
+        ("header", "duplicate-key", "header/duplicate-key", "repeated-key"),
+        ("file", "absent", "file/absent", "no-file"),
+        ("index", "shard-absent", "index/shard-absent", "no-file"),
+        ("index", "ghost-entry", "index/ghost-entry", "index"),
+        ("merges", "reversed", "merges/reversed", "own-merges"),
+    ],
+)
+def test_a_fault_belongs_to_the_check_that_would_catch_it(group, fault, subject, expected):
+    assert ids([case("accepted", group=group, fault=fault, subject=subject)]) == [expected]
+
+
+def test_every_malformed_group_of_the_catalogue_has_a_remedy_of_its_own():
+    cases = [case("accepted", group=name) for name, group in GROUPS.items() if not group.is_valid]
+    assert [found for found in ids(cases) if found.startswith("own-")] == []
+
+
+@pytest.mark.parametrize("verdict", [*BAD_VERDICTS, *OPTIONAL_VERDICTS])
+def test_every_remedy_begins_with_a_reference(verdict):
+    causes = group_by_cause([case(verdict, group=group, gap=True) for group in GROUPS])
+    assert {cause.remedy(Run())[:21] for cause in causes} == {"Add a reference first"}
+
+
+def test_valid_checkpoints_that_fail_are_told_apart():
+    cases = [case(verdict, group=group) for verdict in ("refused", "changed") for group in ("valid", "references")]
+    cases += [case("changed", group="forms"), case("changed", OPTIMIZED, group="both-modes")]
+    assert set(ids(cases)) == {"refused", "refused-reference", "changed", "changed-form", "changed-by-mode"}
+
+
+def test_what_python_o_does_after_an_assert_is_no_second_cause():
+    [cause] = group_by_cause([case("assert", error="AssertionError", site="a.py:1"), case("accepted", OPTIMIZED)])
+    assert (cause.id, cause.size, cause.error) == ("assert", 1, None)
+    assert [place.where for place in cause.places()] == ["a.py:1"]
+
+
+def test_crashes_are_grouped_by_signal():
+    details = {"header": "killed by SIGSEGV", "config": "killed by SIGSEGV", "file": "SIGFPE", "index": "out of memory"}
+    assert [title for title, _, _ in listed(case("crashed", group=g, detail=text) for g, text in details.items())] == [
+        "the loader dies of SIGSEGV",
+        "the loader kills its process or runs out of memory",
+        "the loader dies of SIGFPE",
+    ]
+
+
+def test_the_example_is_a_case_that_loaded_if_there_is_one():
+    raised = [case("wrong-error", target=name, error="IndexError") for name in "ab"]
+    assert group_by_cause([*raised, case("accepted", target="z")])[0].example().subject == "z"
+
+
+def test_the_detail_lists_every_tensor_with_its_line():
+    cases = [case("accepted", target="a", where="x.py:1"), case("incidental", target="b", error="E", site="x.py:2")]
+    text = describe_cause(group_by_cause(cases)[0], run_of(cases))
+    assert text.startswith("a has 38 rows, not 37. Under python, the loader took it without an error.")
+    assert text.endswith("  all cases:\n    a: 1 accepted at x.py:1\n    b: 1 incidental (E) at x.py:2")
+
+
+@pytest.mark.parametrize("run", [day_one_run(), day_one_run(known=True), crowded_run(3)], ids=["new", "known", "all"])
+def test_json_gives_each_gap_one_cause(run):
+    report = json.loads(render_json(run))
+    assert [entry["cause"] is not None for entry in report["cases"]] == [result.gap for result in run.cases]
+    sizes = [cause["cases"] for cause in report["causes"]]
+    assert sizes == sorted(sizes, reverse=True)
+    assert len({cause["id"] for cause in report["causes"]}) == len(sizes) > 1
+    for cause in report["causes"]:
+        members = [entry for entry in report["cases"] if entry["cause"] == cause["id"]]
+        assert cause["cases"] == len({(entry["family"], entry["case"]) for entry in members})
+        assert cause["families"] == sorted({entry["family"] for entry in members})
+        assert cause["error"] is None or {entry["error"] for entry in members} == {cause["error"]}
+
+
+def test_json_has_the_places_and_the_parts():
+    cases = [case("accepted", where="a.py:1"), case("assert", target="b", site="a.py:2")]
+    report = json.loads(render_json(run_of(cases, parts=[PartResult("t.py::t", "llama", "vae/x.bin", 0, "unused")])))
+    assert [entry["where"] for entry in report["cases"]] == ["a.py:1", "a.py:2"]
+    assert report["parts"] == [
+        {"test": "t.py::t", "family": "llama", "path": "vae/x.bin", "cases": 0, "reason": "unused"}
+    ]
