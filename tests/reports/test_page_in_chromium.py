@@ -209,7 +209,7 @@ def test_names_and_messages_stay_text(page):
     page.find("#map button").click()
     assert page.texts("#map tbody th") == [printable(name)]
     assert page.texts("#cases .outcome p:not(.quiet) code") == [printable(name)] * 3
-    page.find("#causes summary").click()
+    page.find("#causes summary").send_keys(Keys.ENTER)
     assert page.texts(".places code") == [printable(name)]
     assert page.texts("img") == []
     assert len(page.texts("script")) == 2
