@@ -76,7 +76,7 @@ def discover(workspace: CaseWorkspace, try_load: TryLoad, globs: Sequence[str] =
     unused = [part for part in candidates if listed.isdisjoint(part.listed_names)]
     if globs or edition > 1:
         parts = [_with_optional(part, unused, trials.absent.get(part.name)) for part in parts]
-    reasons = {}
+    reasons: dict[str, str] = {}
     for part in candidates:
         if globs or (edition == 1 and not part.is_default):
             reason = _NOT_NAMED if globs else why_no_fault(part) or _NOT_IN_EDITION
