@@ -69,10 +69,11 @@ def _check(path: str, contract: Contract | None, strict: bool) -> dict[str, Any]
 
 def _has_unchecked_weights(info: CheckpointInfo) -> bool:
     """Whether the weights that a loader takes could not be checked. Spare files and single tensors do not count."""
-    if not info.weights:
+    main = [weights for weights in info.weights.values() if weights.is_main]
+    if not main:
         return info.is_folder or not info.configs
     whole_files = {each.file for each in info.unchecked if each.tensor is None}
-    return any(whole_files.intersection(weights.files) for weights in info.weights.values() if weights.is_main)
+    return any(whole_files.intersection(weights.files) for weights in main)
 
 
 def _lines(result: dict[str, Any]) -> list[str]:

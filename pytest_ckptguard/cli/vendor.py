@@ -1,11 +1,12 @@
 """``ckptguard vendor``: copy the validator into a project, as a package that needs only the standard library.
 
-The first line of each copied file marks it as ours and holds a checksum of the rest. So a later run can tell a file
-that it may replace from one that the project wrote or has edited.
+A manifest in the folder lists the copied files with their checksums. From it a later run knows which files it may
+replace, and which of those were edited and must be kept under another name.
 """
 
 import argparse
 import hashlib
+import itertools
 import os
 import re
 import sys
@@ -16,8 +17,9 @@ from pytest_ckptguard import validator
 from pytest_ckptguard.files import bytes_if_readable, write_atomically
 from pytest_ckptguard.text import counted, printable
 
-_MARK = "# Copied by `ckptguard vendor` from pytest-ckptguard {version} (MIT licence). Do not edit. [{checksum}]\n"
-_MARK_PATTERN = re.compile(rb"# Copied by `ckptguard vendor` .*\[([0-9a-f]+)\]")
+MANIFEST = "VENDORED.txt"
+_MARK = "These files were copied by `ckptguard vendor`"
+_ENTRY = re.compile(r"^([0-9a-f]{16})  (\w+\.py)\s*$", re.MULTILINE)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,54 +27,70 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    """Return 1, having changed nothing, if a file that is not an untouched copy would be overwritten."""
+    """Return 1, having changed nothing, if a file that is not of the copy would be overwritten."""
     folder: Path = options.folder
-    copies = {folder / source.name: _marked(source) for source in sorted(Path(validator.__file__).parent.glob("*.py"))}
-    in_the_way = [path for path in copies if os.path.lexists(path) and not _is_untouched_copy(path)]
+    sources = {path.name: path.read_bytes() for path in sorted(Path(validator.__file__).parent.glob("*.py"))}
+    old_manifest = bytes_if_readable(folder / MANIFEST).decode(errors="replace")
+    is_copy = _MARK in old_manifest
+    copied = {name: checksum for checksum, name in _ENTRY.findall(old_manifest)} if is_copy else {}
+    changed = [name for name, code in sources.items() if _checksum(bytes_if_readable(folder / name)) != _checksum(code)]
+    others = [name for name in changed if name not in copied] + ([] if is_copy else [MANIFEST])
+    in_the_way = [name for name in others if os.path.lexists(folder / name)]
     if in_the_way:
-        for path in in_the_way:
-            cause = "was edited since it was copied" if _stated_checksum(path) else "is not a copy of the validator"
-            print(printable(f"ckptguard: error: {path} {cause}, and would be overwritten"), file=sys.stderr)
-        print("Nothing was changed. Move or delete what is in the way, or choose a new folder.", file=sys.stderr)
-        return 1
-    changed = [path for path, data in copies.items() if bytes_if_readable(path) != data]
-    outdated = [path for path in folder.glob("*.py") if path not in copies and _is_untouched_copy(path)]
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for path in changed:
-            write_atomically(path, copies[path])
-        for path in outdated:
-            path.unlink()
-    except OSError as error:
-        print(printable(f"ckptguard: error: cannot write to {folder}: {error}"), file=sys.stderr)
-        return 1
-    if not changed and not outdated:
+        return _fail(
+            f"{folder} has {', '.join(in_the_way)}, which `ckptguard vendor` did not write and would overwrite. "
+            "Nothing was changed; give the validator a folder of its own"
+        )
+    dropped = [name for name in copied if name not in sources]
+    manifest = _manifest(sources)
+    if not changed and old_manifest.split() == manifest.split():
         print(printable(f"{folder} is up to date."))
         return 0
-    removed = f", and removed {len(outdated)} that it no longer has" if outdated else ""
-    print(printable(f"Copied {counted(len(changed), 'file')} of the validator to {folder}{removed}. Use it with:"))
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in (*changed, *dropped):
+            _remove(folder / name, copied.get(name))
+        for name in changed:
+            write_atomically(folder / name, sources[name])
+        write_atomically(folder / MANIFEST, manifest.encode())
+    except OSError as error:
+        return _fail(f"cannot write to {folder}: {error}")
+    print(printable(f"Copied {counted(len(changed), 'file')} of the validator to {folder}. Use it with:"))
     print(printable(f"    from {_package_name(folder)} import validate"))
     return 0
 
 
-def _marked(source: Path) -> bytes:
-    code = source.read_text(encoding="utf-8").encode()
-    return _MARK.format(version=version("pytest-ckptguard"), checksum=_checksum(code)).encode() + code
+def _fail(message: str) -> int:
+    print(printable(f"ckptguard: error: {message}"), file=sys.stderr)
+    return 1
 
 
 def _checksum(code: bytes) -> str:
-    """Of the code's words and comments, so that other line ends, quotes or line breaks from a formatter are no edit."""
-    words = re.findall(rb"[^\s\"'(),\\]+", code)
-    return hashlib.sha256(b"".join(words)).hexdigest()[:12]
+    """Git may change the line ends, and that is no edit."""
+    return hashlib.sha256(code.replace(b"\r\n", b"\n")).hexdigest()[:16]
 
 
-def _stated_checksum(path: Path) -> str | None:
-    match = _MARK_PATTERN.search(bytes_if_readable(path).partition(b"\n")[0])
-    return match[1].decode() if match else None
+def _manifest(sources: dict[str, bytes]) -> str:
+    lines = [
+        f"{_MARK} from pytest-ckptguard {version('pytest-ckptguard')}, under the MIT licence.",
+        "Do not edit them. Run that command again to update them.",
+        "",
+        *(f"{_checksum(code)}  {name}" for name, code in sources.items()),
+    ]
+    return "\n".join(lines) + "\n"
 
 
-def _is_untouched_copy(path: Path) -> bool:
-    return not path.is_symlink() and _stated_checksum(path) == _checksum(bytes_if_readable(path).partition(b"\n")[2])
+def _remove(path: Path, copied_checksum: str | None) -> None:
+    """Take a file of the old copy away. One that was edited is only renamed."""
+    if not os.path.lexists(path):
+        return
+    if _checksum(bytes_if_readable(path)) == copied_checksum:
+        path.unlink()
+        return
+    backups = (path.with_name(f"{path.name}.orig{number or ''}") for number in itertools.count())
+    backup = next(each for each in backups if not os.path.lexists(each))
+    path.rename(backup)
+    print(printable(f"{path} was edited since it was copied; it is kept as {backup.name}."))
 
 
 def _package_name(folder: Path) -> str:

@@ -13,13 +13,12 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
-from . import ftw, names
+from . import configs, ftw, names
 from .errors import MalformedCheckpoint, shown
-from .files import CUT_SHORT, HEAD_SIZE, file_size, opened, refuse_zeros, unreadable
+from .files import file_size, unreadable
 from .info import CheckpointInfo, Unchecked, Weights
-from .json_text import parse_json, parse_object, read_json_bytes
+from .json_text import parse_json, read_json_bytes
 from .names import Preference
 from .safetensors import read_safetensors
 from .sharded import (
@@ -50,7 +49,7 @@ def read_checkpoint(path: Path, strict: bool) -> CheckpointInfo:
     info = CheckpointInfo(is_folder=False)
     root, name = path.parent, path.name
     if name in names.CONFIGS:
-        info.configs[name] = _read_config(root, name, strict)
+        info.configs[name] = configs.read_config(root, name, strict)
     elif name.endswith(".json") and not names.is_index(name) and not names.is_parsed(name):
         _read_any_json(info, root, name, strict)
     else:
@@ -61,11 +60,6 @@ def read_checkpoint(path: Path, strict: bool) -> CheckpointInfo:
 def _add_weights(info: CheckpointInfo, weights: Weights) -> None:
     info.weights[weights.file] = weights
     info.unchecked += unchecked_in(weights)
-
-
-def _read_config(root: Path, name: str, strict: bool) -> dict[str, Any]:
-    # Published configs repeat keys, and transformers writes Infinity.
-    return parse_object(read_json_bytes(root, name, strict), name, unique_keys=strict)
 
 
 def _read_any_json(info: CheckpointInfo, root: Path, name: str, strict: bool) -> None:
@@ -92,13 +86,14 @@ class _FolderReader:
         self.info = CheckpointInfo()
         self._done: set[str] = set()  # the files that have been checked, or listed as unchecked
         self._files: list[str] = []
-        self._unknown_main: list[str] = []
+        self._unknown_main: list[str] = []  # files that hold the weights if no other file does
         self._has_weights = False
         self._folder_count = 0
         self._components: set[str] = set()  # the folders that a pipeline names
         self._modules: set[str] = set()  # those that a list of modules names
 
     def read(self) -> CheckpointInfo:
+        """Check every folder, and list each file that was not checked."""
         pending = deque(self._read_folder("", is_main=True))
         while pending:  # shallow folders first
             folder, is_main = pending.popleft()
@@ -108,7 +103,7 @@ class _FolderReader:
             self._read_unknown_files()
         for name in self._files:
             if name not in self._done:
-                self._skip(name, "it is no config, and no file of weights that is known by its name")
+                self._skip(name, "its name is not that of a config or of weights")
         return self.info
 
     def _skip(self, name: str, reason: str) -> None:
@@ -169,7 +164,7 @@ class _FolderReader:
             self._unknown_main += [name for name in ranks if ranks[name] is Preference.UNKNOWN]
         known = {name: rank for name, rank in ranks.items() if rank is not Preference.UNKNOWN}
         pipeline = self.info.configs.get(posixpath.join(folder, names.PIPELINE_INDEX))
-        components = [posixpath.join(folder, key) for key in _component_names(pipeline or {})]
+        components = [posixpath.join(folder, key) for key in configs.component_names(pipeline or {})]
         is_pipeline = any(component in folders for component in components)
         # A pipeline's own folder often holds the whole model once more, in one file.
         self._read_all_weights(known, is_main and not is_pipeline)
@@ -191,7 +186,7 @@ class _FolderReader:
             raise MalformedCheckpoint(f"{folder} is empty, but {names.PIPELINE_INDEX} names it", is_absent=True)
         if any(names.is_usual(posixpath.basename(name)) for name in files):
             file_size(self.root, config)
-        elif config in files and not has_weights and not folders and _describes_model(self.info.configs[config]):
+        elif config in files and not has_weights and not folders and configs.describes_model(self.info.configs[config]):
             raise MalformedCheckpoint(
                 f"{folder} has {names.MODEL_CONFIG} and no file of weights, but {names.PIPELINE_INDEX} names it",
                 is_absent=True,
@@ -202,17 +197,17 @@ class _FolderReader:
         base = posixpath.basename(name)
         if base in names.CONFIGS:
             with self._checking(name, is_main):
-                self.info.configs[name] = _read_config(self.root, name, self.strict)
+                self.info.configs[name] = configs.read_config(self.root, name, self.strict)
         elif base in names.VOCABULARIES:
             with self._checking(name, is_main):
-                _check_vocabulary(self.root, name)
+                configs.check_vocabulary(self.root, name)
                 self._skip(name, "a vocabulary is checked only for signs of a failed download")
         elif base == names.MODULE_LIST:
             with self._checking(name, is_main):
-                self._modules.update(_module_folders(self.root, name, self.strict))
+                self._modules.update(configs.module_folders(self.root, name, self.strict))
         elif base.endswith(".json") and "config" in base:
             with suppress(MalformedCheckpoint):  # it may be any program's, with comments for example
-                self.info.configs[name] = _read_config(self.root, name, strict=False)
+                self.info.configs[name] = configs.read_config(self.root, name, strict=False)
                 self._done.add(name)
 
     def _read_all_weights(self, ranks: Mapping[str, Preference], is_main: bool) -> None:
@@ -298,31 +293,3 @@ def _preferences(files: list[str]) -> dict[str, Preference]:
 def _index_for(shard: str) -> str:
     match = SHARD_NAME.fullmatch(posixpath.basename(shard))
     return f"{match['stem']}{match['suffix']}.index.json" if match else ftw.INDEX_NAME
-
-
-def _component_names(pipeline: dict[str, Any]) -> list[str]:
-    """A component is a key whose value is a library and a class."""
-    return [
-        key
-        for key, value in pipeline.items()
-        if isinstance(value, list) and len(value) == 2 and all(isinstance(part, str) for part in value)
-    ]
-
-
-def _describes_model(config: dict[str, Any]) -> bool:
-    return "_class_name" in config or "architectures" in config
-
-
-def _module_folders(root: Path, name: str, strict: bool) -> list[str]:
-    modules = parse_json(read_json_bytes(root, name, strict), name, unique_keys=strict)
-    paths = [module.get("path") for module in modules if isinstance(module, dict)] if isinstance(modules, list) else []
-    return [posixpath.join(posixpath.dirname(name), path) for path in paths if isinstance(path, str)]
-
-
-def _check_vocabulary(root: Path, name: str) -> None:
-    with opened(root, name) as (stream, size):
-        refuse_zeros(name, stream.read(HEAD_SIZE))
-        stream.seek(max(size - HEAD_SIZE, 0))
-        end = stream.read(HEAD_SIZE).rstrip(b"\0 \t\r\n")
-    if name.endswith(".json") and end and not end.endswith((b"}", b"]")):
-        raise MalformedCheckpoint(f"{name} is JSON that lacks its end; {CUT_SHORT}")

@@ -17,7 +17,8 @@ HEAD_SIZE = 512
 LFS_SIGNATURE = b"version https://git-lfs"
 CUT_SHORT = "the file was probably cut short by a download or a copy that did not finish"
 _PAGE_STARTS = (b"<!doctype html", b"<html", b"<head>")
-_OBJECT_START = re.compile(rb'\s*\{\s*["}]')
+# Other formats too begin with a length and JSON, so a word of safetensors' own must follow.
+_SAFETENSORS_START = re.compile(rb'\s*\{.*"(data_offsets|__metadata__)"', re.DOTALL)
 
 
 def file_size(root: Path, name: str) -> int:
@@ -86,7 +87,7 @@ def format_by_content(head: bytes) -> str | None:
     """The format that the first bytes of a file show: gguf, safetensors or zip."""
     if head.startswith(b"GGUF"):
         return "gguf"
-    if 2 <= int.from_bytes(head[:8], "little") <= HEADER_LIMIT and _OBJECT_START.match(head, 8):
+    if 2 <= int.from_bytes(head[:8], "little") <= HEADER_LIMIT and _SAFETENSORS_START.match(head, 8):
         return "safetensors"
     if head.startswith(b"PK\x03\x04"):
         return "zip"

@@ -14,7 +14,6 @@ CONFIGS = {
     MODEL_CONFIG,
     PIPELINE_INDEX,
     "adapter_config.json",
-    "added_tokens.json",
     "config_sentence_transformers.json",
     "generation_config.json",
     "hf_quant_config.json",
@@ -28,15 +27,16 @@ CONFIGS = {
     "special_tokens_map.json",
     "tokenizer_config.json",
 }
-# These are large, and take longer to parse than all the headers of a model.
-VOCABULARIES = {"tokenizer.json", "vocab.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"}
+# These are not parsed, since that can take longer than all the headers of a model.
+VOCABULARIES = {"tokenizer.json", "vocab.json", "added_tokens.json"}
 
 _USUAL_STEM = re.compile(r"(diffusion_)?(pytorch_)?model")
 _INDEX = re.compile(r".+\.(safetensors|bin|pth?|h5|msgpack)(\.[\w-]+)?\.index(\.[\w-]+)?\.json")
 _OTHER_WEIGHTS = re.compile(r".+\.(bin|pth?|ckpt|np[yz]|h5|hdf5|keras|onnx|nemo|msgpack|tflite|sft|ot)")
-_TRAINING_STATE = re.compile(r"training_args|optimizer|scheduler|scaler|rng_state|random_states")
+_JSON_WEIGHTS = re.compile(r"(model|.*weights?)\.json")
+_TRAINING_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state|random_states)(_[0-9]+)?\.\w+")
 _NO_WEIGHTS = re.compile(
-    r"^(readme|licen[cs]e|notice|tokenizer|vocab|merges|events\.out\.|thumbs\.db|desktop\.ini)"
+    r"^(readme|licen[cs]e|notice|tokenizer|vocab|merges|spiece|sentencepiece|events\.out\.|thumbs\.db|desktop\.ini)"
     r"|\.(jsonl?|md|txt|log|csv|ya?ml|toml|py|sh|ipynb|jinja|html?|pdf|png|jpe?g|gif|wav|mp[34]|tiktoken|lock|incomplete)$",
     re.IGNORECASE,
 )
@@ -74,11 +74,12 @@ def preference(name: str) -> Preference | None:
         return Preference.PARSED_FORMAT
     if is_index(name):
         return Preference.OTHER_FORMAT
-    if name.endswith(".json") and "weight" in name:
-        return Preference.UNKNOWN
-    if _NO_WEIGHTS.search(name) or _TRAINING_STATE.match(name) or name in VOCABULARIES:
+    if _TRAINING_STATE.fullmatch(name):
         return None
-    return Preference.OTHER_FORMAT if _OTHER_WEIGHTS.fullmatch(name) else Preference.UNKNOWN
+    if _OTHER_WEIGHTS.fullmatch(name):
+        # A file such as tokenizer.pt may be a vocabulary, or the model that tokenizes speech.
+        return Preference.UNKNOWN if _NO_WEIGHTS.search(name) else Preference.OTHER_FORMAT
+    return None if _NO_WEIGHTS.search(name) and not _JSON_WEIGHTS.fullmatch(name) else Preference.UNKNOWN
 
 
 def is_index(name: str) -> bool:

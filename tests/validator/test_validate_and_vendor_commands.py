@@ -3,11 +3,13 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from formats import format_samples
 
-from pytest_ckptguard.cli import main, vendor
+from pytest_ckptguard import validator
+from pytest_ckptguard.cli import main
 
 CONTRACT = {
     "format": "ckptguard-contract",
@@ -108,31 +110,38 @@ def test_a_vendored_copy_passes_the_guard_and_needs_only_the_standard_library(tm
     assert "zoo._validator.errors.MalformedCheckpoint: model.safetensors" in done.stderr
 
 
-def test_vendoring_again_updates_the_copy_and_leaves_other_files(tmp_path, capsys):
-    folder = tmp_path / "copy"
+def test_vendoring_again_updates_the_copy_and_leaves_other_files(tmp_path, monkeypatch, capsys):
+    older = tmp_path / "older"
+    older.mkdir()
+    for name in ("__init__.py", "errors.py", "dropped.py"):
+        (older / name).write_text("RELEASE = 0\n")
+    with monkeypatch.context() as patch:
+        patch.setattr(validator, "__file__", str(older / "__init__.py"))
+        assert main(["vendor", "copy"]) == 0
+    (tmp_path / "copy" / "errors.py").write_bytes(b"RELEASE = 0\r\n")
+    (tmp_path / "copy" / "ours.py").write_bytes(b"OURS = 1")
     assert main(["vendor", "copy"]) == 0
-    fresh = contents(folder)
+    assert contents(tmp_path / "copy") == {**contents(Path(validator.__file__).parent), "ours.py": b"OURS = 1"}
+    assert list((tmp_path / "copy").glob("*.orig*")) == []
+    capsys.readouterr()
     assert main(["vendor", "copy"]) == 0
-    assert "up to date" in capsys.readouterr().out
-    (tmp_path / "old.py").write_text('NAME = "of an older release"\n')
-    for name in ("errors.py", "dropped.py"):
-        (folder / name).write_bytes(vendor._marked(tmp_path / "old.py"))
-    (folder / "info.py").write_bytes(fresh["info.py"].replace(b"\n", b"\r\n").replace(b'"', b"'"))
-    (folder / "ours.py").write_bytes(b"")
-    assert main(["vendor", "copy"]) == 0
-    assert contents(folder) == {**fresh, "ours.py": b""}
+    assert capsys.readouterr().out == "copy is up to date.\n"
 
 
-@pytest.mark.parametrize(
-    ("change", "cause"),
-    [(lambda _: b"", "is not a copy of the validator"), (lambda data: data + b"MINE = 1\n", "was edited")],
-)
-def test_vendoring_never_overwrites_the_projects_own_work(change, cause, tmp_path, capsys):
-    folder = tmp_path / "copy"
+def test_an_edited_copy_is_restored_and_each_edit_is_kept(tmp_path, capsys):
     assert main(["vendor", "copy"]) == 0
-    (folder / "errors.py").unlink()
-    (folder / "info.py").write_bytes(change((folder / "info.py").read_bytes()))
-    before = contents(folder)
-    assert main(["vendor", "copy"]) == 1
-    assert f"info.py {cause}" in capsys.readouterr().err
-    assert contents(folder) == before
+    for edit in ("first", "second"):
+        (tmp_path / "copy" / "info.py").write_text(edit)
+        assert main(["vendor", "copy"]) == 0
+    assert contents(tmp_path / "copy") == contents(Path(validator.__file__).parent)
+    assert [file.read_text() for file in sorted((tmp_path / "copy").glob("*.orig*"))] == ["first", "second"]
+    assert "it is kept as info.py.orig1" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["__init__.py", "errors.py", "VENDORED.txt"])
+def test_vendoring_never_overwrites_the_projects_own_files(name, tmp_path, capsys):
+    (tmp_path / "zoo").mkdir()
+    (tmp_path / "zoo" / name).touch()
+    assert main(["vendor", "zoo"]) == 1
+    assert f"zoo has {name}" in capsys.readouterr().err
+    assert [(file.name, file.read_bytes()) for file in (tmp_path / "zoo").iterdir()] == [(name, b"")]

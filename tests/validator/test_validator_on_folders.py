@@ -69,6 +69,7 @@ VALID = {
     "a variant that was not pulled": ({**SINGLE, "model.fp16.safetensors": POINTER}, ["model.fp16.safetensors"]),
     "a damaged copy in another format": ({**SINGLE, "pytorch_model.bin": b"PK\3\4x"}, ["pytorch_model.bin"]),
     "training state that was not pulled": ({**SINGLE, "optimizer.pt": POINTER}, ["optimizer.pt"]),
+    "a slow tokenizer that was not pulled": ({**SINGLE, "tokenizer.model": POINTER}, ["tokenizer.model"]),
     "a stale index": ({**SINGLE, INDEX: index(a=ONE, b=TWO)}, [INDEX]),
     "a stale index and shard": ({**SINGLE, INDEX: index(a=ONE, b=TWO), ONE: weights("a")}, [INDEX, ONE]),
     "a stale index of the single file": ({**SINGLE, INDEX: index(old="model.safetensors")}, [INDEX]),
@@ -173,6 +174,15 @@ def test_an_unknown_layout_may_have_empty_markers(tmp_path):
     info = validate(fill(tmp_path, {"_METADATA": b"{}", "d/0a1b": b"\0" * 600, "commit_success": b""}))
     assert {each.file for each in info.unchecked} == {"_METADATA", "d/0a1b", "commit_success"}
     assert info.tensors == {}
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("tokenizer.pt", PICKLE), ("model.json", b"[1]"), ("weights.bin", (8).to_bytes(8, "little") + b'{"a": 1}data')],
+)
+def test_weights_that_look_like_something_else_are_unchecked(name, content, tmp_path):
+    info = validate(fill(tmp_path, {"config.json": CONFIG, name: content}))
+    assert [each.file for each in info.unchecked] == [name]
 
 
 def test_a_blob_with_no_suffix_is_known_by_its_content(tmp_path):
