@@ -5,7 +5,7 @@ import math
 import posixpath
 import struct
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -128,11 +128,11 @@ def _add_weights(snapshot: Snapshot, entry: dict[str, Any]) -> None:
         raise ValueError("a set of weights has no files")
     for name, file in files.items():
         if entry["format"] == "safetensors":
-            snapshot.files[name] = _safetensors_file(from_table(file["tensors"]), file.get("metadata"))
+            snapshot.files[name] = _safetensors_file(file)
         elif entry["format"] == "gguf":
             snapshot.files[name] = gguf_file(file)
         elif entry["format"] == "pytorch":
-            snapshot.state_dicts[name] = from_table(file["tensors"])
+            snapshot.state_dicts[name] = _typed_tensors(file, ftw.DTYPE_SIZES, "torch")
         else:
             raise ValueError(f"the format {entry['format']!r:.80} is unknown")
     if "index" in entry:
@@ -156,10 +156,16 @@ def _index_file(name: str, metadata: dict[str, Any], shards: dict[str, Any]) -> 
     return _json_file({METADATA: metadata, WEIGHT_MAP: dict(sorted(weight_map.items()))})
 
 
-def _safetensors_file(tensors: Mapping[str, TensorSpec], metadata: dict[str, str] | None) -> SparseFile:
+def _typed_tensors(entry: dict[str, Any], dtypes: Container[str], owner: str) -> dict[str, TensorSpec]:
+    tensors = from_table(entry["tensors"])
     for name, (dtype, _) in tensors.items():
-        if dtype not in _SAFETENSORS_TYPES:
-            raise ValueError(f"{name} has the dtype {dtype}, which safetensors lacks")
+        if dtype not in dtypes:
+            raise ValueError(f"{name} has the dtype {dtype}, which {owner} lacks")
+    return tensors
+
+
+def _safetensors_file(entry: dict[str, Any]) -> SparseFile:
+    tensors, metadata = _typed_tensors(entry, _SAFETENSORS_TYPES, "safetensors"), entry.get("metadata")
     header: dict[str, Any] = {} if metadata is None else {safetensors.METADATA: metadata}
     position = 0
     # Widest first, as the format's own writer has them, so that every tensor is aligned.
