@@ -84,8 +84,12 @@ def _size_settings(value: int, paths: list[KeyPath], tensors: list[str], is_deri
     spoken = _words(" ".join(tensors))
     # "in_channels" stands on its own if "conv_in.weight" has the axis.
     alone = [path for path in paths if _is_named_as_size(path) and (_words(_key(path)) - _SIZE_WORDS) & spoken]
+    # Sections may repeat a key, and a loader reads only one of the copies.
+    by_key: dict[KeyPath, list[KeyPath]] = defaultdict(list)
     for path in alone:
-        yield _setting(value, [path], tensors)
+        by_key[_key(path), path[-1]].append(path)
+    for copies in by_key.values():
+        yield _setting(value, copies, tensors)
     rest = [path for path in paths if path not in alone]
     if rest and not is_derived:
         yield _setting(value, rest + alone, tensors)

@@ -40,6 +40,7 @@ def matched(run, name):
         ({"in_channels": 4, "out_channels": 4}, ["in_channels", "out_channels"]),
         # At least one of the two is the size, so only a change of both is sure to be a fault.
         ({"width": 12, "style_dim": 12}, ["width style_dim"]),
+        ({"in_channels": 4, "old": {"in_channels": 4}}, ["in_channels old.in_channels"]),
         ({"width": 12, "patients": 12}, ["width"]),
         ({"epochs": 12, "batch_size": 20, "pad_token_id": 4, "trainer": {"size": 12}, "flag": True}, []),
         ({"picture": {"width": 12, "height": 20}, "tries": 3}, []),
