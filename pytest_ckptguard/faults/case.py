@@ -6,11 +6,14 @@ from typing import Any, Literal, NamedTuple
 
 from pytest_ckptguard.workspace import CaseWorkspace, Writer
 
+# "metadata": a container's own keys differ. "tensors": some are added, left out or padded.
+Restated = Literal["config", "metadata", "names", "dtypes", "tensors"]
+
 
 class Restatement(NamedTuple):
     """What a form states differently. Its result is then compared by its numbers alone (see ``same_model``)."""
 
-    of: Literal["config", "names", "dtypes", "tensors"]  # "tensors": some are added, left out or padded
+    of: Restated
     # The numbers and arrays that only one of the two checkpoints stores. A result may repeat them.
     unshared: Callable[[], Iterable[Any]] = tuple
 
@@ -30,7 +33,9 @@ class Case:
     role: str | None = None  # the tensor's role or the config field, in a tensor or config-field case
     os_errors: tuple[type[OSError], ...] = ()  # these count as a refusal too
     edition: int = 1
-    part: str = ""  # set only where the checkpoint has several parts
+    part: str = ""  # the part's name, where the id needs it
+    damages: str = ""  # the file or state dict that a malformed case damages, as the report lists it
+    needs_evidence: bool = False  # if it loads, it is a gap only where the result differs from the control's
     view: CaseWorkspace | None = None  # the workspace as that part sees it, for the probes of ``tensor``
     # The valid checkpoint that this case was made from, where that is not the plan's control. It has other values,
     # such as a RoPE base that is nobody's default, so that a loader cannot pass by luck.
@@ -63,3 +68,22 @@ class Fault(NamedTuple):
     summary: str
     how: Any = None
     edition: int = 1
+
+
+class Change(NamedTuple):
+    """One way to apply a fault to a checkpoint. The fields are those of the case that it becomes."""
+
+    write: Writer
+    target: str = ""
+    detail: str = ""  # what the fault's summary leaves open, such as the wrong value
+    names: tuple[str, ...] = ()
+    values: tuple[str, ...] = ()
+    role: str | None = None
+    control: Writer | None = None
+    restatement: Restatement | None = None
+    may_be_used: bool = False
+
+    def as_case(self, group: str, fault: Fault) -> Case:
+        fields = self._asdict()
+        description = ": ".join(filter(None, (fault.summary, fields.pop("detail"))))
+        return Case(group, fault.name, description=description, edition=fault.edition, **fields)

@@ -4,41 +4,66 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
-from pytest_ckptguard.faults import config, file, tensors, valid
+from pytest_ckptguard.faults import adapters, config, config_values, file, tensors, tokens, training_state, valid
 from pytest_ckptguard.faults.case import Case, Fault, Plan
+from pytest_ckptguard.faults.forms import config_forms, file_forms, tensor_forms
+from pytest_ckptguard.faults.groups import GROUPS, REFERENCES_GROUP, VALID_GROUP
+from pytest_ckptguard.faults.references import cases as reference_cases
 from pytest_ckptguard.formats.base import Edit
 from pytest_ckptguard.formats.content import Changes
 from pytest_ckptguard.formats.sharded import reshard
+from pytest_ckptguard.parts.part import Kind, Part
 from pytest_ckptguard.workspace import CaseWorkspace
 
 
-class Group(NamedTuple):
-    """The faults of a group that apply to every format, and the function that makes their cases."""
+class Section(NamedTuple):
+    """Faults of one group that apply to every format, and the kind of part that they damage."""
 
+    group: str
+    kind: Kind
     faults: Sequence[Fault]
-    cases: Callable[[CaseWorkspace, bool], Iterable[Case]]
-    why_empty: str = "every tensor is a known buffer, or half of a tied pair"
+    # Gets a part's workspace, and whether to be exhaustive. Without it, each fault's ``how`` gives its changes.
+    cases: Callable[[CaseWorkspace, bool], Iterable[Case]] | None = None
 
 
-_NO_FLOATS = "the checkpoint has no float weights"
-_QUANTISED = f"{_NO_FLOATS}, or its config says that it is quantised"
-_NO_SIZES = "the tensors confirm none of the config's sizes (`ckptguard faults` lists the fields)"
-GROUPS = {
-    "tensor-shape": Group(tensors.SHAPE_FAULTS, tensors.shape_cases),
-    "tensor-missing": Group((tensors.TENSOR, tensors.LAYER), tensors.missing_cases),
-    "tensor-dtype": Group([tensors.INTEGER], tensors.dtype_cases, _QUANTISED),
-    "tensor-values": Group(tensors.VALUE_FAULTS, tensors.value_cases, _NO_FLOATS),
-    "config": Group(config.FAULTS, config.cases, "the config has none of the fields that `ckptguard faults` lists"),
-    "config-absent": Group((config.NULL, config.ABSENT), config.absent_cases, _NO_SIZES),
-    "file": Group(file.FAULTS, file.cases),
-    "valid": Group(valid.VARIANTS, valid.cases),
+SECTIONS = (
+    Section("tensor-shape", Kind.TENSORS, tensors.SHAPE_FAULTS, tensors.shape_cases),
+    Section("tensor-missing", Kind.TENSORS, tensors.MISSING_FAULTS, tensors.missing_cases),
+    Section("tensor-dtype", Kind.TENSORS, [tensors.INTEGER], tensors.dtype_cases),
+    Section("tensor-values", Kind.TENSORS, tensors.VALUE_FAULTS, tensors.value_cases),
+    Section("config", Kind.CONFIG, config.FAULTS, config.cases),
+    Section("config", Kind.SIDE_CONFIG, (), config.side_cases),
+    Section("config-absent", Kind.CONFIG, (config.NULL, config.ABSENT), config.absent_cases),
+    Section("config-values", Kind.CONFIG, config_values.FAULTS),
+    Section("config-values", Kind.SIDE_CONFIG, config_values.SIDE_FAULTS),
+    Section("config-values", Kind.TENSORS, adapters.FAULTS),
+    Section("file", Kind.FILE, file.FAULTS, file.cases),
+    Section("training-state", Kind.OPTIMIZER, training_state.FAULTS, training_state.cases),
+    Section("tokens", Kind.CONFIG, tokens.FAULTS),
+    Section("valid", Kind.CONFIG, valid.CONFIG_VARIANTS, valid.config_cases),
+    Section("forms", Kind.FILE | Kind.TENSORS, file_forms.FORMS),
+    Section("forms", Kind.TENSORS, (*tensor_forms.FORMS, *adapters.FORMS)),
+    Section("forms", Kind.CONFIG, config_forms.FORMS),
+)
+_NO_WEIGHTS = "every tensor is a known buffer, or half of a tied pair"
+_WHY_EMPTY = {
+    "tensor-shape": _NO_WEIGHTS,
+    "tensor-missing": _NO_WEIGHTS,
+    "tensor-dtype": "the checkpoint has no float weights, or its config says that it is quantised",
+    "tensor-values": "the checkpoint has no float weights",
+    "config": "the config has none of the fields that `ckptguard faults` lists",
+    "config-absent": "the tensors confirm none of the config's sizes (`ckptguard faults` lists the fields)",
+    "config-values": "the config has none of the fields that `ckptguard faults` lists",
+    "training-state": "the loader reads no state of a PyTorch optimizer",
+    "tokens": "the checkpoint has no token id and no tokenizer, or nothing gives the size of its vocabulary",
+    "forms": "the checkpoint has no other form that is known to be the same model",
+    "contents": "the checkpoint's format has no rules for other contents",
+    "references": "the setting `references` matches nothing",
 }
-
-
-# Ids that earlier releases gave to checkpoints which the reference readers take, or which were not valid.
-_WITHDRAWN = ("header/data-long:", "header/member-twice:")
+_views: WeakKeyDictionary[Part, CaseWorkspace] = WeakKeyDictionary()  # so that a part's structure is worked out once
 
 
 def plan(
@@ -47,51 +72,117 @@ def plan(
     exhaustive: bool = False,
     edition: int = 1,
     references: Mapping[str, Path] | None = None,
-    parts: Sequence[Any] = (),
+    parts: Sequence[Part] = (),
 ) -> Plan:
-    """List the cases of ``group``, up to those of ``edition``. No case is built until it is written."""
-    layout = workspace.layout
-    if group == "index" and layout.is_folder and not layout.format.is_index and reshard(layout.format):
-        shards = workspace.in_other_form(partial(_resharded, workspace))
-        why = f"the loader does not take {layout.format.file.name} resharded, with an index"
-        return Plan(_cases(shards, group, exhaustive, edition), shards.write, why_optional=why)
-    cases = _cases(workspace, group, exhaustive, edition)
+    """List the cases of ``group`` up to ``edition``, for each of ``parts``. No case is built until it is written.
+
+    With no parts, the checkpoint's main weights and its config are damaged.
+    """
+    parts = parts or [_whole(workspace)]
+    if group == "index" and not any(Kind.INDEX in part.kind for part in parts):
+        resharded = _resharded_plan(workspace, parts, edition)
+        if resharded:
+            return resharded
+    cases: list[Case] = []
+    if group == VALID_GROUP:
+        cases += valid.folder_cases(workspace)
+    elif group == REFERENCES_GROUP and edition > 1:
+        cases += reference_cases(workspace, references or {})
+    for part in parts if edition >= GROUPS[group].edition else ():
+        cases += _part_cases(_view(workspace, part), part, group, exhaustive)
+    cases = [case for case in cases if case.edition <= edition]
     return Plan(cases, workspace.write, why_empty="" if cases else _why_empty(workspace, group))
 
 
-def is_withdrawn(case_id: str) -> bool:
-    """Whether an earlier release had this case, and it accused loaders that were right."""
-    return case_id.startswith(_WITHDRAWN)
+def _whole(workspace: CaseWorkspace) -> Part:
+    layout = workspace.layout
+    kind = Kind.FILE | Kind.TENSORS | Kind.CONFIG | (Kind.INDEX if layout.format.is_index else Kind.FILE)
+    return Part(layout.name_of(layout.format.file.name), kind, layout, is_default=True, has_bare_ids=True)
 
 
-def _cases(workspace: CaseWorkspace, group: str, exhaustive: bool, edition: int) -> list[Case]:
-    general = GROUPS[group].cases(workspace, exhaustive) if group in GROUPS else ()
-    return [case for case in (*general, *_rule_cases(workspace, group)) if case.edition <= edition]
+def _view(workspace: CaseWorkspace, part: Part) -> CaseWorkspace:
+    if part.layout is workspace.layout:
+        return workspace
+    if part not in _views:
+        _views[part] = workspace.with_layout(part.layout)
+    return _views[part]
 
 
-def _rule_cases(workspace: CaseWorkspace, group: str) -> Iterator[Case]:
-    """The cases of the rules that the checkpoint's format brings with it."""
+def _part_cases(view: CaseWorkspace, part: Part, group: str, exhaustive: bool) -> Iterator[Case]:
+    """The part's cases of every edition, with its name in their ids."""
+    cases: list[Case] = []
+    for section in SECTIONS:
+        if section.group == group and section.kind in part.kind:
+            cases += section.cases(view, exhaustive) if section.cases else _change_cases(view, section)
+    if Kind.FILE in part.kind and not (group == "index" and part.ignores_index):
+        cases += _rule_cases(view, group, part.has_bare_ids)
+    listed = part.listed_names
+    for case in cases:
+        if not (case.target == part.file and _may_be_valid(case, part)):
+            damages = case.target if case.target in listed else listed[0]
+            yield replace(
+                case,
+                part=part.prefix_for(case.target),
+                view=view,
+                damages="" if GROUPS[group].is_valid else damages,
+                needs_evidence=case.needs_evidence or part.needs_evidence,
+            )
+
+
+def _may_be_valid(case: Case, part: Part) -> bool:
+    """Whether this damage to a part's main file leaves something that the loader may rightly take."""
+    if part.ignores_index and case.group == "file":
+        return True
+    is_absent = case.fault in file.ABSENCES or (case.fault == "empty" and part.layout.has_yaml_config)
+    return part.is_optional and is_absent
+
+
+def _change_cases(view: CaseWorkspace, section: Section) -> Iterator[Case]:
+    for fault in section.faults:
+        for change in fault.how(view):
+            yield change.as_case(section.group, fault)
+
+
+def _rule_cases(view: CaseWorkspace, group: str, has_bare_ids: bool) -> Iterator[Case]:
+    """The cases of the rules that the part's format brings with it."""
+    layout = view.layout
     has_lost: set[str] = set()
-    for rule, edit in workspace.layout.format.edits(group):
+    for rule, edit in layout.format.edits(group):
         if edit.loses:
-            if rule.name in has_lost or not workspace.structure.needs_any(edit.loses):
+            if rule.name in has_lost or not view.structure.needs_any(edit.loses):
                 continue
             has_lost.add(rule.name)
+        is_file = edit.target in layout.format.files and not has_bare_ids
+        target = layout.name_of(edit.target) if is_file else edit.target
         description = f"{rule.summary}: {edit.detail}" if edit.detail else rule.summary
-        names = (*edit.names, *workspace.layout.format.files)
-        write = partial(_write_edit, workspace, edit)
-        case = Case(group, rule.name, edit.target, description, write, names, edit.values)
+        names = edit.names if edit.names or edit.values else tuple(layout.format.files)
+        case = Case(group, rule.name, target, description, partial(_write_edit, view, edit), names, edit.values)
         yield replace(case, os_errors=edit.os_errors, edition=rule.edition)
 
 
-def _write_edit(workspace: CaseWorkspace, edit: Edit, folder: Path) -> Path:
-    format_folder = (workspace.root_in(folder) / workspace.layout.name_of("file")).parent
-    return workspace.write(folder, workspace.layout.placed(edit.build(format_folder)))
+def _write_edit(view: CaseWorkspace, edit: Edit, folder: Path) -> Path:
+    format_folder = (view.root_in(folder) / view.layout.name_of("file")).parent
+    return view.write(folder, view.layout.placed(edit.build(format_folder)))
 
 
-def _resharded(workspace: CaseWorkspace) -> Changes:
-    layout = workspace.layout
-    return {**dict.fromkeys(file.spare_weights(layout)), **layout.placed(reshard(layout.format) or {})}
+def _resharded_plan(workspace: CaseWorkspace, parts: Sequence[Part], edition: int) -> Plan | None:
+    """The ``index`` group of a checkpoint with no index: the first file that can be stored as shards stands in."""
+    files = (part for part in parts if Kind.FILE | Kind.TENSORS in part.kind and part.layout.is_folder)
+    part = next((part for part in files if reshard(part.layout.format)), None)
+    if part is None:
+        return None
+    layout = part.layout
+
+    def changes() -> Changes:
+        spare = set(file.spare_weights(layout)) - {name for other in parts for name in other.listed_names}
+        return {**dict.fromkeys(sorted(spare)), **layout.placed(reshard(layout.format) or {})}
+
+    shards = _view(workspace, part).in_other_form(changes)
+    indexed = replace(part, kind=part.kind | Kind.INDEX, layout=shards.layout, is_optional=False)
+    cases = _part_cases(shards, indexed, "index", exhaustive=False)
+    kept = [replace(case, damages=part.name) for case in cases if case.edition <= edition]
+    why = f"the loader does not take {layout.format.file.name} resharded, with an index"
+    return Plan(kept, shards.write, why_optional=why)
 
 
 def _why_empty(workspace: CaseWorkspace, group: str) -> str:
@@ -103,4 +194,4 @@ def _why_empty(workspace: CaseWorkspace, group: str) -> str:
         return f"no tensor can be read from {name} ({stored.name})"
     if group == "index" and stored.shardable:
         return f"{name} has no index, and {'too few tensors' if layout.is_folder else 'no folder'} to be resharded"
-    return GROUPS[group].why_empty if group in GROUPS else f"{name} ({stored.name}) has no {group} to damage"
+    return _WHY_EMPTY.get(group, f"{name} ({stored.name}) has no {group} to damage")

@@ -9,7 +9,7 @@ import numpy as np
 
 from pytest_ckptguard.faults.case import Case, Fault
 from pytest_ckptguard.formats.base import NOT_A_FILE, NOT_FOUND, Extent
-from pytest_ckptguard.formats.content import CHUNK, DANGLING_LINK, Entry, Folder, Span, read_all
+from pytest_ckptguard.formats.content import CHUNK, DANGLING_LINK, Entry, Folder, Link, Span, read_all
 from pytest_ckptguard.formats.layout import Layout
 from pytest_ckptguard.formats.registry import LFS_SIGNATURE, read_head
 from pytest_ckptguard.formats.safetensors import Safetensors, encode_safetensors
@@ -38,8 +38,9 @@ def _cut(length: Callable[[Extent], int]) -> Damage:
 def _replaced(content: Callable[[Span], bytes]) -> Damage:
     def damage(valid: Span, extent: Extent) -> Entry:
         data = content(valid)
-        # A file of bare data is known by its size alone.
-        return data if extent.header_end or len(data) != valid.length else valid
+        # A file of bare data is known by its size alone, and one that has room to spare may be of any larger size.
+        has_wrong_size = len(data) < extent.data_end or extent.data_end == valid.length != len(data)
+        return data if extent.header_end or has_wrong_size else valid
 
     return damage
 
@@ -62,6 +63,7 @@ ACCIDENTS = (
     Fault("absent", "the file is absent", lambda *_: None),
     Fault("dangling-link", "the file is a link to nothing", lambda *_: DANGLING_LINK),
     Fault("folder", "the file is a folder", lambda *_: Folder()),
+    Fault("link-loop", "the file is a link to itself", lambda valid, _: Link(valid.path.name), 2),
 )
 FAULTS = (
     Fault("cut-magic", "the file ends after three bytes", _cut(lambda extent: 3 if extent.header_end > 7 else 0)),
@@ -72,7 +74,10 @@ FAULTS = (
     Fault("other-format", "the file is in another format, and does not hold the model", _replaced(_other_format)),
     *ACCIDENTS,
 )
-_OS_ERRORS = {"absent": NOT_FOUND, "dangling-link": NOT_FOUND, "folder": NOT_A_FILE}
+# The faults that leave no file to open, with the errors that are a refusal of each.
+ABSENCES = {"absent": NOT_FOUND, "dangling-link": NOT_FOUND, "folder": NOT_A_FILE, "link-loop": (OSError,)}
+# A refusal that says one of these has found the cause, even if it does not name the file.
+_CAUSES = {"lfs-pointer": ("git-lfs", "git lfs", "lfs pointer"), "html": ("html",)}
 
 
 def cases(workspace: CaseWorkspace, exhaustive: bool) -> Iterator[Case]:
@@ -81,7 +86,7 @@ def cases(workspace: CaseWorkspace, exhaustive: bool) -> Iterator[Case]:
     (main, main_extent), *shards = layout.format.files.items()
     # Without the main file, a loader may rightly turn to the same weights in another format, or to the only shard.
     is_optional = spare_weights(layout) or [name + INDEX_SUFFIX for name, _ in shards] == [main]
-    faults = [fault for fault in FAULTS if not (is_optional and fault.name in _OS_ERRORS)]
+    faults = [fault for fault in FAULTS if not (is_optional and fault.name in ABSENCES)]
     yield from file_cases(workspace, "file", layout.name_of(main), main_extent, faults)
     for name, extent in shards if exhaustive else shards[-1:]:
         yield from file_cases(workspace, "file", layout.name_of(name), extent, FAULTS)
@@ -106,5 +111,6 @@ def file_cases(
         if entry is not valid:
             write = partial(workspace.write, changes={name: entry})
             description = fault.summary.replace("the file", name, 1)
-            os_errors = _OS_ERRORS.get(fault.name, ())
-            yield Case(group, fault.name, name, description, write, (name.split("/")[-1],), os_errors=os_errors)
+            names = (name.split("/")[-1], *_CAUSES.get(fault.name, ()))
+            os_errors = ABSENCES.get(fault.name, ())
+            yield Case(group, fault.name, name, description, write, names, os_errors=os_errors, edition=fault.edition)

@@ -5,7 +5,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from pytest_ckptguard.errors import CannotBuild, CheckpointError
+from pytest_ckptguard.errors import CheckpointError
 from pytest_ckptguard.faults.case import Case, Plan
 from pytest_ckptguard.formats.base import NOT_A_FILE, NOT_FOUND
 from pytest_ckptguard.formats.checkpoint import Checkpoint
@@ -18,6 +18,11 @@ def plan_own(workspace: CaseWorkspace, name: str, value: Path | Checkpoint) -> P
     if not isinstance(value, Checkpoint | str | os.PathLike):
         raise CheckpointError(f"the fixture {name} must return a path or a Checkpoint, not {value!r:.80}")
     source = value if isinstance(value, Checkpoint) else Path(os.path.abspath(value))
+    if isinstance(source, Path) and not os.path.lexists(source):
+        raise CheckpointError(
+            f"the fixture {name} returned {source}, which does not exist, so a refusal would prove nothing. "
+            "Return the path of a damaged checkpoint; the group `file` already tries one that is absent"
+        )
 
     def write(folder: Path) -> Path:
         if isinstance(source, Checkpoint):
@@ -27,8 +32,13 @@ def plan_own(workspace: CaseWorkspace, name: str, value: Path | Checkpoint) -> P
         # An index that is given as a file needs its shards.
         siblings = () if workspace.layout.is_folder else workspace.layout.names[1:]
         for entry in dict.fromkeys((source.name, *siblings)):
-            (root / entry).parent.mkdir(parents=True, exist_ok=True)
-            _copy(source.parent / entry, root / entry, folder, {source.parent.resolve() / entry: root / entry})
+            try:
+                (root / entry).parent.mkdir(parents=True, exist_ok=True)
+                _copy(source.parent / entry, root / entry, folder, {source.parent.resolve() / entry: root / entry})
+            except OSError as error:
+                raise CheckpointError(
+                    f"{source}, which the fixture {name} returned, cannot be copied: {error}"
+                ) from None
         return root / source.name
 
     os_errors = () if isinstance(source, Checkpoint) else _os_errors(workspace, source)
@@ -60,10 +70,7 @@ def _copy(source: Path, target: Path, case_folder: Path, copies: dict[Path, Path
         for child in sorted(source.iterdir()):
             _copy(child, target / child.name, case_folder, copies)
     elif source.exists():
-        try:
-            shutil.copy(source, target)
-        except OSError as error:
-            raise CannotBuild(f"{source} cannot be copied: {error}") from None
+        shutil.copy(source, target)
 
 
 def _destination(link: Path, case_folder: Path, copies: dict[Path, Path]) -> Path:

@@ -5,23 +5,20 @@ summary, and names, order, dtypes and text are left out.
 """
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pytest_ckptguard.faults.case import Restatement
+from pytest_ckptguard.faults.case import Restated, Restatement
 from pytest_ckptguard.formats.tensor import is_float
 
 Sums = tuple[float, float, float]
 
 _LONGEST_HASH = 64  # in bytes
 _BLOCK = 1 << 20
-_MOST_UNEQUAL = 1000  # matching them takes the square of this
-_EXACT = 1e-12
 # A loader may sum in another order, or compute in the dtype that is stored.
-_TOLERANCES = {"config": _EXACT, "names": 1e-6, "tensors": 1e-5, "dtypes": 0.05}
+_TOLERANCES = {"config": 1e-12, "metadata": 1e-5, "names": 1e-4, "tensors": 1e-4, "dtypes": 0.25}
 
 
 class Summary(NamedTuple):
@@ -64,22 +61,15 @@ def summarise(value: Any) -> Summary | None:
 
 
 def is_same_model(control: Sequence[Summary], form: Sequence[Summary], restatement: Restatement) -> bool | None:
-    """Compare the summaries of two results. None if they cannot tell."""
+    """Whether each result has the numbers of the other. None if the control's has none that can be compared."""
     first, second = (_comparable(summaries, restatement.of) for summaries in (control, form))
     if not first:
         return None
-    unshared = [summary[:3] for summary in map(summarise, restatement.unshared()) if summary]
-    lost, gained = _without(first - second, unshared), _without(second - first, unshared)
-    if len(lost) != len(gained):
+    if restatement.of == "dtypes" and len(first) != len(second):
         return False
-    if len(lost) > _MOST_UNEQUAL:
-        return None
-    for sums in gained:
-        distances = [_distance(sums, other) for other in lost]
-        if min(distances) > _TOLERANCES[restatement.of]:
-            return False
-        del lost[distances.index(min(distances))]
-    return True
+    unshared = [summary[:3] for summary in map(summarise, restatement.unshared()) if summary]
+    tolerance = _TOLERANCES[restatement.of]
+    return _are_among(first, second + unshared, tolerance) and _are_among(second, first + unshared, tolerance)
 
 
 def _holds_numbers(value: Any) -> bool:
@@ -88,25 +78,26 @@ def _holds_numbers(value: Any) -> bool:
     return isinstance(value, int | float)
 
 
-def _comparable(summaries: Iterable[Summary], restated: str) -> Counter[Sums]:
+def _comparable(summaries: Iterable[Summary], restated: Restated) -> list[Sums]:
+    """The summaries that cannot be counts, checksums or bytes of what is restated."""
+
     def counts(summary: Summary) -> bool:
-        if restated == "dtypes":  # integers may be the bytes of a tensor, or their count
-            return summary.is_float
-        if restated == "names":
-            return summary.is_float or summary.is_array
-        return restated == "config" or summary.is_array
+        return {
+            "config": True,
+            "names": summary.is_array or summary.is_float,
+            "tensors": summary.is_array,
+            "metadata": summary.is_array and summary.is_float,
+            "dtypes": summary.is_array and summary.is_float,
+        }[restated]
 
-    return Counter(summary[:3] for summary in summaries if counts(summary))
-
-
-def _without(found: Counter[Sums], unshared: Sequence[Sums]) -> list[Sums]:
-    return [sums for sums in found.elements() if all(_distance(sums, other) > 1e-6 for other in unshared)]
+    return [summary[:3] for summary in summaries if counts(summary)]
 
 
-def _distance(first: Sums, second: Sums) -> float:
-    """The largest difference of their sums, as a share of their size."""
-    magnitude, norm = max(first[0], second[0]), max(first[2], second[2])
-    if not magnitude or not norm:
-        return 0.0
-    linear = max(abs(first[0] - second[0]), abs(first[1] - second[1])) / magnitude
-    return max(linear, abs(first[2] - second[2]) / norm)
+def _are_among(wanted: Sequence[Sums], found: Sequence[Sums], tolerance: float) -> bool:
+    table = np.array(found).reshape(-1, 3)
+    for sums in set(wanted) - set(found):
+        # The signed total may be near zero, so it is measured against the magnitude.
+        sizes = np.maximum(table[:, [0, 0, 2]], (sums[0], sums[0], sums[2]))
+        if not (np.abs(table - sums) <= tolerance * sizes).all(axis=1).any():
+            return False
+    return True

@@ -1,9 +1,13 @@
 """The catalogue as text, made from the rows that the runs use."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from pytest_ckptguard.faults.catalogue import GROUPS
-from pytest_ckptguard.faults.groups import GROUPS as GROUP_TABLE
+from pytest_ckptguard.faults import config_values, references
+from pytest_ckptguard.faults.case import Fault
+from pytest_ckptguard.faults.catalogue import SECTIONS
+from pytest_ckptguard.faults.groups import GROUPS, REFERENCES_GROUP, VALID_GROUP, Group
+from pytest_ckptguard.faults.valid import FOLDER_VARIANTS
+from pytest_ckptguard.formats.base import Rule
 from pytest_ckptguard.formats.registry import known_formats
 from pytest_ckptguard.model import config_fields
 from pytest_ckptguard.model.tensor_names import BUFFERS, CAUSAL_MASKS
@@ -17,21 +21,42 @@ def render_table(markdown: bool = False) -> str:
     return "\n".join(render(title, heading, rows) for title, heading, rows in _sections())
 
 
+def faults_of(group: str) -> list[Fault]:
+    """The faults of a group that apply to every format."""
+    faults = [fault for section in SECTIONS if section.group == group for fault in section.faults]
+    of_the_whole = {VALID_GROUP: FOLDER_VARIANTS, REFERENCES_GROUP: references.FAULTS}
+    return [*of_the_whole.get(group, ()), *faults]
+
+
 def _sections() -> Iterator[tuple[str, tuple[str, ...], Rows]]:
-    for group, row in GROUP_TABLE.items():
-        heading = ("variant", "what differs") if row.is_valid else ("fault", "what is wrong")
-        if group in GROUPS:
-            title = f"`{group}` (only when named in `groups=`)" if not row.is_default else f"`{group}`"
-            yield title, heading, [(f"`{fault.name}`", fault.summary) for fault in GROUPS[group].faults]
-        for known in known_formats():
-            if rules := known.rules.get(group):
-                yield f"`{group}`: {known.name}", heading, [(f"`{rule.name}`", rule.summary) for rule in rules]
+    for name, group in GROUPS.items():
+        heading = ("variant", "edition", "what differs") if group.is_valid else ("fault", "edition", "what is wrong")
+        note = "" if group.is_default else " (only when named in `groups=`)"
+        if faults_of(name):
+            yield f"`{name}`{note}", heading, _rows(faults_of(name), group.edition)
+        yield from ((f"`{name}`: {formats}{note}", heading, rows) for rows, formats in _format_rows(group).items())
     sizes = [(field.meaning, _listed(field.names), _listed(field.always) or "none") for field in config_fields.SIZES]
     yield "Config fields", ("size", "names", "faults where no tensor confirms it"), sizes
     lists = [(field.meaning, _listed(field.names)) for field in config_fields.PER_LAYER]
     yield "Per-layer lists and patterns", ("entries", "names"), lists
+    values = [(meaning, _listed(keys)) for meaning, keys in config_values.FIELDS.items()]
+    yield "Fields of `config-values`", ("value", "names"), values
     buffers = [("any", _listed(BUFFERS)), ("4", _listed(CAUSAL_MASKS))]
     yield "Known buffers", ("rank", "the name ends with"), buffers
+
+
+def _format_rows(group: Group) -> dict[Rows, str]:
+    """The rules of each format, with its name. Formats that have the same rules share one table."""
+    tables: dict[Rows, str] = {}
+    for known in known_formats():
+        rows = _rows(known.rules.get(group.name, ()), max(group.edition, known.edition))
+        if rows:
+            tables[rows] = f"{tables[rows]}, {known.name}" if rows in tables else known.name
+    return tables
+
+
+def _rows(faults: Iterable[Fault | Rule], least_edition: int) -> Rows:
+    return tuple((f"`{fault.name}`", str(max(fault.edition, least_edition)), fault.summary) for fault in faults)
 
 
 def _listed(names: Sequence[str]) -> str:
@@ -46,5 +71,8 @@ def _markdown(title: str, heading: tuple[str, ...], rows: Rows) -> str:
 
 def _plain(title: str, heading: tuple[str, ...], rows: Rows) -> str:
     width = max(len(row[0].strip("`")) for row in rows)
-    lines = [title, *(f"  {row[0].strip('`'):{width}}  {row[1]}" for row in rows)]
+    lines = [title]
+    for name, *cells in rows:
+        text = f"edition {cells[0]}  {cells[1]}" if heading[1] == "edition" else cells[0]
+        lines.append(f"  {name.strip('`'):{width}}  {text}")
     return "\n".join(lines).replace("`", "") + "\n"

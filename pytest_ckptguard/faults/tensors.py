@@ -1,6 +1,7 @@
 """The groups that damage one tensor or layer: its shape, its presence, its dtype or its values."""
 
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -9,12 +10,14 @@ from pytest_ckptguard.faults.case import Case, Fault
 from pytest_ckptguard.formats.base import Config
 from pytest_ckptguard.formats.content import first_bytes
 from pytest_ckptguard.formats.tensor import Shape, Tensor
+from pytest_ckptguard.model.config_fields import EXPERTS
 from pytest_ckptguard.model.config_ties import layers_by_stack
 from pytest_ckptguard.model.tensor_names import spoken_names
 from pytest_ckptguard.workspace import CaseWorkspace, Writer
 
 # Gets the shape and the smallest step along its last axis, which is a block in a quantised tensor.
 Reshape = Callable[[Shape, int], Shape]
+_EXPERT = re.compile(r".*\.experts\.\d+(?=\.)")
 
 
 def _stepped(axis: int, direction: int) -> Reshape:
@@ -39,6 +42,10 @@ def _broadcasting(shape: Shape, _: int) -> Shape:
     return shape if axis is None else (*shape[:axis], 1, *shape[axis + 1 :])
 
 
+def _doubled(shape: Shape, _: int) -> Shape:
+    return (2 * shape[0], *shape[1:]) if shape else shape
+
+
 SHAPE_FAULTS = (
     Fault("grow-first", "the first axis is one longer", _stepped(0, 1)),
     Fault("shrink-first", "the first axis is one shorter", _stepped(0, -1)),
@@ -50,9 +57,13 @@ SHAPE_FAULTS = (
     Fault("drop-rank", "the last two axes are merged, or a vector is a scalar", _without_a_rank),
     Fault("broadcast", "an axis has size 1, so that it would broadcast", _broadcasting),
     Fault("zero-size", "the first axis has size 0", lambda shape, _: (0, *shape[1:]) if shape else shape),
+    # A check that a size is a multiple of the heads or of a block catches `grow-first` by luck.
+    Fault("double-first", "the first axis is twice as long", _doubled, 2),
 )
 TENSOR = Fault("tensor", "one tensor is gone")
 LAYER = Fault("layer", "a whole layer is gone: the last if the config counts them, else the one before it")
+EXPERT = Fault("expert", "every tensor of one expert is gone", edition=2)
+MISSING_FAULTS = (TENSOR, LAYER, EXPERT)
 INTEGER = Fault("integer", "a float tensor is stored as integers of the same width")
 VALUE_FAULTS = (
     Fault("nan", "the last value is NaN", float("nan")),
@@ -76,17 +87,18 @@ def shape_cases(workspace: CaseWorkspace, exhaustive: bool) -> Iterator[Case]:
             if has_free_rows and shape[1:] == valid.shape[1:] and all(shape):
                 continue
             tensor = valid.resized(shape)
-            if stored.can_store(name, tensor):
+            is_free = workspace.structure.has_free_shape(name) and tensor.size == valid.size
+            if stored.can_store(name, tensor) and not (is_free or stored.graph_allows(name, tensor)):
                 detail = f"has the shape {shape}, not {valid.shape}"
                 values = (str(shape), str(list(shape)), *(str(size) for size in shape if size not in valid.shape))
-                yield _case(workspace, "tensor-shape", fault.name, name, tensor, detail, *values)
+                yield _case(workspace, "tensor-shape", fault, name, tensor, detail, *values)
 
 
 def missing_cases(workspace: CaseWorkspace, exhaustive: bool) -> Iterator[Case]:
     """The cases of ``tensor-missing``: a tensor or a layer that the model needs is not stored."""
     structure = workspace.structure
     for name in structure.targets(exhaustive, lambda name: structure.needs_any([name])):
-        yield _case(workspace, "tensor-missing", TENSOR.name, name, None, "is missing")
+        yield _case(workspace, "tensor-missing", TENSOR, name, None, "is missing")
     counted = {stack for setting in structure.settings for stack in setting.stacks}
     for stack, layers in layers_by_stack({name: structure.places[name] for name in structure.weights}).items():
         # Where nothing counts the layers, a model without its last is only a smaller model.
@@ -99,20 +111,38 @@ def missing_cases(workspace: CaseWorkspace, exhaustive: bool) -> Iterator[Case]:
                 description = f"every tensor of the layer {target} is missing"
                 write = replacing(workspace, dict.fromkeys(gone))
                 yield Case("tensor-missing", LAYER.name, target, description, write, names, role=f"{stack}*")
+    yield from _expert_cases(workspace)
+
+
+def _expert_cases(workspace: CaseWorkspace) -> Iterator[Case]:
+    structure = workspace.structure
+    # Where nothing counts the experts, a model with fewer is only a smaller model.
+    if not any(setting.field is EXPERTS and setting.is_confirmed for setting in structure.settings):
+        return
+    numbered = {
+        found[0]: structure.places[name].numbers for name in structure.weights if (found := _EXPERT.match(name))
+    }
+    if numbered:
+        target = max(numbered, key=numbered.__getitem__)
+        gone = [name for name in structure.tensors if name.startswith(f"{target}.")]
+        names = (target, "expert", *dict.fromkeys(form for name in gone for form in spoken_names(name)))
+        write = replacing(workspace, dict.fromkeys(gone))
+        description = f"every tensor of the expert {target} is missing"
+        yield Case("tensor-missing", EXPERT.name, target, description, write, names, edition=EXPERT.edition)
 
 
 def dtype_cases(workspace: CaseWorkspace, exhaustive: bool) -> Iterator[Case]:
     """The cases of ``tensor-dtype``: integers stand where floats belong."""
     stored = workspace.layout.format
-    if _is_quantised(workspace.structure.config):
+    if is_quantised(workspace.structure.config):
         return
-    for name in workspace.structure.targets(exhaustive, lambda name: stored.tensors[name].is_float):
+    for name in workspace.structure.targets(exhaustive, lambda name: _has_integer_twin(stored.tensors[name])):
         valid = stored.tensors[name]
         bits = 8 * valid.dtype.itemsize
         tensor = replace(valid, dtype=np.dtype(f"int{bits}"))
-        if stored.can_store(name, tensor):
+        if stored.can_store(name, tensor) and not stored.graph_allows(name, tensor):
             detail = f"has the dtype {tensor.dtype}, not {valid.dtype}"
-            yield _case(workspace, "tensor-dtype", INTEGER.name, name, tensor, detail, f"int{bits}", f"I{bits}")
+            yield _case(workspace, "tensor-dtype", INTEGER, name, tensor, detail, f"int{bits}", f"I{bits}")
 
 
 def value_cases(workspace: CaseWorkspace, exhaustive: bool) -> Iterator[Case]:
@@ -126,10 +156,10 @@ def value_cases(workspace: CaseWorkspace, exhaustive: bool) -> Iterator[Case]:
             if str(float(value)) == shown:
                 tensor = _ending_with(tensors[name], value.tobytes())
                 detail = f"has {shown} as its last value"
-                yield _case(workspace, "tensor-values", fault.name, name, tensor, detail, shown, fault.name, "NaN")
+                yield _case(workspace, "tensor-values", fault, name, tensor, detail, shown, fault.name, "NaN")
 
 
-def replacing(workspace: CaseWorkspace, replacements: dict[str, Tensor | None]) -> Writer:
+def replacing(workspace: CaseWorkspace, replacements: Mapping[str, Tensor | None]) -> Writer:
     """Write the checkpoint with these tensors in place of its own. None leaves a tensor out."""
 
     def tensors() -> dict[str, Tensor]:
@@ -139,18 +169,30 @@ def replacing(workspace: CaseWorkspace, replacements: dict[str, Tensor | None]) 
     return workspace.writer(lambda: workspace.layout.with_tensors(tensors()))
 
 
+def renaming(workspace: CaseWorkspace, new_names: Mapping[str, str]) -> Writer:
+    """Write the checkpoint with these tensors under their new names."""
+    tensors = workspace.layout.format.tensors
+    return workspace.writer(lambda: workspace.layout.with_tensors({new_names.get(n, n): tensors[n] for n in tensors}))
+
+
 def _case(
-    workspace: CaseWorkspace, group: str, fault: str, name: str, tensor: Tensor | None, detail: str, *values: str
+    workspace: CaseWorkspace, group: str, fault: Fault, name: str, tensor: Tensor | None, detail: str, *values: str
 ) -> Case:
     write = replacing(workspace, {name: tensor})
     role = workspace.structure.places[name].role
-    return Case(group, fault, name, f"{name} {detail}", write, spoken_names(name), values, name, role)
+    called = spoken_names(name)
+    return Case(group, fault.name, name, f"{name} {detail}", write, called, values, name, role, edition=fault.edition)
 
 
-def _is_quantised(config: Config) -> bool:
+def is_quantised(config: Config) -> bool:
+    """Whether the config, or a part of it, says how the weights are quantised."""
     if config.get("quantization_config") or config.get("quantization"):
         return True
-    return any(_is_quantised(value) for value in config.values() if isinstance(value, dict))
+    return any(is_quantised(value) for value in config.values() if isinstance(value, dict))
+
+
+def _has_integer_twin(tensor: Tensor) -> bool:
+    return tensor.is_float and tensor.dtype.itemsize <= 8  # numpy's longdouble is wider than any integer
 
 
 def _ending_with(tensor: Tensor, last: bytes) -> Tensor:

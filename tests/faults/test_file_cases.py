@@ -1,4 +1,6 @@
+import errno
 import os
+import shutil
 
 import pytest
 from case_runner import cases_of, copy_of, fresh, outcome, synthetic
@@ -76,7 +78,6 @@ def test_a_sharded_checkpoint_has_its_index_and_one_shard_damaged(copy, tmp_path
     ("variant", "careless"),
     [
         ("hub-links", lambda path: (path / WEIGHTS).resolve().suffix == ".safetensors"),
-        ("read-only", lambda path: bool((path / WEIGHTS).stat().st_mode & 0o200)),
         ("odd-path", lambda path: path.as_uri().endswith(f"{path.parent.name}/{path.name}")),
         ("unrelated-files", lambda path: all(file.suffix in (".json", ".safetensors") for file in path.iterdir())),
         ("config-key-order", lambda path: next(iter(Checkpoint.read(path).config)) == "model_type"),
@@ -120,10 +121,9 @@ def test_a_fixtures_files_are_copied_as_they_are(copy, tmp_path):
     [
         lambda file: None,
         lambda file: file.mkdir(),
-        lambda file: file.parent.rename(file.parent.with_name("elsewhere")),
         pytest.param(lambda file: file.symlink_to("nothing"), marks=needs_links),
     ],
-    ids=["absent", "folder", "no checkpoint", "dangling"],
+    ids=["absent", "folder", "dangling"],
 )
 def test_the_matching_os_error_counts_for_a_fixture(copy, tmp_path, spoil):
     mine = small_model().write(tmp_path / "mine")
@@ -134,6 +134,27 @@ def test_the_matching_os_error_counts_for_a_fixture(copy, tmp_path, spoil):
     assert file.is_symlink() == (mine / WEIGHTS).is_symlink()
     with pytest.raises(case.os_errors):
         file.read_bytes()
+
+
+def test_a_fixture_whose_path_does_not_exist_is_an_error(copy, tmp_path):
+    with pytest.raises(CheckpointError, match=r"the fixture mine returned .*typo, which does not exist"):
+        own_case(copy, tmp_path / "typo")
+
+
+def test_a_fixture_that_cannot_be_copied_is_an_error(copy, tmp_path, monkeypatch):
+    def fill_the_disk(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    case = own_case(copy, small_model().write(tmp_path / "mine"))
+    monkeypatch.setattr(shutil, "copy", fill_the_disk)
+    with pytest.raises(CheckpointError, match=r"mine, which the fixture mine returned, cannot be copied.*No space"):
+        case.write(fresh(tmp_path))
+
+
+def test_a_read_only_file_is_refused_to_a_writer_or_the_case_is_skipped(copy, tmp_path):
+    case = cases_of(copy, "valid")["valid/read-only"]
+    found = outcome(copy, case.write, lambda path: open(path / WEIGHTS, "r+b").close(), tmp_path)
+    assert type(found) is (CannotBuild if hasattr(os, "geteuid") and os.geteuid() == 0 else PermissionError)
 
 
 @needs_links

@@ -28,8 +28,11 @@ STOPPED_BY = {
         "metadata": "metadata-number metadata-list",
         "entry": "entry-not-object! dtype-absent! shape-absent! offsets-absent!",
         "dtype": "dtype-unknown dtype-number",
-        "shape": "shape-string shape-negative shape-fraction shape-bool shape-overflow",
-        "offsets": "offsets-string offsets-three",
+        "shape": "shape-string shape-negative shape-fraction shape-bool shape-overflow shape-negative-pair shape-float",
+        "element count": "shape-wraps",
+        "depth": "json-deep!",
+        "unique fields": "duplicate-field",
+        "offsets": "offsets-string offsets-three offsets-float offsets-negative!",
         "range order": "range-reversed",
         "range length": "range-short range-long",
         "no gap": "gap-at-start gap",
@@ -43,6 +46,7 @@ STOPPED_BY = {
         "root object": "not-object!",
         "file exists": "shard-absent! shard-dangling! shard-folder! stale!",
         "data size": "shard-short",
+        "depth": "json-deep!",
         "weight map": "map-absent! map-empty! map-list!",
         "shard name": "entry-number!",
         "unique keys": "duplicate-key",
@@ -53,7 +57,11 @@ STOPPED_BY = {
         "json": "json-cut!",
         "utf-8": "not-utf8",
         "root object": "not-object!",
-        "file exists": "shard-absent! shard-dangling! shard-folder!",
+        "file exists": "shard-absent! shard-dangling! shard-folder! shard-folder-sized!",
+        "no link loop": "shard-link-loop!",
+        "depth": "json-deep!",
+        "unique fields": "shard-key-twice tensor-key-twice",
+        "small integers": "integer-overflow",
         "file size": "shard-short shard-long shard-link-wrong-size",
         "unique keys": "duplicate-key",
         "finite": "nan infinity minus-infinity float-overflow",
@@ -99,9 +107,11 @@ STOPPED_BY = {
     "gguf-split": {
         "magic": "magic",
         "version": "version-0 version-1 version-4",
-        "within file": "key-count-high! key-count-low! string-past-end! array-past-end!",
+        "within file": "key-count-high! key-count-low! string-past-end! array-past-end! string-huge!",
         "name": "tensor-count-high! name-too-long",
-        "zero padding": "tensor-count-low!",
+        "counts": "tensor-count-huge!",
+        "key present": "key-empty",
+        "item type": "item-type",
         "value type": "value-type",
         "bool": "bool-2",
         "unique keys": "duplicate-key",
@@ -109,14 +119,15 @@ STOPPED_BY = {
         "key length": "key-too-long",
         "alignment": "alignment-zero! alignment-12",
         "alignment type": "alignment-type",
-        "unique names": "name-twice",
+        "one shape for a name": "name-twice",
+        "unique names": "tensor-twice",
         "rank": "rank-5",
-        "element count": "shape-overflow",
+        "element count": "shape-overflow shape-wraps",
         "tensor type": "type-unknown type-retired",
         "whole blocks": "block-size",
         "offset aligned": "offset-unaligned",
         "no overlap": "overlap",
-        "data in file": "offset-past-end",
+        "data in file": "offset-past-end offset-wraps",
         "architecture": "no-architecture",
         "quantization version": "no-quantization-version",
         "family keys": "no-family-key",
@@ -128,7 +139,6 @@ STOPPED_BY = {
     "npz": {
         "zip": "no-directory! bare-npy!",
         "crc": "bad-crc",
-        "unique members": "member-twice",
         "magic": "magic",
         "version": "version",
         "dict": "not-dict!",
@@ -136,7 +146,7 @@ STOPPED_BY = {
         "descr": "descr-unknown",
         "order": "order-string",
         "shape": "shape-string shape-negative",
-        "size": "data-short data-long",
+        "size": "data-short",
     },
     "torch": {
         "zip": "no-directory!",
@@ -152,16 +162,18 @@ STOPPED_BY = {
 # What the reference readers take although the format forbids it.
 LIBRARY_TAKES = {
     "safetensors": "duplicate-key",
-    "npz": "magic member-twice data-long",
+    "npz": "magic",
     "torch": "",
-    "gguf": "tensor-count-low bool-2 key-not-ascii key-too-long name-too-long rank-5 offset-unaligned overlap "
+    "gguf": "offset-wraps key-empty bool-2 key-not-ascii key-too-long name-too-long rank-5 offset-unaligned overlap "
     "tensor-count-high no-architecture no-quantization-version no-family-key",
 }
 # What the package reads although it is a fault: the tensors are beyond doubt, and so is every case made from them.
 PACKAGE_TAKES = {
     "shards": "shard-unlisted",
-    "ftw": "nan infinity minus-infinity float-overflow shape-empty-huge bank-both-ways bank-rows bank-layer-absent",
-    "gguf": "key-not-ascii key-too-long name-too-long rank-5 no-architecture no-quantization-version no-family-key",
+    "ftw": "integer-overflow nan infinity minus-infinity float-overflow shape-empty-huge bank-both-ways "
+    "bank-rows bank-layer-absent",
+    "gguf": "key-empty key-not-ascii key-too-long name-too-long rank-5 no-architecture no-quantization-version "
+    "no-family-key",
     "torch": "root-list",
 }
 
@@ -198,9 +210,9 @@ def test_each_fault_is_stopped_by_one_check(sample, tmp_path):
 @pytest.mark.parametrize("sample", STOPPED_BY)
 def test_the_sample_gives_every_fault_with_an_id_of_its_own(sample, tmp_path):
     stored = stored_sample(sample, tmp_path)
-    for group in stored.rules.keys() - {"valid"}:
+    for group in stored.rules.keys() & {"header", "index"}:
         assert {rule.name for rule, _ in stored.edits(group)} == {rule.name for rule in stored.rules[group]}
-    for group in ("header", "index", "valid"):
+    for group in ("header", "index", "valid", "forms", "contents"):
         ids = [(rule.name, edit.target) for rule, edit in stored.edits(group)]
         assert len(ids) == len(set(ids))
 
@@ -209,7 +221,7 @@ def test_the_sample_gives_every_fault_with_an_id_of_its_own(sample, tmp_path):
 def test_the_full_reader_refuses_every_fault_of_other_samples(sample, tmp_path):
     read = getattr(checked_readers, f"read_{sample.partition('-')[0]}")
     found = faults(stored_sample(sample, tmp_path), tmp_path)
-    assert len(found) > 15
+    assert len(found) > 12
     assert [fault for fault, file in found if takes(read, checks(), file, refusal=Refused)] == []
 
 

@@ -10,9 +10,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pytest_ckptguard.formats import index_rules
-from pytest_ckptguard.formats.base import Edit, Rule
-from pytest_ckptguard.formats.content import Changes, Link, Span
-from pytest_ckptguard.formats.ftw.container import (
+from pytest_ckptguard.formats.base import NOT_A_FILE, NOT_FOUND, Edit, Rule
+from pytest_ckptguard.formats.common_rules import EXTRA, added_in
+from pytest_ckptguard.formats.content import Changes, Folder, Link, Span
+from pytest_ckptguard.formats.ftw.container import Draft, FtwContainer
+from pytest_ckptguard.formats.index_rules import shard_rule, text_rule
+from pytest_ckptguard.formats.json_text import Json, dump, is_count, with_duplicate
+from pytest_ckptguard.validator.ftw import (
     ALIGN,
     HEADER,
     MAX_INTEGER,
@@ -20,15 +24,10 @@ from pytest_ckptguard.formats.ftw.container import (
     SHARD_FIELDS,
     TENSOR_FIELDS,
     TOP_FIELDS,
-    Draft,
-    FtwContainer,
     in_stream_order,
 )
-from pytest_ckptguard.formats.index_rules import shard_rule, text_rule
-from pytest_ckptguard.formats.json_text import Json, dump, is_count, with_duplicate
 
 COPY = "ckptguard-shard.ftw"
-EXTRA = "ckptguard.extra"
 BANK = "ckptguard.bank"
 BANK_LAYERS = "expert_bank_num_layers"
 _PLACEHOLDER = "ckptguard-number"
@@ -41,6 +40,7 @@ class EditInfo(NamedTuple):
     detail: str = ""
     names: tuple[str, ...] = ()
     values: tuple[str, ...] = ()
+    os_errors: tuple[type[OSError], ...] = ()
 
 
 Change = Callable[[Draft], EditInfo | None]  # None: the rule does not apply to this checkpoint
@@ -138,7 +138,24 @@ def _shard_not_object(draft: Draft) -> EditInfo:
 def _link_to_wrong_size(draft: Draft) -> EditInfo:
     shard = _last_shard(draft)
     draft.files |= {shard["file"]: Link(f"../{COPY}"), f"../{COPY}": [*draft.content(shard), bytes(ALIGN)]}
-    return EditInfo(shard["file"], f"it has {shard['nbytes'] + ALIGN} bytes, not {shard['nbytes']}")
+    return EditInfo(shard["file"], f"it has {shard['nbytes'] + ALIGN} bytes, not {shard['nbytes']}", (shard["file"],))
+
+
+def _folder_of_the_right_size(draft: Draft) -> EditInfo:
+    """On most file systems a folder has 4,096 bytes, so a check of the size alone takes it."""
+    draft.cut_also_at(draft.total - ALIGN)
+    file = _last_shard(draft)["file"]
+    draft.files[file] = Folder()
+    return EditInfo(file, names=(file,), os_errors=NOT_A_FILE)
+
+
+def _repeated_key(entries: str, key: str) -> Change:
+    def change(draft: Draft) -> EditInfo:
+        entry = draft.index[entries][-1]
+        draft.index[entries][-1] = with_duplicate(entry, key, entry[key])
+        return EditInfo(label(entry), names=(key, label(entry), "duplicate"))
+
+    return change
 
 
 def _short_of_total(draft: Draft) -> EditInfo | None:
@@ -395,4 +412,12 @@ INDEX_RULES = (
     field_rule("tensors-object", "`tensors` is an object", _root, "tensors", _by_position),
     *SHARD_RULES,
     *TENSOR_RULES,
+    *added_in(
+        2,
+        rule("shard-folder-sized", "a shard of 4,096 bytes is a folder", _folder_of_the_right_size),
+        shard_rule("shard-link-loop", "a shard is a link to itself", lambda path: Link(path.name), *NOT_FOUND),
+        rule("shard-key-twice", "a shard's entry has `nbytes` twice", _repeated_key("shards", "nbytes")),
+        rule("tensor-key-twice", "a tensor's entry has `dtype` twice", _repeated_key("tensors", "dtype")),
+        _number_rule("integer-overflow", str(2**63), "integer"),
+    ),
 )

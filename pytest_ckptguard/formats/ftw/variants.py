@@ -1,15 +1,18 @@
-"""The valid variants of FTW: the forms that it allows for one set of tensors."""
+"""The valid variants of FTW, and the other contents that its writer makes."""
 
 from collections.abc import Callable, Iterator
 
 from pytest_ckptguard.formats import index_rules
 from pytest_ckptguard.formats.base import Edit, Rule
+from pytest_ckptguard.formats.common_rules import CONTENTS_RULES, EXTRA, NO_TENSORS, added_in
 from pytest_ckptguard.formats.content import Link
-from pytest_ckptguard.formats.ftw.container import ALIGN, OFFSET, Draft, FtwContainer
-from pytest_ckptguard.formats.ftw.rules import Change, EditInfo, rule
+from pytest_ckptguard.formats.ftw.container import Draft, FtwContainer
+from pytest_ckptguard.formats.ftw.rules import BANK_LAYERS, Change, EditInfo, rule
 from pytest_ckptguard.formats.index_rules import text_rule
 from pytest_ckptguard.formats.json_text import dump
+from pytest_ckptguard.validator.ftw import ALIGN, OFFSET
 
+_DEFAULT_LIMIT = 8 << 30
 _METADATA = {"ckptguard": {"note": "caf\u00e9", "floats": [0.5, -1e300], "none": None}}
 
 
@@ -45,6 +48,37 @@ def _linked_shard(draft: Draft) -> EditInfo:
     return EditInfo(shard["file"])
 
 
+def _default_limit(draft: Draft) -> EditInfo | None:
+    if draft.index["shard_limit"] >= _DEFAULT_LIMIT:
+        return None
+    draft.index["shard_limit"] = _DEFAULT_LIMIT
+    return EditInfo()
+
+
+def _as_written_by_default(draft: Draft) -> EditInfo:
+    draft.index["shard_limit"] = max(_DEFAULT_LIMIT, draft.total)
+    draft.cut([0])
+    return EditInfo()
+
+
+def _other_kind(draft: Draft) -> EditInfo:
+    draft.add_tensor(EXTRA, [3], kind="ckptguard_kind")
+    return EditInfo()
+
+
+def _bank(per_layer: bool) -> Change:
+    def change(draft: Draft) -> EditInfo | None:
+        if any(entry["kind"] == "experts_bank" or entry["name"].startswith("gate_up") for entry in draft.tensors):
+            return None
+        draft.index[BANK_LAYERS] = 2
+        rows = {"gate_up#L00000": 2, "gate_up#L00001": 2} if per_layer else {"gate_up": 4}
+        for name, count in rows.items():
+            draft.add_tensor(name, [count, 3], kind="experts_bank")
+        return EditInfo()
+
+    return change
+
+
 def _order_rule(name: str, summary: str, order: Callable[[list[str], list[str]], list[str]]) -> Rule:
     """``order`` gets the names of the tensors that have data, and of those that have none."""
 
@@ -76,4 +110,14 @@ VALID_RULES = (
     _empty_rule("first", slice(0)),
     _empty_rule("second", slice(1)),
     _empty_rule("last", slice(None)),
+    *added_in(2, rule("large-limit", "`shard_limit` is 8 GiB, the writer's default", _default_limit)),
+)
+CONTENTS = added_in(
+    2,
+    *CONTENTS_RULES,
+    NO_TENSORS,
+    rule("default-limit", "there is one shard, under the writer's default `shard_limit`", _as_written_by_default),
+    rule("other-kind", "a tensor has a `kind` of the caller's own", _other_kind),
+    rule("flat-bank", "an expert bank holds the rows of all layers", _bank(per_layer=False)),
+    rule("bank-per-layer", "an expert bank is stored per layer, as `gate_up#L00000`", _bank(per_layer=True)),
 )

@@ -1,4 +1,4 @@
-"""The faults and valid variants of GGUF."""
+"""The faults of GGUF."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -7,33 +7,26 @@ from typing import Any
 import numpy as np
 
 from pytest_ckptguard.formats.base import NOT_FOUND, Edit, Rule
-from pytest_ckptguard.formats.gguf.container import (
+from pytest_ckptguard.formats.common_rules import WRAPPING_SIZES, added_in
+from pytest_ckptguard.formats.gguf.container import GgufContainer, GgufFile, Pair, Record, pair, u32, u64
+from pytest_ckptguard.formats.tensor import Tensor, aligned
+from pytest_ckptguard.validator.gguf import (
     ALIGNMENT,
     ARCHITECTURE,
-    ARRAY,
-    BOOL,
     MAX_NAME,
     MAX_RANK,
     SPLIT_COUNT,
     SPLIT_NO,
     SPLIT_TENSORS,
-    STRING,
-    UINT64,
-    GgufContainer,
-    GgufFile,
-    Pair,
-    Record,
-    pair,
-    u32,
-    u64,
 )
-from pytest_ckptguard.formats.tensor import Tensor, aligned
+from pytest_ckptguard.validator.gguf_types import ARRAY, BOOL, STRING, UINT64
 
 QUANTIZATION_VERSION = "general.quantization_version"
 KEY = "ckptguard.extra"
 LONG_NAME = "ckptguard.".ljust(MAX_NAME + 1, "x")
 UNKNOWN_TYPE = 999
 RETIRED_TYPE = 4  # Q4_2
+_UNKNOWN_ITEMS = Pair(KEY, u32(ARRAY) + u32(UNKNOWN_TYPE) + u64(1))
 _SPARE = Tensor.of(np.ones(8, np.float32))
 
 
@@ -42,7 +35,9 @@ def _edit(file: str, part: GgufFile, target: str, names: tuple[str, ...], shown:
     return Edit(lambda _: {file: part.content()}, target, names=names, values=values)
 
 
-def _rule(name: str, summary: str, change: Callable[[GgufFile], GgufFile], *names: str, shown: object = None) -> Rule:
+def file_rule(
+    name: str, summary: str, change: Callable[[GgufFile], GgufFile], *names: str, shown: object = None
+) -> Rule:
     """A change to the first part, which has the metadata."""
 
     def edits(stored: GgufContainer) -> Iterator[Edit]:
@@ -59,16 +54,20 @@ def _rule(name: str, summary: str, change: Callable[[GgufFile], GgufFile], *name
 
 
 def _version_rule(version: int) -> Rule:
-    return _rule(f"version-{version}", f"the version is {version}", lambda p: replace(p, version=version), "version")
+    return file_rule(
+        f"version-{version}", f"the version is {version}", lambda p: replace(p, version=version), "version"
+    )
 
 
 def _count_rule(name: str, summary: str, **miscounted: Any) -> Rule:
     # A reader meets a wrong count as nonsense in a later field.
-    return _rule(name, summary, lambda part: replace(part, **miscounted), "count", "header", "key", "tensor")
+    return file_rule(
+        name, summary, lambda part: replace(part, **miscounted), "count", "header", "key", "tensor", ".gguf"
+    )
 
 
 def _pair_rule(name: str, summary: str, added: Pair, *names: str, shown: object = None) -> Rule:
-    return _rule(name, summary, lambda part: part.with_pair(added), "ckptguard", *names, shown=shown)
+    return file_rule(name, summary, lambda part: part.with_pair(added), "ckptguard", *names, shown=shown)
 
 
 def _past_end_rule(name: str, summary: str, types: bytes, width: int) -> Rule:
@@ -80,12 +79,12 @@ def _past_end_rule(name: str, summary: str, types: bytes, width: int) -> Rule:
     return Rule(name, summary, edits)
 
 
-def _alignment_rule(name: str, summary: str, stated: Pair, used: int) -> Rule:
+def alignment_rule(name: str, summary: str, stated: Pair, used: int) -> Rule:
     def change(part: GgufFile) -> GgufFile:
         is_same = part.alignment == used and stated == pair(ALIGNMENT, used)
         return part if is_same else replace(part.without(ALIGNMENT).with_pair(stated), alignment=used)
 
-    return _rule(name, summary, change, "alignment")
+    return file_rule(name, summary, change, "alignment")
 
 
 def _absent_rule(name: str, summary: str, required: Callable[[GgufContainer], list[str]]) -> Rule:
@@ -128,19 +127,52 @@ def _record_rule(name: str, summary: str, change: Callable[[GgufFile, Record], R
     return Rule(name, summary, edits)
 
 
-def _added_record_rule(name: str, summary: str, tensor_name: Callable[[GgufContainer], str], *names: str) -> Rule:
+def _added_record_rule(name: str, summary: str, record: Callable[[GgufContainer], Record | None], *names: str) -> Rule:
     def edits(stored: GgufContainer) -> Iterator[Edit]:
-        if not stored.tensors:
+        added = record(stored) if stored.tensors else None
+        if added is None:
             return
-        added, last = tensor_name(stored), list(stored.parts)[-1]
+        last = list(stored.parts)[-1]
         parts = {
             file: part.with_value(SPLIT_TENSORS, len(stored.tensors) + 1) if part.find(SPLIT_TENSORS) else part
             for file, part in stored.parts.items()
         }
-        parts[last] = replace(parts[last], records=(*parts[last].records, Record(added, _SPARE.shape, 0, _SPARE)))
-        yield Edit(lambda _: {file: part.content() for file, part in parts.items()}, added, names=(added[:40], *names))
+        parts[last] = replace(parts[last], records=(*parts[last].records, added))
+        called = (added.name[:40], *names)
+        yield Edit(lambda _: {file: part.content() for file, part in parts.items()}, added.name, names=called)
 
     return Rule(name, summary, edits)
+
+
+def _small_namesake(stored: GgufContainer) -> Record:
+    return Record(list(stored.tensors)[-1], _SPARE.shape, 0, _SPARE)
+
+
+def _namesake(stored: GgufContainer) -> Record:
+    return [record for part in stored.parts.values() for record in part.records][-1]
+
+
+def _long_named(stored: GgufContainer) -> Record | None:
+    # A loader that takes the control's own long names cannot be asked to refuse one more.
+    is_usual = all(len(name.encode(errors="surrogateescape")) <= MAX_NAME for name in stored.tensors)
+    return Record(LONG_NAME, _SPARE.shape, 0, _SPARE) if is_usual else None
+
+
+def _of_rank_5(part: GgufFile, record: Record) -> Record | None:
+    if any(len(other.shape) > MAX_RANK for other in part.records):
+        return None
+    return record._replace(shape=((1,) * (MAX_RANK + 1) + record.shape)[-MAX_RANK - 1 :])
+
+
+def _wrapping_shape(part: GgufFile, record: Record) -> Record | None:
+    return record._replace(shape=(*WRAPPING_SIZES, *record.shape)) if len(record.shape) <= 2 else None
+
+
+def _wrapping_offset(part: GgufFile, record: Record) -> Record:
+    """Added to the start of the data in 64 bits, it leads back into the header."""
+    earlier = part.records[: part.records.index(record)]
+    offset = sum(aligned(other.tensor.nbytes, part.alignment) for other in earlier)
+    return record._replace(shift=2**64 - part.alignment - offset)
 
 
 def _broken_block(part: GgufFile, record: Record) -> Record | None:
@@ -162,7 +194,7 @@ def _past_end(part: GgufFile, record: Record) -> Record:
 def _part_absent(stored: GgufContainer) -> Iterator[Edit]:
     if len(stored.parts) > 1:
         file = list(stored.parts)[-1]
-        yield Edit(lambda _: {file: None}, file, names=("split",), os_errors=NOT_FOUND)
+        yield Edit(lambda _: {file: None}, file, names=(file, "split"), os_errors=NOT_FOUND)
 
 
 def _split_rule(name: str, key: str, right: Callable[[GgufContainer], int], position: int) -> Rule:
@@ -176,12 +208,13 @@ def _split_rule(name: str, key: str, right: Callable[[GgufContainer], int], posi
 
 
 HEADER_RULES = (
-    _rule("magic", "the magic is not GGUF", lambda part: replace(part, magic=b"GGUX"), "magic", shown="GGUX"),
+    file_rule(
+        "magic", "the magic is not GGUF", lambda part: replace(part, magic=b"GGUX"), "magic", "GGUF file", shown="GGUX"
+    ),
     *map(_version_rule, (0, 1, 4)),
     _count_rule("key-count-high", "the count of keys is one too high", miscounted_pairs=1),
     _count_rule("key-count-low", "the count of keys is one too low", miscounted_pairs=-1),
     _count_rule("tensor-count-high", "the count of tensors is one too high", miscounted_records=1),
-    _count_rule("tensor-count-low", "the count of tensors is one too low", miscounted_records=-1),
     _past_end_rule("string-past-end", "a string runs past the end", u32(STRING), 1),
     _past_end_rule("array-past-end", "an array runs past the end", u32(ARRAY) + u32(UINT64), 8),
     _pair_rule("value-type", "a value's type is unknown", Pair(KEY, u32(UNKNOWN_TYPE)), "type", shown=UNKNOWN_TYPE),
@@ -189,18 +222,12 @@ HEADER_RULES = (
     Rule("duplicate-key", "a key is there twice", _duplicate_key),
     _pair_rule("key-not-ascii", "a key is not ASCII", pair("ckptguard.caf\u00e9", 1), "key"),
     _pair_rule("key-too-long", "a key has 65,536 bytes", pair(KEY.ljust(2**16, "x"), 1), "key", shown=2**16),
-    _alignment_rule("alignment-zero", "the alignment is 0", pair(ALIGNMENT, 0), 32),
-    _alignment_rule("alignment-type", "the alignment is a uint64", Pair(ALIGNMENT, u32(UINT64) + u64(32)), 32),
-    _alignment_rule("alignment-12", "the alignment is not a multiple of 8", pair(ALIGNMENT, 12), 12),
-    _added_record_rule("name-twice", "two tensors have the same name", lambda stored: list(stored.tensors)[-1]),
-    _added_record_rule("name-too-long", "a tensor's name has 65 bytes", lambda _: LONG_NAME, "name"),
-    _record_rule(
-        "rank-5",
-        "a tensor has five dimensions",
-        lambda _, record: record._replace(shape=((1,) * (MAX_RANK + 1) + record.shape)[-MAX_RANK - 1 :]),
-        "dimension",
-        "rank",
-    ),
+    alignment_rule("alignment-zero", "the alignment is 0", pair(ALIGNMENT, 0), 32),
+    alignment_rule("alignment-type", "the alignment is a uint64", Pair(ALIGNMENT, u32(UINT64) + u64(32)), 32),
+    alignment_rule("alignment-12", "the alignment is not a multiple of 8", pair(ALIGNMENT, 12), 12),
+    _added_record_rule("name-twice", "two tensors have the same name", _small_namesake, "duplicate"),
+    _added_record_rule("name-too-long", "a tensor's name has 65 bytes", _long_named, "name"),
+    _record_rule("rank-5", "a tensor has five dimensions", _of_rank_5, "dimension", "rank"),
     _record_rule(
         "shape-overflow",
         "the element count overflows 64 bits",
@@ -219,6 +246,16 @@ HEADER_RULES = (
     _absent_rule("no-architecture", f"`{ARCHITECTURE}` is absent", lambda _: [ARCHITECTURE]),
     _absent_rule("no-quantization-version", f"a quantised model has no `{QUANTIZATION_VERSION}`", _quantization_keys),
     _absent_rule("no-family-key", "a key that the architecture requires is absent", _family_keys),
+    *added_in(
+        2,
+        _added_record_rule("tensor-twice", "a tensor is there twice, with the same shape", _namesake, "duplicate"),
+        _pair_rule("key-empty", "a key is empty", pair("", 1), "key"),
+        _pair_rule("item-type", "an array's type is unknown", _UNKNOWN_ITEMS, "type", shown=UNKNOWN_TYPE),
+        _pair_rule("string-huge", "a string's length is 2^63", Pair(KEY, u32(STRING) + u64(2**63)), "length", "string"),
+        _count_rule("tensor-count-huge", "the count of tensors is past 2^62", miscounted_records=2**62),
+        _record_rule("shape-wraps", "the element count is right modulo 2^64", _wrapping_shape, "shape", "overflow"),
+        _record_rule("offset-wraps", "an offset is just below 2^64", _wrapping_offset, "offset"),
+    ),
 )
 INDEX_RULES = (
     Rule("part-absent", "a part of a split file is absent", _part_absent),
@@ -226,10 +263,3 @@ INDEX_RULES = (
     _split_rule("split-count", SPLIT_COUNT, lambda stored: len(stored.parts), 0),
     _split_rule("split-tensor-count", SPLIT_TENSORS, lambda stored: len(stored.tensors), 0),
 )
-VALID_RULES = (
-    _rule("version-2", "the version is 2", lambda part: replace(part, version=2)),
-    _alignment_rule("alignment-64", "the alignment is 64", pair(ALIGNMENT, 64), 64),
-    _rule("extra-metadata", "there is one more key", lambda part: part.with_value(KEY, ["caf\u00e9", ""])),
-    _rule("header-key-order", "the keys are in reverse order", lambda part: replace(part, pairs=part.pairs[::-1])),
-)
-RULES = {"header": HEADER_RULES, "index": INDEX_RULES, "valid": VALID_RULES}

@@ -5,7 +5,9 @@ from typing import Any
 
 from pytest_ckptguard.formats.archive import NO_DIRECTORY, Member, members_edit, replaced
 from pytest_ckptguard.formats.base import Edit, Rule
-from pytest_ckptguard.formats.json_text import without
+from pytest_ckptguard.formats.common_rules import CONTENTS_RULES, added_in
+from pytest_ckptguard.formats.content import Piece, Span
+from pytest_ckptguard.formats.json_text import reversed_keys, without
 from pytest_ckptguard.formats.npz.container import SUFFIX, NpzContainer, framed, header_of, is_big_endian, npy_member
 from pytest_ckptguard.formats.tensor import Tensor
 
@@ -46,7 +48,11 @@ def _absent_rule(key: str) -> Rule:
 def _bare_npy(stored: NpzContainer) -> Iterator[Edit]:
     if (array := _sample(stored)) is not None:
         content = stored.members[array + SUFFIX].content
-        yield Edit(lambda _: {stored.file.name: content()}, stored.file.name, names=("zip", "archive", "npy", "npz"))
+        yield Edit(
+            lambda _: {stored.file.name: content()},
+            stored.file.name,
+            names=("zip", "archive", "npy", "npz", stored.file.name),
+        )
 
 
 def _other_compression(stored: NpzContainer) -> Iterator[Edit]:
@@ -61,10 +67,35 @@ def _reversed(stored: NpzContainer) -> Iterator[Edit]:
 
 def _fortran_order(stored: NpzContainer) -> Iterator[Edit]:
     if (name := _sample(stored, lambda tensor: sum(size > 1 for size in tensor.shape) > 1)) is not None:
-        tensor = stored.tensors[name]
-        by_column = Tensor(tensor.dtype, tensor.shape, lambda: tensor.array().tobytes("F"))
-        member = npy_member(name, by_column, stored.is_deflated, framed({**header_of(tensor), "fortran_order": True}))
-        yield members_edit(stored, replaced(stored, member.name, member), name)
+        yield members_edit(stored, replaced(stored, name + SUFFIX, _by_column(stored, name)), name)
+
+
+def _all_by_column(stored: NpzContainer) -> Iterator[Edit]:
+    names = [name for name in stored.tensors if not is_big_endian(stored.members[name + SUFFIX])]
+    members = {**stored.members, **{name + SUFFIX: _by_column(stored, name) for name in names}}
+    yield members_edit(stored, list(members.values()))
+
+
+def _by_column(stored: NpzContainer, name: str) -> Member:
+    tensor = stored.tensors[name]
+    by_column = Tensor(tensor.dtype, tensor.shape, lambda: tensor.array().tobytes("F"))
+    return npy_member(name, by_column, stored.is_deflated, framed({**header_of(tensor), "fortran_order": True}))
+
+
+def _unpadded(text: str) -> bytes:
+    """A header of version 1 with exactly this text."""
+    return b"\x93NUMPY\1\0" + (len(text) + 1).to_bytes(2, "little") + text.encode() + b"\n"
+
+
+def _compact(header: Header) -> bytes:
+    return _unpadded(repr(header).replace("'", '"').replace(" ", ""))
+
+
+def _commented(stored: NpzContainer) -> Iterator[Edit]:
+    # The length of the comment is the archive's last field.
+    end, comment = stored.files[stored.file.name].data_end, b"ckptguard"
+    content: list[Piece] = [Span(stored.file, 0, end - 2), len(comment).to_bytes(2, "little"), comment]
+    yield Edit(lambda _: {stored.file.name: content}, stored.file.name)
 
 
 HEADER_RULES = (
@@ -73,7 +104,6 @@ HEADER_RULES = (
     _member_rule(
         "bad-crc", "a bit is flipped in an array", lambda m, _: [m._replace(is_deflated=False, has_bad_crc=True)], "crc"
     ),
-    _member_rule("member-twice", "an array is there twice", lambda member, _: [member, member]),
     _start_rule("magic", "an array's magic is wrong", lambda header: framed(header, magic=b"\x93NUMPX"), "magic"),
     _start_rule("version", "an array's version is 9", lambda header: framed(header, version=9), "version"),
     _start_rule("not-dict", "an array's header is a list", lambda header: framed([header]), "header"),
@@ -86,14 +116,20 @@ HEADER_RULES = (
     _member_rule(
         "data-short", "an array lacks an element", lambda m, tensor: [m.cut_to(m.size - tensor.dtype.itemsize)]
     ),
-    _member_rule(
-        "data-long", "an array has an element too many", lambda m, tensor: [m.followed_by(bytes(tensor.dtype.itemsize))]
-    ),
 )
 VALID_RULES = (
     Rule("compression", "a stored archive is deflated, or a deflated one is stored", _other_compression),
     Rule("member-order", "the arrays are in reverse order", _reversed),
     Rule("fortran-order", "an array is stored by column", _fortran_order),
     _start_rule("header-v2", "an array's header is of version 2", lambda header: framed(header, version=2)),
+    *added_in(
+        2,
+        _start_rule("header-v3", "an array's header is of version 3", lambda header: framed(header, version=3)),
+        _start_rule("header-key-order", "a header's keys are in reverse order", lambda h: framed(reversed_keys(h))),
+        _start_rule("header-spelling", "a header has double quotes, no spaces and no padding", _compact),
+        _start_rule("header-long", "a header is padded past 255 bytes", lambda h: _unpadded(repr(h).ljust(501))),
+        Rule("all-fortran-order", "every array is stored by column", _all_by_column),
+        Rule("archive-comment", "the archive ends with a comment", _commented),
+    ),
 )
-RULES = {"header": HEADER_RULES, "valid": VALID_RULES}
+RULES = {"header": HEADER_RULES, "valid": VALID_RULES, "contents": CONTENTS_RULES}

@@ -1,14 +1,19 @@
 """The faults and valid variants of PyTorch's zip checkpoint."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from pytest_ckptguard.formats.archive import NO_DIRECTORY, Member, members_edit, replaced
 from pytest_ckptguard.formats.base import Edit, Rule
+from pytest_ckptguard.formats.common_rules import CONTENTS_RULES, NO_TENSORS, added_in
+from pytest_ckptguard.formats.content import read_all, spooled
 from pytest_ckptguard.formats.pytorch.container import PICKLE, PyTorchContainer
 
 # A whole number of elements of any type, so that a reader which counts elements sees the fault too.
 _ELEMENT = 16
+_TRAINED_DTYPES = ("float16", "bfloat16", "float32", "float64")
 
 Pick = Callable[[PyTorchContainer], Member | None]
 
@@ -22,17 +27,13 @@ def _storage(stored: PyTorchContainer) -> Member | None:
     return next((member for member in storages if member.size > _ELEMENT), None)
 
 
-def _little_endian(stored: PyTorchContainer) -> Member | None:
-    """Without the record a reader assumes little-endian, so only that one may go."""
-    member = _byteorder(stored)
-    return member if member and member.size == len("little") else None
-
-
 def _member_rule(name: str, summary: str, pick: Pick, change: Callable[[Member], Member | None], *names: str) -> Rule:
     def edits(stored: PyTorchContainer) -> Iterator[Edit]:
         if old := pick(stored):
             inner, new = old.name.partition("/")[2], change(old)
-            yield members_edit(stored, replaced(stored, old.name, *([new] if new else [])), inner, inner, *names)
+            yield members_edit(
+                stored, replaced(stored, old.name, *([new] if new else [])), inner, inner, stored.file.name, *names
+            )
 
     return Rule(name, summary, edits)
 
@@ -42,16 +43,76 @@ def _saved_edit(stored: PyTorchContainer, root: Callable[[], Any], target: str, 
 
 
 def _root_list(stored: PyTorchContainer) -> Iterator[Edit]:
-    yield _saved_edit(stored, lambda: list(stored.root.values()), stored.file.name, "dict", "mapping", "list")
+    if isinstance(stored.root, dict):
+        file = stored.file.name
+        yield _saved_edit(stored, lambda: list(stored.root.values()), file, file, "dict", "mapping", "list")
+
+
+def _unaligned(stored: PyTorchContainer) -> list[Member]:
+    """The members for an archive that is written again. `.format_version` would promise torch's own alignment."""
+    return [member for name, member in stored.members.items() if name != f"{stored.top}/.format_version"]
+
+
+def _no_byteorder(stored: PyTorchContainer) -> Iterator[Edit]:
+    """Without the record a reader assumes little-endian, so only that one may go."""
+    record = _byteorder(stored)
+    if record and record.size == len("little"):
+        yield members_edit(stored, [member for member in _unaligned(stored) if member is not record], "byteorder")
+
+
+def _deflated(stored: PyTorchContainer) -> Iterator[Edit]:
+    yield members_edit(stored, [member._replace(is_deflated=True) for member in _unaligned(stored)])
+
+
+def _saved_on_gpu(stored: PyTorchContainer) -> Iterator[Edit]:
+    def on_gpu(member: Member) -> Member:
+        data = read_all(member.content())
+        return member.holding(data.replace(b"X\3\0\0\0cpu", b"X\6\0\0\0cuda:0"))
+
+    # In a file with more than tensors, the same string could be a setting.
+    if stored.shardable:
+        members = [on_gpu(member) if member is _pickle(stored) else member for member in _unaligned(stored)]
+        yield members_edit(stored, members)
+
+
+def _saving_rule(name: str, summary: str, **options: Any) -> Rule:
+    def edits(stored: PyTorchContainer) -> Iterator[Edit]:
+        save = partial(stored.torch.save, stored.root, **options)
+        yield Edit(lambda _: {stored.file.name: spooled(save)}, stored.file.name)
+
+    return Rule(name, summary, edits)
+
+
+def _other_mapping(stored: PyTorchContainer) -> Iterator[Edit]:
+    def root() -> Any:
+        if isinstance(stored.root, OrderedDict):
+            return dict(stored.root)
+        state = OrderedDict(stored.root)
+        vars(state)["_metadata"] = OrderedDict({"": {"version": 1}})
+        return state
+
+    # A module reads the version of its state from `_metadata`, so only one that says nothing may go.
+    versions = getattr(stored.root, "_metadata", {}).values()
+    if stored.shardable and all(version == {"version": 1} for version in versions):
+        yield _saved_edit(stored, root, stored.file.name)
+
+
+def _parameters(stored: PyTorchContainer) -> Iterator[Edit]:
+    names = _trained(stored)
+    if names:
+        parameter = stored.torch.nn.Parameter
+        yield _saved_edit(
+            stored, lambda: stored.root_with({name: parameter(stored.loaded(name)) for name in names}), stored.file.name
+        )
 
 
 def _renamed_top(stored: PyTorchContainer) -> Iterator[Edit]:
-    members = stored.members.values()
+    members = _unaligned(stored)
     yield members_edit(stored, [each._replace(name=f"ckptguard/{each.name.partition('/')[2]}") for each in members])
 
 
 def _rezipped(stored: PyTorchContainer) -> Iterator[Edit]:
-    yield members_edit(stored, list(stored.members.values()))
+    yield members_edit(stored, _unaligned(stored))
 
 
 def _untied(stored: PyTorchContainer) -> list[str]:
@@ -92,6 +153,20 @@ def _not_contiguous(stored: PyTorchContainer) -> Iterator[Edit]:
         yield _saved_edit(stored, lambda: stored.root_with({name: _like(old, old.mT.contiguous().mT)}), name)
 
 
+def _strided(stored: PyTorchContainer) -> Iterator[Edit]:
+    def root(name: str) -> Any:
+        old = stored.loaded(name)
+        storage = old.detach().new_zeros((*old.shape[:-1], 2 * old.shape[-1] + 1))
+        return stored.root_with({name: _like(old, storage[..., 1::2].copy_(old.detach()))})
+
+    for name in [name for name in _trained(stored) if stored.tensors[name].shape][-1:]:
+        yield _saved_edit(stored, partial(root, name), name)
+
+
+def _trained(stored: PyTorchContainer) -> list[str]:
+    return [name for name in _untied(stored) if stored.tensors[name].type_name in _TRAINED_DTYPES]
+
+
 _version, _byteorder, _pickle = _named(".data/version", "version"), _named("byteorder"), _named(PICKLE)
 HEADER_RULES = (
     NO_DIRECTORY,
@@ -109,9 +184,32 @@ HEADER_RULES = (
 )
 VALID_RULES = (
     Rule("rezipped", "the archive is written again with no alignment", _rezipped),
-    _member_rule("no-byteorder", "`byteorder` is absent, as in older files", _little_endian, lambda _: None),
+    Rule("no-byteorder", "`byteorder` is absent, as in older files", _no_byteorder),
     Rule("top-folder", "the archive's top folder has another name", _renamed_top),
     Rule("shared-storage", "two tensors are views of one storage", _shared_storage),
     Rule("not-contiguous", "a tensor is stored by column", _not_contiguous),
+    *added_in(2, Rule("strided", "a tensor is every second value of a larger storage", _strided)),
 )
-RULES = {"header": HEADER_RULES, "valid": VALID_RULES}
+FORM_RULES = added_in(
+    2,
+    Rule("deflated", "the archive is deflated", _deflated),
+    Rule("saved-on-gpu", "the storages are marked as a GPU's", _saved_on_gpu),
+    _saving_rule(
+        "before-zip", "the file is in the format from before PyTorch 1.6", _use_new_zipfile_serialization=False
+    ),
+    _saving_rule("pickle-protocol-4", "the pickle is of protocol 4", pickle_protocol=4),
+    Rule("other-mapping", "a `dict` is a module's `OrderedDict`, or the reverse", _other_mapping),
+    Rule("parameters", "the tensors are parameters that require gradients", _parameters),
+)
+
+
+def _for_state_dicts(rule: Rule) -> Rule:
+    return rule._replace(edits=lambda stored: rule.edits(stored) if stored.shardable else ())
+
+
+RULES = {
+    "header": HEADER_RULES,
+    "valid": VALID_RULES,
+    "forms": FORM_RULES,
+    "contents": tuple(map(_for_state_dicts, (*CONTENTS_RULES, NO_TENSORS))),
+}

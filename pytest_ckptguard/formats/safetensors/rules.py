@@ -1,9 +1,19 @@
 """The faults and valid variants of a safetensors file."""
 
+import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from pytest_ckptguard.formats.base import Edit, Rule
+from pytest_ckptguard.formats.common_rules import (
+    CONTENTS_RULES,
+    DEEP_JSON,
+    NO_TENSORS,
+    UNESCAPED,
+    WRAPPING_SIZES,
+    added_in,
+    escaped,
+)
 from pytest_ckptguard.formats.content import Content, Span, patched
 from pytest_ckptguard.formats.json_text import (
     NOT_UTF8,
@@ -14,23 +24,20 @@ from pytest_ckptguard.formats.json_text import (
     with_duplicate,
     without,
 )
-from pytest_ckptguard.formats.safetensors.container import (
-    HEADER_LIMIT,
-    METADATA,
-    SafetensorsContainer,
-    framed,
-    header_text,
-    length_field,
-)
+from pytest_ckptguard.formats.safetensors.container import SafetensorsContainer, framed, header_text, length_field
+from pytest_ckptguard.validator.files import HEADER_LIMIT
+from pytest_ckptguard.validator.safetensors import METADATA
 
 OFFSETS = "data_offsets"
 FIELDS = ("dtype", "shape", OFFSETS)
+_DECOY = '"}}, "ckptguard": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}} \\'
 GAP = 8  # keeps every dtype aligned, so that the gap is the only fault
 
 
 def _edit(stored: SafetensorsContainer, content: Callable[[], Content], *names: str, target: str = "") -> Edit:
     file = stored.file.name
-    return Edit(lambda _: {file: content()}, target or file, names=(*names, "header"))
+    # A fault of the whole file has no tensor or field that a refusal could name.
+    return Edit(lambda _: {file: content()}, target or file, names=names if target else (*names, file, "header"))
 
 
 def _file_rule(name: str, summary: str, content: Callable[[SafetensorsContainer], Content], *names: str) -> Rule:
@@ -38,11 +45,21 @@ def _file_rule(name: str, summary: str, content: Callable[[SafetensorsContainer]
 
 
 def _text_rule(name: str, summary: str, text: Callable[[Json], bytes], *names: str) -> Rule:
-    return _file_rule(name, summary, lambda stored: [framed(text(stored.header)), stored.data], *names)
+    return _file_rule(name, summary, lambda stored: [stored.framed(text(stored.header)), stored.data], *names)
 
 
 def _header_rule(name: str, summary: str, change: Callable[[Json], Any], *names: str) -> Rule:
     return _text_rule(name, summary, lambda header: header_text(change(header)), *names)
+
+
+def _metadata_rule(name: str, summary: str, change: Callable[[Json], Any], found: str) -> Rule:
+    """``found`` is what the reference reader calls the wrong value."""
+
+    def edits(stored: SafetensorsContainer) -> Iterator[Edit]:
+        for edit in _header_rule(name, summary, change).edits(stored):
+            yield edit._replace(names=("metadata", "ckptguard", found))
+
+    return Rule(name, summary, edits)
 
 
 def _padding_rule(name: str, summary: str, padding: Callable[[int], bytes]) -> Rule:
@@ -64,11 +81,19 @@ def _entry_rule(name: str, summary: str, field: str, change: Callable[[Json], An
     def edits(stored: SafetensorsContainer) -> Iterator[Edit]:
         for tensor in [tensor for tensor in _filled(stored) if stored.tensors[tensor].shape][-1:]:
             entry = change(stored.header[tensor])
-            edit = _with_entries(stored, tensor, {tensor: entry}, stored.data, field)
-            shown = entry.get(field) if isinstance(entry, dict) else None
-            yield edit._replace(detail=f"{tensor} is {header_text(entry).decode()}", values=(str(shown),) * bool(shown))
+            edit = _with_entries(stored, tensor, {tensor: entry}, stored.data, field.removeprefix("data_").rstrip("s"))
+            values = _wrong_values(entry.get(field) if isinstance(entry, dict) else entry, stored.header[tensor])
+            yield edit._replace(detail=f"{tensor} is {header_text(entry).decode()}", values=values)
 
     return Rule(name, summary, edits)
+
+
+def _wrong_values(wrong: Any, valid: Json) -> tuple[str, ...]:
+    """The ways to show a wrong field: whole, or by an item that the valid entry does not have."""
+    right = set(map(repr, (*valid["shape"], *valid[OFFSETS])))
+    items = [item for item in wrong if repr(item) not in right] if isinstance(wrong, list) else []
+    shown = [text for value in (wrong, *items) if value is not None for text in (str(value), json.dumps(value))]
+    return tuple(dict.fromkeys(shown))
 
 
 def _field_rule(name: str, summary: str, field: str, value: Callable[[Any], Any]) -> Rule:
@@ -84,7 +109,7 @@ def _with_entries(
     stored: SafetensorsContainer, target: str, entries: Json, data: Span | list[Any], *names: str
 ) -> Edit:
     def content() -> Content:
-        return [framed(header_text({**stored.header, **entries})), *(data if isinstance(data, list) else [data])]
+        return [stored.framed(header_text({**stored.header, **entries})), *(data if isinstance(data, list) else [data])]
 
     return _edit(stored, content, target, *names, target=target)
 
@@ -145,11 +170,24 @@ def _range_length(distance: int) -> Callable[[SafetensorsContainer], Iterator[Ed
     return edits
 
 
+def _negative_offsets(stored: SafetensorsContainer) -> Iterator[Edit]:
+    for name in _filled(stored)[:-1][-1:]:
+        offsets = [offset - len(stored.data) for offset in stored.header[name][OFFSETS]]
+        edit = _with_entries(stored, name, {name: {**stored.header[name], OFFSETS: offsets}}, stored.data, "offset")
+        yield edit._replace(values=(str(offsets[0]),))
+
+
 def _duplicate_key(stored: SafetensorsContainer) -> Iterator[Edit]:
     if stored.tensors:
         name = list(stored.tensors)[-1]
         header = with_duplicate(stored.header, name, stored.header[name])
-        yield _edit(stored, lambda: [framed(header_text(header)), stored.data], name, target=name)
+        yield _edit(stored, lambda: [stored.framed(header_text(header)), stored.data], name, "duplicate", target=name)
+
+
+def _duplicate_field(stored: SafetensorsContainer) -> Iterator[Edit]:
+    for name in _filled(stored)[-1:]:
+        entry = with_duplicate(stored.header[name], "dtype", stored.header[name]["dtype"])
+        yield _with_entries(stored, name, {name: entry}, stored.data, "dtype", "duplicate")
 
 
 def _with_metadata(header: Json, value: Any) -> Json:
@@ -159,7 +197,26 @@ def _with_metadata(header: Json, value: Any) -> Json:
 def _without_metadata(stored: SafetensorsContainer) -> Iterator[Edit]:
     # Anything but the framework's tag may be something that the model needs.
     if stored.metadata is not None and set(stored.metadata) <= {"format"}:
-        yield _edit(stored, lambda: [framed(header_text(without(stored.header, METADATA))), stored.data])
+        yield _edit(stored, lambda: [stored.framed(header_text(without(stored.header, METADATA))), stored.data])
+
+
+def _bare_metadata_rule(name: str, summary: str, metadata: Json | None) -> Rule:
+    def edits(stored: SafetensorsContainer) -> Iterator[Edit]:
+        if set(stored.metadata or ()) <= {"format"}:
+            header = {**stored.header, METADATA: metadata}
+            yield _edit(stored, lambda: [stored.framed(header_text(header)), stored.data])
+
+    return Rule(name, summary, edits)
+
+
+def _metadata_in_the_middle(header: Json) -> Json:
+    entries = list(without(header, METADATA).items())
+    entries.insert(len(entries) // 2, (METADATA, _with_metadata(header, "")[METADATA]))
+    return dict(entries)
+
+
+def _with_unknown_fields(header: Json) -> Json:
+    return {name: entry if name == METADATA else {**entry, "ckptguard": 1} for name, entry in header.items()}
 
 
 def _reordered_data(stored: SafetensorsContainer) -> Iterator[Edit]:
@@ -183,8 +240,8 @@ HEADER_RULES = (
     _header_rule("not-object", "the header is a list", lambda header: [header], "object"),
     _text_rule("bom", "the header begins with a byte order mark", lambda h: b"\xef\xbb\xbf" + header_text(h), "bom"),
     _padding_rule("nul-padding", "the header is padded with NUL bytes", lambda length: bytes(8 - length % 8)),
-    _header_rule("metadata-number", "a metadata value is a number", lambda h: _with_metadata(h, 1), "metadata"),
-    _header_rule("metadata-list", "the metadata is a list", lambda h: {**h, METADATA: ["ckptguard"]}, "metadata"),
+    _metadata_rule("metadata-number", "a metadata value is a number", lambda h: _with_metadata(h, 1), "integer"),
+    _metadata_rule("metadata-list", "the metadata is a list", lambda h: {**h, METADATA: ["ckptguard"]}, "sequence"),
     _entry_rule("entry-not-object", "a tensor's entry is a string", "entry", lambda _: "ckptguard"),
     *map(_absent_rule, FIELDS),
     _field_rule("dtype-unknown", "a dtype is unknown", "dtype", lambda _: "F33"),
@@ -205,6 +262,17 @@ HEADER_RULES = (
     Rule("shared-range", "two tensors have the same range", _shared_range),
     _file_rule("trailing-byte", "a byte follows the last range", lambda s: [Span.of(s.file), b"\0"], "trailing"),
     Rule("duplicate-key", "a tensor is listed twice", _duplicate_key),
+    *added_in(
+        2,
+        Rule("duplicate-field", "a tensor's entry has `dtype` twice", _duplicate_field),
+        _text_rule("json-deep", "the header opens 100,000 lists", lambda _: DEEP_JSON, "json", "nest"),
+        # These keep the count of elements, so that a check of the size alone cannot object.
+        _field_rule("shape-negative-pair", "two dimensions are -1", "shape", lambda shape: [*shape, -1, -1]),
+        _field_rule("shape-float", "a dimension is 1.0", "shape", lambda shape: [*shape, 1.0]),
+        _field_rule("shape-wraps", "the element count is right modulo 2^64", "shape", lambda s: [*s, *WRAPPING_SIZES]),
+        _field_rule("offsets-float", "the offsets are floats", OFFSETS, lambda offsets: [float(at) for at in offsets]),
+        Rule("offsets-negative", "a range is counted from the end, as in Python", _negative_offsets),
+    ),
 )
 VALID_RULES = (
     _header_rule("header-key-order", "the header's keys are in reverse order", reversed_keys),
@@ -214,5 +282,25 @@ VALID_RULES = (
     _header_rule("extra-metadata", "the metadata has one more entry", lambda h: _with_metadata(h, "caf\u00e9")),
     Rule("no-metadata", "metadata that holds only `format` is left out", _without_metadata),
     Rule("data-order", "the tensors' data is in another order", _reordered_data),
+    *added_in(
+        2,
+        _bare_metadata_rule("empty-metadata", "metadata that holds only `format` is empty", {}),
+        _header_rule("metadata-order", "the metadata stands between two tensors", _metadata_in_the_middle),
+        _header_rule("metadata-json", "a metadata value looks like a header", lambda h: _with_metadata(h, _DECOY)),
+        _header_rule("header-large", "the header has more than 1 MiB", lambda h: _with_metadata(h, "x" * 2**20)),
+        _text_rule(
+            "header-escapes",
+            "names and fields are written with `\\u` escapes",
+            lambda h: escaped(_with_metadata(h, UNESCAPED)),
+        ),
+        _padding_rule("length-like-pickle", "the first byte is that of a pickle", lambda n: b" " * ((0x80 - n) % 256)),
+    ),
 )
-RULES = {"header": HEADER_RULES, "valid": VALID_RULES}
+FORM_RULES = added_in(
+    2,
+    _text_rule("header-leading-space", "the header begins with a space", lambda h: b" " + header_text(h)),
+    _padding_rule("header-newlines", "the header is padded with line ends", lambda length: b"\n" * (8 - length % 8)),
+    _bare_metadata_rule("null-metadata", "metadata that holds only `format` is `null`", None),
+    _header_rule("unknown-field", "each tensor's entry has one more field", _with_unknown_fields),
+)
+RULES = {"header": HEADER_RULES, "valid": VALID_RULES, "forms": FORM_RULES, "contents": (*CONTENTS_RULES, NO_TENSORS)}

@@ -1,22 +1,23 @@
 """The faults and valid variants of a Hugging Face index."""
 
 from collections.abc import Callable, Iterator
+from itertools import cycle
 from typing import Any
 
 from pytest_ckptguard.formats import index_rules
 from pytest_ckptguard.formats.base import NOT_FOUND, Edit, Rule
+from pytest_ckptguard.formats.common_rules import added_in
 from pytest_ckptguard.formats.content import Changes, Span
 from pytest_ckptguard.formats.index_rules import text_rule
 from pytest_ckptguard.formats.json_text import Json, dump, with_duplicate, without
 from pytest_ckptguard.formats.sharded.container import (
-    METADATA,
-    WEIGHT_MAP,
     ShardedContainer,
     assign_shards,
     encode_shard,
     encode_shards,
     shard_names,
 )
+from pytest_ckptguard.validator.sharded import METADATA, WEIGHT_MAP
 
 GHOST = "ckptguard.ghost.weight"
 
@@ -73,7 +74,7 @@ def _shard_copy(stored: ShardedContainer) -> Iterator[Edit]:
     other = next((name for name in stored.shards if name != file), None)
     if other and (lost := _listed_in(stored, file)):
         detail = f"{file} is a copy of {other}"
-        names = (*lost, *stored.shards[other].tensors)
+        names = (file, other, *lost, *stored.shards[other].tensors)
         yield Edit(lambda _: {file: Span.of(stored.folder / other)}, file, detail, names)
 
 
@@ -81,7 +82,7 @@ def _shard_unlisted(stored: ShardedContainer) -> Iterator[Edit]:
     def edit(file: str, lost: tuple[str, ...]) -> Edit:
         rest = {name: shard for name, shard in stored.weight_map.items() if shard != file}
         return Edit(
-            lambda _: _with_map(stored, rest), file, f"no entry names {file}", (*lost, "total_size"), loses=lost
+            lambda _: _with_map(stored, rest), file, f"no entry names {file}", (file, *lost, "total_size"), loses=lost
         )
 
     for file in _sample_first(stored):
@@ -101,17 +102,27 @@ def _stale(stored: ShardedContainer) -> Iterator[Edit]:
     if weight_map := _other_sharding(stored):
         shards = tuple(dict.fromkeys(weight_map.values()))
         detail = f"it lists {len(shards)} shards, and there are {len(stored.shards)}"
-        yield Edit(lambda _: _with_map(stored, weight_map), stored.file.name, detail, shards, (), NOT_FOUND)
+        yield Edit(
+            lambda _: _with_map(stored, weight_map), stored.file.name, detail, (*shards, *stored.shards), (), NOT_FOUND
+        )
 
 
-def _resharded(stored: ShardedContainer) -> Iterator[Edit]:
-    def build(_: object) -> Changes:
-        shards = encode_shards(stored.shards[stored.sample_shard()], stored.tensors, weight_map)
-        return {**dict.fromkeys(stored.shards), **shards, **_with_map(stored, weight_map)}
+def _sharding_rule(name: str, summary: str, assign: Callable[[ShardedContainer], dict[str, str]]) -> Rule:
+    def edits(stored: ShardedContainer) -> Iterator[Edit]:
+        def build(_: object) -> Changes:
+            shards = encode_shards(stored.shards[stored.sample_shard()], stored.tensors, weight_map)
+            return {**dict.fromkeys(stored.shards), **shards, **_with_map(stored, weight_map)}
 
-    weight_map = _other_sharding(stored)
-    if weight_map.keys() == stored.weight_map.keys():
-        yield Edit(build, stored.file.name)
+        weight_map = assign(stored)
+        if weight_map.keys() == stored.weight_map.keys() and weight_map != stored.weight_map:
+            yield Edit(build, stored.file.name)
+
+    return Rule(name, summary, edits)
+
+
+def _interleaved(stored: ShardedContainer) -> dict[str, str]:
+    """Neighbours by name, such as a weight and its scale, are in different shards."""
+    return dict(zip(sorted(stored.tensors), cycle(stored.shards)))
 
 
 def _with_more_metadata(index: Json) -> bytes:
@@ -134,6 +145,7 @@ INDEX_RULES = (
 VALID_RULES = (
     *index_rules.VALID_RULES,
     text_rule("index-metadata", "the index's metadata has one more entry", _with_more_metadata),
-    Rule("resharded", "the tensors are in another count of shards", _resharded),
+    _sharding_rule("resharded", "the tensors are in another count of shards", _other_sharding),
+    *added_in(2, _sharding_rule("interleaved", "every layer is spread over the shards", _interleaved)),
 )
 RULES = {"index": INDEX_RULES, "valid": VALID_RULES}
