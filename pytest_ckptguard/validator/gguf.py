@@ -194,6 +194,8 @@ def _read_metadata(cursor: _Cursor, count: int) -> tuple[dict[str, Any], dict[st
         cursor.place = f"key {number} of the {count} that the header counts"
         key = cursor.string()
         cursor.place = f"the key {shown(key)} (number {number} of {count})"
+        if not key:
+            raise cursor.fault("is empty")
         if not key.isascii():
             raise cursor.fault("is not ASCII")
         if len(key) > MAX_KEY:

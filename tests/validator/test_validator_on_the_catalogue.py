@@ -35,7 +35,7 @@ def refusal(path, strict):
 
 
 def outcomes(workspace, groups, tmp_path):
-    """Each case that can be built here, with the message of its refusal by default and under ``strict``."""
+    """Each case that can be built here, with the message of its refusal by default, and else under ``strict``."""
     found = []
     for group in groups:
         for case in plan(workspace, group, edition=NEWEST_EDITION).cases:
@@ -44,7 +44,9 @@ def outcomes(workspace, groups, tmp_path):
                     path = case.write(folder)
                 except CannotBuild:
                     continue
-                found.append((case, refusal(path, False), refusal(path, True)))
+                message = refusal(path, strict=False)
+                is_settled = message or GROUPS[group].is_valid
+                found.append((case, message, message if is_settled else refusal(path, strict=True)))
     assert found
     return found
 
