@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from pytest_ckptguard.errors import CheckpointError
 from pytest_ckptguard.formats.content import Changes
-from pytest_ckptguard.formats.json_text import parse_object, text_length
+from pytest_ckptguard.formats.json_text import Json, text_length
 from pytest_ckptguard.formats.tensor import Tensor
 
 __all__ = [
@@ -159,11 +159,11 @@ class Indexed(Format):
 
     is_index = True
 
-    def __init__(self, file: Path) -> None:
+    def __init__(self, file: Path, index: Json) -> None:
         super().__init__(file)
-        text = file.read_bytes()
-        self.index = parse_object(text, file.name)
-        self.files = {file.name: Extent(text_length(text), text_length(text))}
+        self.index = index
+        length = text_length(file.read_bytes())
+        self.files = {file.name: Extent(length, length)}
 
     @abstractmethod
     def sample_shard(self) -> str | None:

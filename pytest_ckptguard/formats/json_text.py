@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from pytest_ckptguard.errors import CheckpointError
+from pytest_ckptguard.validator import MalformedCheckpoint
+from pytest_ckptguard.validator.json_text import parse_object
 
 Json = dict[str, Any]
 NOT_UTF8 = "ckptguard-not-utf8"
@@ -22,19 +24,11 @@ class _SecondKey(str):
 
 
 def parse_config(data: bytes, name: str) -> Json:
-    """As ``parse_object``, but of a repeated key the last value counts: published configs have such keys."""
-    return parse_object(data, name, dict)
-
-
-def parse_object(data: bytes, name: str, from_pairs: Callable[[Any], Json] | None = None) -> Json:
-    """The JSON object in ``data``; ``name`` says in an error what was being read."""
+    """The JSON object in a config file. Of a repeated key the last value counts: published configs have such keys."""
     try:
-        document = json.loads(data, object_pairs_hook=from_pairs or _without_duplicates)
-    except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{name} is not valid JSON: {error}") from None
-    if not isinstance(document, dict):
-        raise CheckpointError(f"{name} must hold a JSON object, not {type(document).__name__}")
-    return document
+        return parse_object(data, name, unique_keys=False)
+    except MalformedCheckpoint as error:
+        raise CheckpointError(str(error)) from None
 
 
 def is_index_with(file: Path, head: bytes, marker: str, confirm: Callable[[Json], bool]) -> bool:
@@ -47,7 +41,7 @@ def is_index_with(file: Path, head: bytes, marker: str, confirm: Callable[[Json]
         return False
     try:
         return confirm(parse_object(data, file.name))
-    except CheckpointError:
+    except MalformedCheckpoint:
         return True  # a damaged index, which its format will describe
 
 
@@ -88,12 +82,3 @@ def respaced(document: Any) -> bytes:
 
 def is_count(value: Any) -> bool:
     return type(value) is int and value >= 0
-
-
-def _without_duplicates(pairs: list[tuple[str, Any]]) -> Json:
-    document: Json = {}
-    for key, value in pairs:
-        if key in document:
-            raise ValueError(f"the key {key!r} is there twice")
-        document[key] = value
-    return document

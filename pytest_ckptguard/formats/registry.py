@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from pytest_ckptguard.errors import CheckpointError
 from pytest_ckptguard.formats.base import Format, Unparsed, added_formats, read_head
 from pytest_ckptguard.formats.ftw import Ftw
 from pytest_ckptguard.formats.gguf import Gguf
@@ -10,8 +11,10 @@ from pytest_ckptguard.formats.pytorch import PyTorch
 from pytest_ckptguard.formats.pytorch.container import LegacyPyTorch
 from pytest_ckptguard.formats.safetensors import Safetensors
 from pytest_ckptguard.formats.sharded import Sharded
-from pytest_ckptguard.formats.unknown import LFS_SIGNATURE, Unknown, describe_unknown
+from pytest_ckptguard.formats.unknown import Unknown, describe_unknown
 from pytest_ckptguard.settings.values import NEWEST_EDITION
+from pytest_ckptguard.validator import MalformedCheckpoint
+from pytest_ckptguard.validator.files import LFS_SIGNATURE
 
 __all__ = ["LFS_SIGNATURE", "describe_unknown", "format_of", "known_formats", "open_format", "read_head"]
 
@@ -40,3 +43,5 @@ def open_format(file: Path, edition: int = NEWEST_EDITION) -> Format:
         return found(file)
     except Unparsed as error:
         return Unknown(file, str(error), error.files)
+    except MalformedCheckpoint as error:
+        raise CheckpointError(str(error)) from None

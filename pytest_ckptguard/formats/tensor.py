@@ -4,12 +4,14 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pytest_ckptguard.formats.content import Content, Piece, chunks, first_bytes, read_all, zeros
+from pytest_ckptguard.formats.content import Content, Piece, Span, chunks, first_bytes, read_all, zeros
+from pytest_ckptguard.validator import TensorInfo
 
 __all__ = ["Array", "Packing", "Shape", "Tensor", "aligned", "dtype_named"]
 
@@ -42,6 +44,12 @@ class Tensor:
         if packing:
             shape = (*shape[:-1], shape[-1] // packing.nbytes * packing.elements)
         return cls(dtype, shape, lambda: array.astype(dtype, copy=False).tobytes(), packing)
+
+    @classmethod
+    def stored(cls, path: Path, info: TensorInfo, packing: Packing | None) -> "Tensor":
+        """The tensor that a parser has found in the file at ``path``."""
+        span = Span(path, info.offset, info.nbytes)
+        return cls(dtype_named("uint8" if packing else info.dtype), info.shape, lambda: span, packing)
 
     @property
     def size(self) -> int:

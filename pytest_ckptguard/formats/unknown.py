@@ -7,8 +7,8 @@ from pytest_ckptguard.errors import CheckpointError
 from pytest_ckptguard.formats.base import Config, Extent, Format, read_head
 from pytest_ckptguard.formats.content import CHUNK, Changes, Span, read_all
 from pytest_ckptguard.formats.tensor import Tensor
-
-LFS_SIGNATURE = b"version https://git-lfs"
+from pytest_ckptguard.validator import MalformedCheckpoint
+from pytest_ckptguard.validator.files import refuse_stand_in
 
 
 class Unknown(Format):
@@ -34,12 +34,11 @@ class Unknown(Format):
 
 def describe_unknown(file: Path) -> str | None:
     """What a failed download has left, in words that follow the file's name."""
-    head = read_head(file)
-    if not head:
-        return "is empty"
-    if head.startswith(LFS_SIGNATURE):
-        return "is a Git LFS pointer (run `git lfs pull`)"
-    return "is an HTML page" if head.lstrip().lower().startswith((b"<!doctype html", b"<html")) else None
+    try:
+        refuse_stand_in("", read_head(file))
+    except MalformedCheckpoint as error:
+        return str(error).lstrip()
+    return None
 
 
 def _end_before_padding(file: Path) -> int:

@@ -222,7 +222,7 @@ def test_a_checkpoint_that_is_edited_later_does_not_change_its_copy(tmp_path, ed
     ("spoil", "limit", "message"),
     [
         (shutil.rmtree, 1, "does not exist.*`checkpoints`"),
-        (lambda folder: os.truncate(folder / WEIGHTS, 1000), 1, "model.safetensors has .* write it again"),
+        (lambda folder: os.truncate(folder / WEIGHTS, 1000), 1, "model.safetensors: .* has 1000.* write it again"),
         (lambda folder: (folder / "config.json").write_text("{"), 1, "config.json is not valid JSON"),
         (lambda folder: (folder / WEIGHTS).write_text("version https://git-lfs.github.com"), 1, "git lfs pull"),
         (lambda folder: os.truncate(folder / WEIGHTS, 3 << 20), 2, r"3\.0 MiB.*limit is 2 MiB.*`size-limit`"),

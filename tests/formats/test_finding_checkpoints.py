@@ -133,7 +133,7 @@ def test_an_index_whose_metadata_is_no_object_is_a_clear_error(tmp_path):
         ("model.gguf", b"GGUF\0\0\0\3" + bytes(16), "big-endian GGUF, which is not read here"),
         ("model.npz", b"something else", "is not a valid NumPy .npz file"),
         ("config.json", b"{}", "holds no file of weights"),
-        ("a.index.json", b'{"weight_map": {"a": "../b"}}', "outside its folder"),
+        ("a.index.json", b'{"weight_map": {"a": "../b"}}', "no file inside its folder"),
         ("a.index.json", b'{"weight_map": {"a": "b\\u0000"}}', "there is no such file"),
         ("a.index.json", b'{"weight_map": {"a": "a.index.json"}}', "not a plain mapping"),
         ("a.index.json", b'{"weight_map": {"a": "b",}}', "is not valid JSON: .* line 1"),
@@ -164,16 +164,17 @@ def test_a_file_cut_anywhere_is_refused(sample, tmp_path):
         (stored.folder / name).write_bytes(data)
 
 
-@pytest.mark.parametrize(("sample", "extra"), [("torch", "torch"), ("torch-shards", "torch"), ("gguf", "gguf")])
-def test_a_missing_extra_says_what_to_install(sample, extra, tmp_path, monkeypatch):
+@pytest.mark.parametrize("sample", ["torch", "torch-shards"])
+def test_a_missing_extra_says_what_to_install(sample, tmp_path, monkeypatch):
     file = make(sample, tmp_path)
-    monkeypatch.setitem(sys.modules, extra, None)
-    with pytest.raises(CheckpointError, match=rf"pip install 'pytest-ckptguard\[{extra}\]'"):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(CheckpointError, match=r"pip install 'pytest-ckptguard\[torch\]'"):
         Checkpoint.read(file.parent)
 
 
-def test_ftw_is_read_and_written_with_no_extra(tmp_path):
-    folder = make("ftw", tmp_path).parent
+@pytest.mark.parametrize("sample", ["ftw", "gguf"])
+def test_a_format_is_read_and_written_with_no_extra(sample, tmp_path):
+    folder = make(sample, tmp_path).parent
     program = (
         "import sys; from pytest_ckptguard import Checkpoint; Checkpoint.read(sys.argv[1]).write(sys.argv[2]); "
         "print([name for name in ('torch', 'gguf', 'safetensors', 'freetoken') if name in sys.modules])"

@@ -15,10 +15,10 @@ from pytest_ckptguard.formats.pytorch.container import LegacyPyTorch
 from pytest_ckptguard.formats.safetensors import Safetensors
 from pytest_ckptguard.formats.tensor import Tensor
 from pytest_ckptguard.formats.unknown import describe_unknown
+from pytest_ckptguard.validator.json_text import parse_object
+from pytest_ckptguard.validator.sharded import METADATA, WEIGHT_MAP, parse_index
 
 _TOTALS = {"total_size": "nbytes", "total_parameters": "size"}
-WEIGHT_MAP = "weight_map"
-METADATA = "metadata"
 INDEX_SUFFIX = ".index.json"
 _VARIANT = re.compile(r"((?:\w+_)?model)\.([^.]+)\.(safetensors|bin)")
 
@@ -30,14 +30,12 @@ class ShardedContainer(Indexed):
     suffixes = (f".safetensors{INDEX_SUFFIX}", f".bin{INDEX_SUFFIX}")
 
     def __init__(self, file: Path) -> None:
-        super().__init__(file)
+        text = file.read_bytes()
+        super().__init__(file, parse_object(text, file.name))
         listed = self.index.get(WEIGHT_MAP)
         if listed and isinstance(listed, dict) and all(map(_is_list_of_names, listed.values())):
             raise self._unparsed("its `weight_map` holds lists, as Keras writes it", chain(*listed.values()))
-        if not (listed and isinstance(listed, dict) and all(isinstance(shard, str) for shard in listed.values())):
-            raise CheckpointError(f"{file.name}: {WEIGHT_MAP} must map the names of tensors to the names of files")
-        if not isinstance(self.index.get(METADATA, {}), dict | None):
-            raise CheckpointError(f"{file.name}: {METADATA} must be an object")
+        listed = parse_index(text, file.name)[WEIGHT_MAP]
         self.weight_map: dict[str, str] = listed
         self.shards: dict[str, Format] = {}
         for name in sorted(set(listed.values())):
