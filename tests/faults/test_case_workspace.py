@@ -10,6 +10,7 @@ import tracemalloc
 import numpy as np
 import pytest
 from case_runner import copy_of, fresh, outcome
+from formats import checked_readers
 from formats.format_samples import SAMPLES, facts, make
 from reference_loader import small_model
 
@@ -139,6 +140,28 @@ def test_another_shape_of_the_same_tensor_copies_no_other_tensor(sample, copied,
             path = copy.write(folder, copy.layout.with_tensors(tensors))
             assert facts(SAMPLES[sample][1](path / file.name)) == facts({n: t.array() for n, t in tensors.items()})
         assert sum(copied) > 10_000 if shape == (17,) else sum(copied) <= tensors[name].nbytes
+
+
+@pytest.mark.parametrize("sample", ["safetensors", "gguf"])
+def test_a_case_of_a_large_file_breaks_the_same_rule_as_that_of_a_small_one(sample, request, tmp_path):
+    def judged(folder):
+        try:
+            return getattr(checked_readers, f"read_{sample}")(checked_readers.checks(), folder / file.name)
+        except checked_readers.Refused as refusal:
+            return refusal.args[0]
+
+    def results():
+        copy = copy_of(file.parent, tmp_path)
+        cases = [case for group in ("header", "tensor-shape", "tensor-missing") for case in plan(copy, group).cases]
+        # A record that is not there is read from whatever follows the header, so its refusal may differ.
+        cases = [case for case in cases if case.fault != "tensor-count-high"]
+        return {case.id: outcome(copy, case.write, judged, tmp_path) for case in cases}
+
+    file = make(sample, tmp_path)
+    small = results()
+    request.getfixturevalue("all_large")
+    assert len(small) > 50
+    assert results() == small
 
 
 def test_a_file_that_is_absent_or_small_in_one_case_is_kept_for_the_next(copied, monkeypatch, valid, tmp_path):
