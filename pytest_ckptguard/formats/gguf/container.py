@@ -24,7 +24,7 @@ from pytest_ckptguard.validator.gguf import (
     SPLIT_NO,
     SPLIT_TENSORS,
     Part,
-    read_gguf,
+    read_parts,
 )
 from pytest_ckptguard.validator.gguf_types import (
     ARRAY,
@@ -165,7 +165,7 @@ class GgufContainer(Format):
     suffixes = (".gguf",)
 
     def __init__(self, file: Path) -> None:
-        parsed = read_gguf(file.parent, file.name)
+        parsed = read_parts(file.parent, file.name)
         super().__init__(file.with_name(next(iter(parsed))))
         self.metadata = self.config = without(parsed[self.file.name].metadata, *SPLIT_KEYS)
         self.parts: dict[str, GgufFile] = {}
