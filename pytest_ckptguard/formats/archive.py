@@ -49,7 +49,8 @@ class Archive(Format):
         try:
             with zipfile.ZipFile(file) as archive:
                 listed, self.directory_start = archive.infolist(), archive.start_dir
-                if self.has_checksums and (damaged := archive.testzip()):
+                damaged = archive.testzip() if self.has_checksums else None
+                if damaged:
                     raise CheckpointError(f"{file.name}: {damaged} does not match its checksum")
                 end = file.stat().st_size - len(archive.comment)
         except _READ_ERRORS as error:
@@ -97,6 +98,7 @@ def zipped(members: Iterable[Member]) -> Iterator[bytes]:
 
 
 def members_edit(stored: Archive, members: Sequence[Member], target: str = "", *names: str) -> Edit:
+    """The edit that writes the archive again with these members."""
     return Edit(lambda _: {stored.file.name: zipped(members)}, target or stored.file.name, names=names)
 
 

@@ -53,6 +53,7 @@ Changes = Mapping[str, Entry]
 
 
 def pieces(content: Content) -> Iterable[Piece]:
+    """The content as a series of bytes and spans."""
     return (content,) if isinstance(content, Piece) else content
 
 
@@ -74,6 +75,7 @@ def chunks(content: Content) -> Iterator[bytes]:
 
 
 def read_all(content: Content) -> bytes:
+    """The whole content, in memory."""
     return b"".join(chunks(content))
 
 

@@ -104,6 +104,7 @@ class Tensor:
 
 
 def aligned(size: int, alignment: int) -> int:
+    """``size``, rounded up to a multiple of ``alignment``."""
     return size + -size % alignment
 
 

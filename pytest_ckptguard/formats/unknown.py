@@ -46,7 +46,8 @@ def _end_before_padding(file: Path) -> int:
     size = end = file.stat().st_size
     while end:
         start = max(end - CHUNK, 0)
-        if kept := read_all(Span.of(file, start, end)).rstrip(b"\0 \t\r\n"):
+        kept = read_all(Span.of(file, start, end)).rstrip(b"\0 \t\r\n")
+        if kept:
             return start + len(kept)
         end = start
     return size

@@ -112,7 +112,7 @@ class FileReuser:
         return file.placement
 
     def _can_reuse(self) -> bool:
-        """Whether the most secret write shows in a file's status. On tmpfs and on Windows it does not."""
+        """Whether even a write through a mapping shows in a file's status. On tmpfs and on Windows it does not."""
         if self._shows_writes is None:
             probe = self._folder / "probe"
             probe.write_bytes(b"0")

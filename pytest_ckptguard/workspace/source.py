@@ -97,7 +97,8 @@ def _read(path: Path, size_limit: float, edition: int) -> Layout:
 
 
 def _check_size(sizes: Mapping[str, int], size_limit: float) -> None:
-    if (total := sum(sizes.values())) > size_limit * MIB:
+    total = sum(sizes.values())
+    if total > size_limit * MIB:
         largest = max(sizes, key=sizes.__getitem__)
         raise CheckpointError(
             f"it holds {_mib(total)} ({largest} has {_mib(sizes[largest])}) and the limit is {size_limit:g} MiB. "

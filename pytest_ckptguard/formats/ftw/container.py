@@ -53,10 +53,10 @@ class FtwContainer(Indexed):
             position += padded(tensor.nbytes)
         draft.index["total_bytes"] = position
         draft.cut(writer_starts(draft.tensors, self.index["shard_limit"]))
-        if isinstance(counts := self.index.get("counts"), dict):  # the converter's note of how many of each kind
-            before, after = (
-                Counter(entry["kind"] for entry in part) for part in (self.index["tensors"], draft.tensors)
-            )
+        counts = self.index.get("counts")  # the converter's note of how many there are of each kind
+        if isinstance(counts, dict):
+            before = Counter(entry["kind"] for entry in self.index["tensors"])
+            after = Counter(entry["kind"] for entry in draft.tensors)
             draft.index["counts"] = {kind: after[kind] if old == before[kind] else old for kind, old in counts.items()}
         return draft.changes()
 
@@ -98,9 +98,11 @@ class Draft:
         return int(self.index["total_bytes"])
 
     def changes(self) -> Changes:
+        """The index, and the shards that differ."""
         return {**self.files, self.stored.file.name: json.dumps(self.index).encode()}
 
     def content(self, shard: Json) -> list[Piece]:
+        """The bytes of the stream that belong to a shard."""
         return sliced(self.stream, shard[OFFSET], shard[OFFSET] + shard["nbytes"])
 
     def cut(self, starts: Iterable[int]) -> None:

@@ -32,7 +32,8 @@ class NpzContainer(Archive):
         self._others: list[Member] = []  # strings, records and pickles are carried along as bytes
         for name, member in self.members.items():
             try:
-                if tensor := name.endswith(SUFFIX) and read_npy(member):
+                tensor = read_npy(member) if name.endswith(SUFFIX) else None
+                if tensor:
                     self.tensors[name.removesuffix(SUFFIX)] = tensor
                 else:
                     self._others.append(member.holding(read_all(member.content())))
@@ -59,6 +60,7 @@ class NpzContainer(Archive):
 
 
 def header_of(tensor: Tensor) -> dict[str, Any]:
+    """The fields of a .npy header for this tensor."""
     return {"descr": tensor.dtype.str, "fortran_order": False, "shape": tensor.shape}
 
 
@@ -71,6 +73,7 @@ def framed(header: object, version: int = 1, magic: bytes = np.lib.format.MAGIC_
 
 
 def npy_member(name: str, tensor: Tensor, is_deflated: bool, header: bytes | None = None) -> Member:
+    """The member that holds an array, after its own header or the one given."""
     start = header or framed(header_of(tensor))
 
     def content() -> Iterator[bytes]:

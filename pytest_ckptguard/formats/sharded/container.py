@@ -176,6 +176,7 @@ def encode_shard(like: Format, tensors: Mapping[str, Tensor]) -> Entry:
 
 
 def encode_shards(like: Format, tensors: Mapping[str, Tensor], weight_map: Mapping[str, str]) -> dict[str, Entry]:
+    """The shards that ``weight_map`` names, each in the format of ``like``."""
     held: dict[str, dict[str, Tensor]] = {}
     for name, shard in weight_map.items():
         held.setdefault(shard, {})[name] = tensors[name]
