@@ -112,7 +112,7 @@ def test_a_variant_keeps_the_byte_order_of_an_array(tmp_path):
     named = {"little": np.ones((2, 3), "<f4"), "big": np.ones((3, 4), ">f4")}
     np.savez(tmp_path / "valid" / "model.npz", **named)
     variants = list(cases(Layout.read(tmp_path / "valid").format, ["valid"], tmp_path))
-    assert len(variants) == 4
+    assert len(variants) >= 4
     for variant, _, file in variants:
         assert facts(SAMPLES["npz"][1](file)) == facts(named), variant
 

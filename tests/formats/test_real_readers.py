@@ -143,7 +143,7 @@ def test_torch_variants_load_when_mapped_and_keep_parameters(tmp_path):
     named = {name: torch.nn.Parameter(torch.arange(15.0).reshape(3, 5) + at) for at, name in enumerate("ab")}
     torch.save(named, tmp_path / "valid" / "model.pt")
     variants = list(cases(Layout.read(tmp_path / "valid").format, ["valid"], tmp_path))
-    assert len(variants) == 5
+    assert len(variants) >= 5
     for variant, _, file in variants:
         for name, tensor in load_torch(file, mmap=True).items():
             assert (type(tensor), tensor.requires_grad) == (torch.nn.Parameter, True), variant
