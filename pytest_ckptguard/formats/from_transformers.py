@@ -33,7 +33,7 @@ def save_tiny_model(
     if model_type not in transformers.CONFIG_MAPPING:
         hint = _closest(model_type, transformers.CONFIG_MAPPING.keys())
         raise CheckpointError(f"transformers {transformers.__version__} has no model type {model_type!r}{hint}")
-    with _offline_and_quiet(transformers), torch.random.fork_rng(devices=[]):
+    with offline_and_quiet(transformers), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         try:
             defaults = transformers.AutoConfig.for_model(model_type)
@@ -175,7 +175,7 @@ def _tiny_tokenizer(transformers: Any, config: Any) -> Any:
     for role in ("pad", "bos", "eos"):
         stated = getattr(text_config, f"{role}_token_id", None)
         token_id = stated[0] if stated and isinstance(stated, list) else stated
-        if token_id in range(size):
+        if isinstance(token_id, int) and 0 <= token_id < size:
             special[f"{role}_token"] = vocabulary.setdefault(token_id, f"<{role}>")
     free_ids = [token_id for token_id in range(size) if token_id not in vocabulary]
     words = ("".join(letters) for length in count(1) for letters in product(ascii_lowercase, repeat=length))
@@ -190,7 +190,7 @@ def _tiny_tokenizer(transformers: Any, config: Any) -> Any:
 
 
 @contextmanager
-def _offline_and_quiet(transformers: Any) -> Iterator[None]:
+def offline_and_quiet(transformers: Any) -> Iterator[None]:
     """Turn off logging, progress bars and the hub, from which a few model types would fetch a backbone or a kernel."""
     from unittest import mock  # slow to import, and every worker imports this module
 

@@ -4,9 +4,12 @@ from pathlib import Path
 
 from pytest_ckptguard.errors import CheckpointError
 from pytest_ckptguard.formats.base import Format, Unparsed, added_formats, read_head
+from pytest_ckptguard.formats.dcp import Dcp
 from pytest_ckptguard.formats.ftw import Ftw
 from pytest_ckptguard.formats.gguf import Gguf
+from pytest_ckptguard.formats.nemo import Nemo
 from pytest_ckptguard.formats.npz import Npz
+from pytest_ckptguard.formats.onnx import Onnx
 from pytest_ckptguard.formats.pytorch import PyTorch
 from pytest_ckptguard.formats.pytorch.container import LegacyPyTorch
 from pytest_ckptguard.formats.safetensors import Safetensors
@@ -19,7 +22,7 @@ from pytest_ckptguard.validator.files import LFS_SIGNATURE
 __all__ = ["LFS_SIGNATURE", "describe_unknown", "format_of", "known_formats", "open_format", "read_head"]
 
 # In a folder that holds several, the earlier one is the checkpoint.
-BUILT_IN: tuple[type[Format], ...] = (Ftw, Sharded, Safetensors, Gguf, PyTorch, LegacyPyTorch, Npz)
+BUILT_IN: tuple[type[Format], ...] = (Ftw, Sharded, Safetensors, Gguf, PyTorch, LegacyPyTorch, Npz, Dcp, Nemo, Onnx)
 
 
 def known_formats(edition: int = NEWEST_EDITION) -> tuple[type[Format], ...]:
