@@ -113,8 +113,9 @@ class _Trials:
         """Those of ``parts`` that the loader uses. A file of several state dicts is used if one of them is."""
         configs, stores = _configs(parts), _stores(parts)
         used = [part for part in configs if self._uses_config(part)]
-        if len(stores) == 1 and Kind.INDEX not in stores[0].kind and used == configs:
-            weights = stores  # the only weights need no trial
+        if len(stores) == 1 and Kind.INDEX not in stores[0].kind:
+            # The only weights always get their cases. A trial tells a loader that reads nothing at all.
+            weights = stores if used == configs or self._try(stores[0]) else []
         else:
             weights = self._without_idle([part for part in map(self._try, stores) if part])
         if not weights:
@@ -162,14 +163,16 @@ class _Trials:
 
     def _try_unparsed(self, part: Part) -> Part | None:
         cut = self._load(part, "without its last byte", probes.without_last_byte)
-        if cut is not _Effect.SAME:
-            self.absent[part.name] = self._load(part, "left out", probes.removed)
-            return self._note(part, cut if cut.is_noticed else self.absent[part.name])
-        # The loader may read only some of the file, as a database does, and then no cut is sure to be a fault.
-        uncut = copy.copy(part.layout.format)
-        uncut.files = {**uncut.files, uncut.file.name: Extent(0, 0)}
-        junk = self._load(part, "as junk", probes.as_junk)
-        return self._note(replace(part, layout=replace(part.layout, format=uncut)), junk)
+        if cut is _Effect.SAME:
+            second = self._load(part, "as junk", probes.as_junk)
+        else:
+            second = self.absent[part.name] = self._load(part, "left out", probes.removed)
+        if cut.is_noticed:
+            return part
+        # The loader may read only the start of the file, as with a database, and then no cut is sure to be a fault.
+        stored = copy.copy(part.layout.format)
+        stored.files = {**stored.files, stored.file.name: Extent(0, 1)}
+        return self._note(replace(part, layout=replace(part.layout, format=stored)), second)
 
     def _without_idle(self, parts: list[Part]) -> list[Part]:
         """Sort out the weights that the loader only opens, as a check of the whole folder does."""

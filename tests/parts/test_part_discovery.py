@@ -195,11 +195,15 @@ def test_only_the_newest_step_of_an_unknown_format_is_used(run):
     assert found.parts["2/weights.raw"].is_optional
 
 
-def test_a_file_of_which_only_the_start_is_read_is_not_cut(run):
-    files = {"a.db": bytes(range(200)), "b.db": bytes(range(100))}
-    found = run(files, lambda path: [(path / "a.db").read_bytes()[:50], (path / "b.db").read_bytes()])
-    assert found.parts["a.db"].layout.format.files["a.db"].data_end == 0
-    assert found.parts["b.db"].layout.format.files["b.db"].data_end == 100
+@BODIES
+def test_a_file_of_which_only_the_start_is_read_is_not_cut(run, body):
+    def load(path):
+        return [np.frombuffer((path / name).read_bytes(), np.uint8, 150) for name in ("a.db", "b.db")]
+
+    found = run({"a.db": bytes(range(200)), "b.db": bytes(range(150))}, body(load))
+    assert {case.target for case in found.cases("file/cut-*")} == {"b.db"}
+    assert {case.target for case in found.cases("file/empty:*")} == {"a.db", "b.db"}
+    assert found.gaps("file/cut-*") == set()
 
 
 @pytest.mark.parametrize(
