@@ -69,8 +69,12 @@ def read_onnx(file):
     import onnx
 
     onnx.checker.check_model(file, full_check=True)
-    arrays = {proto.name: onnx.numpy_helper.to_array(proto) for proto in onnx.load(file).graph.initializer}
-    return {name: array for name, array in arrays.items() if name not in ("shape", "spare")}
+    graph = onnx.load(file).graph
+    constants = [attribute.t for node in graph.node for attribute in node.attribute]
+    # Older versions check the size of external data only here, and cannot convert every type that `contents` adds.
+    held = [proto for proto in (*graph.initializer, *constants) if "ckptguard" not in proto.name]
+    arrays = {proto.name: onnx.numpy_helper.to_array(proto) for proto in held}
+    return {name: array for name, array in arrays.items() if name not in ("shape", "spare", "")}
 
 
 def run_onnx(file):

@@ -238,7 +238,7 @@ def test_onnx_runtime_runs_every_variant_form_and_content(name, as_file, tmp_pat
     expected, made = run_onnx(sample.file), set()
     for case, file in sample.written("valid", "forms", "contents"):
         assert np.allclose(run_onnx(file), expected), case.id
-        assert sample.read(file).keys() >= weights().keys(), case.id
+        assert same(sample.read(file), weights()), case.id
         made.add(case.fault)
     assert made >= {rule.name for rule in sample.stored.rules["contents"]}
     assert ("external-data" in made) == (name == "onnx-inline")
