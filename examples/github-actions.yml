@@ -19,6 +19,9 @@ jobs:
       matrix:
         python: ["3.10", "3.12", "3.14"]
         mode: [normal, optimized]
+        include:
+          - python: "3.13"
+            mode: both # only a run of both modes can compare what the valid checkpoint loads as
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
@@ -30,7 +33,7 @@ jobs:
       - name: Install
         run: python -m pip install -e ".[test]"
 
-      # Plain python in both legs: the plugin starts python -O itself, and keeps the tests' own asserts alive there.
+      # Plain python in every leg: the plugin starts python -O itself, and keeps the tests' own asserts alive there.
       - name: Test
         run: >-
           python -m pytest -p ckptguard

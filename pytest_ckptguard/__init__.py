@@ -3,8 +3,9 @@
 TYPE_CHECKING = False  # importing typing would slow down `ckptguard check`
 if TYPE_CHECKING:
     from pytest_ckptguard.formats.checkpoint import Checkpoint
+    from pytest_ckptguard.program import run_program
 
-__all__ = ["Checkpoint"]
+__all__ = ["Checkpoint", "run_program"]
 
 # Lets a conftest name this package in its own pytest_plugins.
 pytest_plugins = ["pytest_ckptguard.plugin"]
@@ -16,4 +17,8 @@ def __getattr__(name: str) -> object:
         from pytest_ckptguard.formats.checkpoint import Checkpoint
 
         return Checkpoint
+    if name == "run_program":
+        from pytest_ckptguard.program import run_program
+
+        return run_program
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -9,7 +9,7 @@ import pytest
 
 from pytest_ckptguard.errors import CkptguardError
 from pytest_ckptguard.markers import CHECKPOINT_MARKERS, MALFORMED, OPTIMIZED_MODE, SOURCE_GUARD, VALID
-from pytest_ckptguard.settings.locate import find_settings_file
+from pytest_ckptguard.settings.locate import OWN_FILE, PYPROJECT, find_settings_file, holds_settings
 
 if TYPE_CHECKING:
     from pytest_ckptguard.collection.run_config import RunConfig
@@ -19,10 +19,10 @@ _WORKER = "ckptguard-worker"
 
 _MARKERS = (
     f"{OPTIMIZED_MODE}: run this test a second time, as <id>[-O], in a python -O process.",
-    f"{MALFORMED}(*, groups, fixtures, families, errors, optimized=True): call the test with each malformed "
+    f"{MALFORMED}(*, groups, cases, fixtures, families, errors, optimized=True): call the test with each malformed "
     "`checkpoint` of each `family`; it must raise a refusal.",
-    f"{VALID}(*, families, optimized=True): call the test with each valid form of each family's `checkpoint`; "
-    "it must load, with an unchanged result.",
+    f"{VALID}(*, groups, cases, families, optimized=True): call the test with each valid form of each family's "
+    "`checkpoint`; it must load, with an unchanged result.",
     f"{SOURCE_GUARD}: the test that rejects asserts in ckptguard's boundary.",
 )
 _SWITCHES = {
@@ -80,6 +80,7 @@ class _Starter:
         self._config = config
         self._settings_file = settings_file
         self._first_path = list(sys.path)  # before collection has added to it
+        self._other_settings: set[Path] = set()
         self._run: RunConfig | None = None
 
     def start(self) -> "RunConfig":
@@ -92,7 +93,7 @@ class _Starter:
             from pytest_ckptguard.collection.safeguards import Safeguards
 
             try:
-                self._run = RunConfig(self._config, self._settings_file)
+                self._run = RunConfig(self._config, self._settings_file, self._other_settings)
                 self._config.pluginmanager.register(Safeguards(self._run, bool(self.worker)), "ckptguard-safeguards")
                 if not self.worker:
                     from pytest_ckptguard.parent.startup import start_parent
@@ -121,12 +122,26 @@ class _Starter:
 
             parametrize(metafunc, run)
 
+    def pytest_collect_file(self, file_path: Path) -> None:
+        """Note the settings files below this run's own, which it must not leave out in silence."""
+        if file_path.name not in (OWN_FILE, PYPROJECT) or self.worker:
+            return
+        is_own_or_above = self._settings_file and file_path.parent in self._settings_file.parents
+        if not is_own_or_above and holds_settings(file_path):
+            self._other_settings.add(file_path)
+            self.start()
+
     # The innermost wrapper, so that --lf and selection by node id see the twins.
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_make_collect_report(
         self, collector: pytest.Collector
     ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
         report = yield
+        if report.skipped and not self.worker and _has_checkpoint_tests(collector):
+            self.start()
+            from pytest_ckptguard.collection.safeguards import fail_skipped_tests
+
+            fail_skipped_tests(collector, report)
         if not isinstance(collector, pytest.Session | pytest.Directory) and self._is_used_by(report.result):
             from pytest_ckptguard.collection.twins import with_twins
 
@@ -157,6 +172,15 @@ class _Starter:
             or any(mark.name in names for mark in node.iter_markers())
             for node in nodes
         )
+
+
+def _has_checkpoint_tests(collector: pytest.Collector) -> bool:
+    """Tell from the source whether a module, or a folder whose conftest.py skipped, uses a checkpoint marker."""
+    import re
+
+    marker = re.compile(rf"^[^#\n]*\bmark\.({'|'.join(CHECKPOINT_MARKERS)})\b".encode(), re.MULTILINE)
+    files = collector.path.rglob("*.py") if collector.path.is_dir() else [collector.path]
+    return any(marker.search(file.read_bytes()) for file in files if file.is_file())
 
 
 @pytest.fixture

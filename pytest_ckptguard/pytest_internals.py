@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import pytest
+from _pytest import runner
 from _pytest.assertion import rewrite
 from _pytest.compat import NOTSET
 from _pytest.mark.structures import NodeKeywords
@@ -16,9 +17,13 @@ from _pytest.mark.structures import NodeKeywords
 AnyItem = TypeVar("AnyItem", bound=pytest.Item)
 
 
-def append_to_name(item: pytest.Item, suffix: str) -> None:
+def append_to_name(item: pytest.Item, suffix: str, keep_name: bool) -> None:
+    """Add to an item's node id, and to its name unless pytest will look up the test by that."""
     nodeid = item.nodeid + suffix
-    item.name += suffix
+    if keep_name:
+        item.extra_keyword_matches.add(item.name + suffix)
+    else:
+        item.name += suffix
     if hasattr(item, "_id"):  # structured node ids came with pytest 9.2
         item._id = item._id.parse(nodeid)
     else:
@@ -52,6 +57,16 @@ def duplicate(item: AnyItem) -> AnyItem:
     if isinstance(other, pytest.Function):
         other._initrequest()
     return other
+
+
+def is_found_by_name(item: pytest.Item) -> bool:
+    """Tell whether pytest looks up the test's method by the item's name each time, as it does for unittest."""
+    return any(kind.__name__ == "TestCaseFunction" for kind in type(item).__mro__)
+
+
+def run_here(item: pytest.Item, nextitem: pytest.Item | None) -> bool:
+    """Run an item as pytest itself does, whichever plugin would have taken it over."""
+    return runner.pytest_runtest_protocol(item, nextitem)
 
 
 def tear_down_for(session: pytest.Session, item: pytest.Item | None) -> None:
@@ -118,14 +133,36 @@ def tell_xdist_node(node: Any, values: Mapping[str, Any]) -> None:
     node.workerinput.update(values)
 
 
-def forget_silent_phases(terminal: pytest.TerminalReporter, tests: Collection[str]) -> None:
-    """Drop the passed setups and teardowns of ``tests``. pytest would search them all once for every failure."""
-    phases = terminal.stats.get("", [])
-    phases[:] = [report for report in phases if report.nodeid not in tests or report.sections]
+def hide_failures(terminal: pytest.TerminalReporter, tests: Collection[str]) -> Callable[[], None]:
+    """Keep these tests out of the terminal's lists of failures, until the returned function is called."""
+    failed = terminal.stats.get("failed", [])
+    everything = list(failed)
+    failed[:] = [report for report in failed if report.nodeid not in tests]
+
+    def show_again() -> None:
+        failed[:] = everything
+
+    return show_again
 
 
-def is_importorskip(skip: BaseException) -> bool:
-    return any(frame.f_code is pytest.importorskip.__code__ for frame, _ in traceback.walk_tb(skip.__traceback__))
+def run_all_after(config: pytest.Config, endings: tuple[str, ...]) -> None:
+    """Make --lf run every test, if one of the last failures has an id with such an ending."""
+    plugin = config.pluginmanager.get_plugin("lfplugin")
+    if plugin and config.getoption("lf") and any(str(nodeid).endswith(endings) for nodeid in plugin.lastfailed):
+        plugin.active = config.option.lf = False
+        config.pluginmanager.unregister(name="lfplugin-collwrapper")
+
+
+def forget_last_failures(config: pytest.Config, endings: tuple[str, ...]) -> None:
+    """Take the ids with such an ending out of the failures that --lf remembers."""
+    failures = getattr(config.pluginmanager.get_plugin("lfplugin"), "lastfailed", {})
+    for nodeid in [nodeid for nodeid in failures if str(nodeid).endswith(endings)]:
+        del failures[nodeid]
+
+
+def comes_from_fixture(error: BaseException) -> bool:
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_globals.get("__name__") == "_pytest.fixtures" for frame, _ in frames)
 
 
 def has_empty_parameter_set(item: pytest.Item) -> bool:
@@ -170,7 +207,7 @@ def _capture_files(config: pytest.Config) -> list[Any]:
     return [capture.out.tmpfile, capture.err.tmpfile] if capture and config.getoption("capture") == "fd" else []
 
 
-def limit_rewriting(may_rewrite: Callable[[str, str], bool]) -> None:
+def limit_rewriting(may_rewrite: Callable[[str, str], bool], level: int) -> None:
     """Before pytest starts, limit its rewriting to the modules that ``may_rewrite`` allows, by name and file."""
     hook: Any = rewrite.AssertionRewritingHook
     would_rewrite = hook._should_rewrite
@@ -178,7 +215,7 @@ def limit_rewriting(may_rewrite: Callable[[str, str], bool]) -> None:
         would_rewrite(self, name, file, state) and may_rewrite(name, file)
     )
     # -O and -OO would share a cache of rewritten modules, and one of them has no docstrings.
-    rewrite.PYC_TAIL = f".{rewrite.PYTEST_TAG}-ckptguard.pyc"
+    rewrite.PYC_TAIL = f".{rewrite.PYTEST_TAG}-ckptguard{level}.pyc"
     # Under -W error, pytest's warning about -O would end the worker.
     setattr(pytest.Config, "_warn_about_missing_assertion", lambda self, mode: None)  # noqa: B010
 

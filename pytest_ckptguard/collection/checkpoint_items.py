@@ -9,15 +9,15 @@ from pytest_ckptguard import pytest_internals
 from pytest_ckptguard.collection.item_spec import CHECKPOINT, FAMILY, CheckpointItemSpec, ErrorName, spec_of
 from pytest_ckptguard.collection.run_config import RunConfig
 from pytest_ckptguard.errors import CkptguardError, SettingsError
-from pytest_ckptguard.faults.groups import DEFAULT_GROUPS, OPT_IN_GROUPS, VALID_GROUP
-from pytest_ckptguard.markers import CHECKPOINT_MARKERS, MALFORMED
+from pytest_ckptguard.faults.groups import GROUPS, REFERENCES_GROUP, Group
+from pytest_ckptguard.markers import CHECKPOINT_MARKERS, MALFORMED, VALID
 from pytest_ckptguard.patterns import may_match_in
 from pytest_ckptguard.results import DEFAULT_FAMILY
 from pytest_ckptguard.settings.parse import closest
+from pytest_ckptguard.settings.values import Settings
 
-_GROUPS = (*DEFAULT_GROUPS, *OPT_IN_GROUPS)
-_SHARED_KEYWORDS = ("families", "optimized")
-_MALFORMED_KEYWORDS = ("groups", "fixtures", "errors", *_SHARED_KEYWORDS)
+_VALID_KEYWORDS = ("groups", "cases", "families", "optimized")
+_MALFORMED_KEYWORDS = ("fixtures", "errors", *_VALID_KEYWORDS)
 
 
 def parametrize(metafunc: pytest.Metafunc, run: RunConfig) -> None:
@@ -62,14 +62,17 @@ def _specs(definition: pytest.Item, run: RunConfig) -> list[CheckpointItemSpec]:
 
 
 def _read_marker(mark: pytest.Mark, run: RunConfig) -> Iterator[CheckpointItemSpec]:
-    allowed = _MALFORMED_KEYWORDS if mark.name == MALFORMED else _SHARED_KEYWORDS
+    allowed = _MALFORMED_KEYWORDS if mark.name == MALFORMED else _VALID_KEYWORDS
     if mark.args:
         raise SettingsError(f"it takes keywords only ({', '.join(allowed)}), and got {mark.args[0]!r}")
     _require_known("keyword", mark.kwargs, allowed)
     optimized = mark.kwargs.get("optimized", True)
     if not isinstance(optimized, bool):
         raise SettingsError(f"optimized must be True or False, not {optimized!r}")
-    groups, fixtures = _groups(mark) if mark.name == MALFORMED else ((VALID_GROUP,), ())
+    cases = _names(mark, "cases")
+    if cases == ():
+        raise SettingsError("with an empty list of cases, the test has no case")
+    groups, fixtures = _groups(mark, cases or (), run.settings)
     errors = _errors(mark.kwargs.get("errors"))
     for family in _families(_names(mark, "families"), run):
         for group in (*groups, *fixtures):
@@ -82,19 +85,46 @@ def _read_marker(mark: pytest.Mark, run: RunConfig) -> Iterator[CheckpointItemSp
                 other_groups=tuple(other for other in groups if other != group),
                 other_fixtures=tuple(other for other in fixtures if other != group),
                 skip=run.settings.family(family).skip,
+                cases=cases or (),
             )
 
 
-def _groups(mark: pytest.Mark) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    groups, fixtures = _names(mark, "groups"), _names(mark, "fixtures") or ()
-    groups = DEFAULT_GROUPS if groups is None else groups
-    _require_known("group", groups, _GROUPS)
+def _groups(mark: pytest.Mark, cases: tuple[str, ...], settings: Settings) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Return the marker's groups of the catalogue, and its fault fixtures."""
+    named, fixtures = _names(mark, "groups"), _names(mark, "fixtures") or ()
+    offered = {name: group for name, group in GROUPS.items() if group.is_valid == (mark.name != MALFORMED)}
+    for name in fixtures:
+        if name in GROUPS and GROUPS[name].edition == 1:
+            raise SettingsError(f"the fixture {name!r} has the name of a built-in group; rename it")
+    asked = named or tuple(name for name in offered if any(pattern.startswith(f"{name}/") for pattern in cases))
+    for name in asked:
+        if name in GROUPS and name not in offered:
+            raise SettingsError(
+                f"the group {name!r} belongs to the marker {VALID if mark.name == MALFORMED else MALFORMED}"
+            )
+        _require_known("group", [name], offered)
+        if offered[name].edition > settings.edition and name not in fixtures:
+            raise SettingsError(f"the group {name!r} needs `edition = {offered[name].edition}` in the settings")
+
+    def is_default(group: Group) -> bool:
+        if group.name == REFERENCES_GROUP:  # whoever gives references wants them loaded, in any edition
+            return bool(settings.references or any(family.references for family in settings.per_family.values()))
+        return group.is_default and group.edition <= settings.edition
+
+    groups = (
+        tuple(name for name, group in offered.items() if is_default(group) or name in asked) if named is None else named
+    )
+    groups = tuple(name for name in groups if name not in fixtures)
+    for pattern in cases:
+        if not any(may_match_in(pattern, name) for name in (*groups, *fixtures)):
+            raise SettingsError(f"{pattern!r} in cases matches no case of the groups {', '.join((*groups, *fixtures))}")
     if not groups and not fixtures:
         raise SettingsError("with no groups and no fixtures, the test has no case")
-    for name in fixtures:
-        if name in (*_GROUPS, VALID_GROUP):
-            raise SettingsError(f"the fixture {name!r} has the name of a built-in group; rename it")
-    return groups, fixtures
+
+    def wanted(names: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(name for name in names if not cases or any(may_match_in(pattern, name) for pattern in cases))
+
+    return wanted(groups), wanted(fixtures)
 
 
 def _families(chosen: tuple[str, ...] | None, run: RunConfig) -> tuple[str, ...]:
@@ -140,6 +170,11 @@ def _check_fixtures(definition: pytest.Function, fault_fixtures: list[str]) -> b
     """Check the test's fixtures, and return whether one that outlives a single test asks for the family."""
     if CHECKPOINT not in pytest_internals.argument_names(definition):
         raise SettingsError(f"the test must have the argument `{CHECKPOINT}`, and load it")
+    if getattr(definition.obj, "is_hypothesis_test", False):
+        raise SettingsError(
+            "Hypothesis would call the test many times for one case, and one example that raises would pass for "
+            "a refusal. Use pytest.mark.parametrize in place of @given"
+        )
     for mark in definition.iter_markers("parametrize"):
         given = mark.args[0] if mark.args else mark.kwargs.get("argnames", ())
         if {FAMILY, CHECKPOINT} & {name.strip() for name in (given.split(",") if isinstance(given, str) else given)}:

@@ -1,41 +1,41 @@
-"""Run a checkpoint item: hand its cases to the engine, with the test's body as the loader."""
+"""Run a checkpoint item: make the test's body the loader of an Examination, and end the item as the parent says."""
 
 import builtins
 import pkgutil
 import tempfile
 import unittest
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from inspect import iscoroutine, iscoroutinefunction
-from itertools import chain
 from pathlib import Path
 from typing import Any, Protocol
 
 import pytest
 
 from pytest_ckptguard import pytest_internals
-from pytest_ckptguard.collection.item_spec import CHECKPOINT, CheckpointItemSpec, ErrorName, function_of, spec_of
+from pytest_ckptguard.collection.examination import Examination
+from pytest_ckptguard.collection.item_spec import (
+    CHECKPOINT,
+    UNJUDGED,
+    CheckpointItemSpec,
+    ErrorName,
+    function_of,
+    spec_of,
+)
 from pytest_ckptguard.collection.run_config import RunConfig
-from pytest_ckptguard.collection.twins import mode_of
-from pytest_ckptguard.engine.keep import keep_case
+from pytest_ckptguard.engine.exceptions import ExceptionReader
 from pytest_ckptguard.engine.loads import LoadMonitor, Loads, NotJudged
-from pytest_ckptguard.engine.outcome import Outcome
-from pytest_ckptguard.engine.runner import CaseRunner, FormNotTaken, JudgedCase
+from pytest_ckptguard.engine.runner import LoaderFacts
 from pytest_ckptguard.errors import HOW_TO_SKIP, CkptguardError, SettingsError
-from pytest_ckptguard.faults.case import Case, Plan
-from pytest_ckptguard.faults.catalogue import plan
-from pytest_ckptguard.faults.groups import VALID_GROUP
-from pytest_ckptguard.faults.own import plan_own
-from pytest_ckptguard.patterns import matches
-from pytest_ckptguard.protocol.messages import Conclusion, Findings
-from pytest_ckptguard.results import NORMAL, CaseResult
+from pytest_ckptguard.protocol.messages import CheckpointRequest, Conclusion, Findings
 from pytest_ckptguard.scratch import remove_tree
 from pytest_ckptguard.settings.values import Settings
+from pytest_ckptguard.text import printable_block
 from pytest_ckptguard.workspace import CaseWorkspace
 
 _SKIPS = (pytest.skip.Exception, pytest.xfail.Exception, unittest.SkipTest)
-_MAX_MESSAGE = 1000
+_STOPS = (KeyboardInterrupt, pytest.exit.Exception)
 
 
 class Supervisor(Protocol):
@@ -45,7 +45,7 @@ class Supervisor(Protocol):
 
     def monitor(self, settings: Settings) -> AbstractContextManager[LoadMonitor]: ...
 
-    def recorded_cases(self, item: pytest.Item) -> Sequence[str]: ...
+    def request_for(self, item: pytest.Item) -> CheckpointRequest: ...
 
     def conclude(self, item: pytest.Item, findings: Findings) -> Conclusion: ...
 
@@ -58,7 +58,7 @@ class CheckpointItemRunner:
         self._supervisor = supervisor
         self._async_results: list[object] = []
         self._workspace: CaseWorkspace | None = None
-        self._probes: dict[tuple[str, str], dict[str, Outcome]] = {}  # by test and family, for the current workspace
+        self._facts: dict[tuple[str, str], LoaderFacts] = {}  # by test and family, for the current workspace
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
@@ -121,124 +121,47 @@ class CheckpointItemRunner:
 
     def _test(self, item: pytest.Function, spec: CheckpointItemSpec, body: Callable[[Path], object]) -> None:
         __tracebackhide__ = True
+        settings = self._run.settings
+        item.stash[UNJUDGED] = True
         try:
-            with self._supervisor.monitor(self._run.settings) as monitor:
-                workspace = self._workspace_for(item, spec.family)
+            with self._supervisor.monitor(settings) as monitor:
+                valid = _valid_checkpoint(item, spec.family)
+                workspace = self._workspace_for(valid)
                 refusals = tuple(map(_exception_class, spec.errors))
-                stops = (KeyboardInterrupt, pytest.exit.Exception)
-                loads = Loads(body, workspace, self._scratch, self._run.project, refusals, monitor, _SKIPS, stops)
-                findings = self._examine(item, spec, loads)
+                exceptions = ExceptionReader(self._run.project, refusals, settings.strict_errors)
+                loads = Loads(body, workspace, self._scratch, exceptions, monitor, _SKIPS, _STOPS)
+                facts = self._facts.setdefault((function_of(item, spec, settings.root), spec.family), LoaderFacts())
+                findings = Examination(item, spec, self._run, loads, facts).findings(self._supervisor.request_for(item))
         except CkptguardError as error:
-            conclusion = Conclusion("failed", str(error))
+            conclusion = Conclusion("failed", printable_block(str(error), ""))
         else:
-            conclusion = self._supervisor.conclude(item, findings)
+            item.stash[UNJUDGED] = False
+            source = Path(valid).absolute() if isinstance(valid, str | Path) else None
+            conclusion = self._supervisor.conclude(item, findings._replace(source=source))
+        finally:
+            if self._workspace:
+                self._workspace.release()
         for case in conclusion.new_gaps:
             if case in loads.errors:
                 raise loads.errors[case]  # so that --pdb stops in the loader
         _end_as_concluded(item, conclusion)
 
-    def _examine(self, item: pytest.Function, spec: CheckpointItemSpec, loads: Loads) -> Findings:
-        run, workspace = self._run, loads.workspace
-        if spec.is_fixture:
-            planned = plan_own(workspace, spec.group, pytest_internals.fixture_value(item, spec.group))
-        else:
-            planned = plan(workspace, spec.group, run.exhaustive)
-        cases, why_no_case = self._choose(planned, spec)
-        trace = None
-        if cases and run.traces_checks and mode_of(item) == NORMAL:
-            from pytest_ckptguard.engine.check_coverage import LoadTrace
-
-            trace = LoadTrace(run.project)
-            loads.trace = lambda case: trace.during(case is not None and case.group != VALID_GROUP)
-
-        function = function_of(item, spec, run.settings.root)
-        runner = CaseRunner(loads, planned, self._probes.setdefault((function, spec.family), {}))
-        try:
-            judged = runner.run(cases) if cases else []
-        except FormNotTaken as reason:
-            judged, why_no_case = [], str(reason)
-        if not judged and not run.case_patterns:
-            self._require_other_cases(workspace, spec, why_no_case)
-
-        tested = {case.id for case in planned.cases}
-        every_id = cache(partial(self._every_id, workspace, planned, spec))
-        recorded = self._supervisor.recorded_cases(item)
-        ignore = run.settings.ignore_for(spec.family)
-        findings = Findings(
-            cases=[self._result(item, spec, function, each) for each in judged],
-            why_no_case=why_no_case,
-            untested=[case for case in recorded if case not in tested and case in every_id()],
-            ignored=[pattern for pattern in ignore if any(matches(pattern, case) for case in every_id())],
-            chosen_by=[pattern for pattern in run.case_patterns if any(matches(pattern, j.case.id) for j in judged)],
-        )
-        if trace:
-            raised_at = (place for each in judged if each.verdict != "refused" for place in each.outcome.raised_at)
-            fired, undeclared = trace.finish(raised_at, item.path)
-            findings = findings._replace(fired=fired, undeclared=undeclared)
-        return findings
-
-    def _workspace_for(self, item: pytest.Function, family: str) -> CaseWorkspace:
-        try:
-            valid = pytest_internals.fixture_value(item, "valid_checkpoint")
-        except _SKIPS as skip:
-            raise NotJudged(f"the family {family!r} has no valid checkpoint ({skip}). {HOW_TO_SKIP}") from None
+    def _workspace_for(self, valid: Any) -> CaseWorkspace:
         if self._workspace is None or not self._workspace.is_copy_of(valid):
-            self._workspace, self._probes = None, {}
+            self._workspace, self._facts = None, {}
             folder = self._scratch / "valid"
             remove_tree(folder)
             folder.mkdir(exist_ok=True)
-            self._workspace = CaseWorkspace.of(valid, Path(tempfile.mkdtemp(dir=folder)), self._run.settings.size_limit)
+            settings, place = self._run.settings, Path(tempfile.mkdtemp(dir=folder))
+            self._workspace = CaseWorkspace.of(valid, place, settings.size_limit, settings.edition)
         return self._workspace
 
-    def _choose(self, planned: Plan, spec: CheckpointItemSpec) -> tuple[Sequence[Case], str]:
-        """Return the cases to run, and the reason if there is none."""
-        if not planned.cases:
-            return (), planned.why_empty
-        cases = self._not_ignored(planned, spec)
-        if not cases:
-            return (), "`ignore` takes out every case"
-        if self._run.case_patterns:
-            cases = [case for case in cases if any(matches(pattern, case.id) for pattern in self._run.case_patterns)]
-        return cases, "" if cases else "no case matches --ckptguard-case"
 
-    def _not_ignored(self, planned: Plan, spec: CheckpointItemSpec) -> list[Case]:
-        patterns = self._run.settings.ignore_for(spec.family)
-        return [case for case in planned.cases if not any(matches(pattern, case.id) for pattern in patterns)]
-
-    def _every_id(self, workspace: CaseWorkspace, planned: Plan, spec: CheckpointItemSpec) -> set[str]:
-        """Return the ids of an exhaustive run, for which an `ignore` pattern or a baseline entry may be meant."""
-        if not self._run.exhaustive and not spec.is_fixture and spec.group.startswith("tensor-"):
-            planned = plan(workspace, spec.group, exhaustive=True)
-        return {case.id for case in planned.cases}
-
-    def _require_other_cases(self, workspace: CaseWorkspace, spec: CheckpointItemSpec, why_no_case: str) -> None:
-        others = (plan(workspace, group, self._run.exhaustive) for group in spec.other_groups)
-        own = (plan_own(workspace, name, workspace.layout.path) for name in spec.other_fixtures)  # for their ids alone
-        if not any(self._not_ignored(other, spec) for other in chain(own, others)):
-            raise NotJudged(f"the family {spec.family!r} has no case at all in this test: {why_no_case}")
-
-    def _result(self, item: pytest.Item, spec: CheckpointItemSpec, function: str, judged: JudgedCase) -> CaseResult:
-        case, outcome, verdict = judged
-        is_gap = verdict in self._run.settings.fail_on
-        kept = None
-        if is_gap and self._run.keep_folder and verdict != "skipped":
-            kept = str(keep_case(case, self._run.keep_folder, (function, spec.family, mode_of(item)), self._scratch))
-        return CaseResult(
-            test=item.nodeid,
-            family=spec.family,
-            group=spec.group,
-            case=case.id,
-            mode=mode_of(item),
-            verdict=verdict,
-            description=case.description,
-            subject=case.role or f"{case.group}/{case.fault}",
-            error=outcome.error.name if outcome.error else None,
-            message=outcome.error.message[:_MAX_MESSAGE] if outcome.error else None,
-            site=outcome.site,
-            detail=outcome.detail,
-            gap=is_gap,
-            kept=kept,
-        )
+def _valid_checkpoint(item: pytest.Function, family: str) -> Any:
+    try:
+        return pytest_internals.fixture_value(item, "valid_checkpoint")
+    except _SKIPS as skip:
+        raise NotJudged(f"the family {family!r} has no valid checkpoint ({skip}). {HOW_TO_SKIP}") from None
 
 
 def _end_as_concluded(item: pytest.Function, conclusion: Conclusion) -> None:

@@ -11,6 +11,7 @@ from pytest_ckptguard.results import TWIN_SUFFIX
 
 CHECKPOINT = "checkpoint"
 FAMILY = "family"
+UNJUDGED = pytest.StashKey[bool]()  # on an item that has begun, until its cases have their verdicts
 ErrorName = str | type[BaseException]
 
 
@@ -25,10 +26,11 @@ class CheckpointItemSpec(NamedTuple):
     other_groups: tuple[str, ...]  # of the same marker
     other_fixtures: tuple[str, ...]
     skip: str | None
+    cases: tuple[str, ...] = ()  # the marker's patterns; empty for every case
 
     @property
     def id(self) -> str:
-        return f"{self.family}-{self.group}"
+        return f"{self.family}-{self.group}".replace("##[", "#_[").replace(" ::", " _:")  # CI logs obey these
 
 
 def spec_of(item: pytest.Item) -> CheckpointItemSpec | None:

@@ -1,5 +1,6 @@
 """The settings and flags of one pytest run."""
 
+import os
 import sys
 from functools import cached_property
 from pathlib import Path
@@ -18,10 +19,11 @@ HOW_STARTED = "ckptguard_how_started"  # told to xdist's workers, which are star
 
 
 class RunConfig:
-    """The project's settings and the command line's flags. Nothing here changes during a run."""
+    """The project's settings and the command line's flags."""
 
-    def __init__(self, config: pytest.Config, settings_file: Path | None) -> None:
+    def __init__(self, config: pytest.Config, settings_file: Path | None, other_settings_files: set[Path]) -> None:
         self.config = config
+        self.other_settings_files = other_settings_files  # below the run's own; collection adds to them
         self.settings = Settings(root=config.rootpath)
         if settings_file:
             from pytest_ckptguard.settings.parse import read_settings
@@ -30,8 +32,11 @@ class RunConfig:
         xdist_input = pytest_internals.xdist_input(config)
         self.is_xdist_worker = xdist_input is not None
         as_module = getattr(getattr(sys.modules["__main__"], "__spec__", None), "name", "") == "pytest.__main__"
-        own = (sys.flags.optimize, as_module)  # ckptguard: allow the plugin must know which mode it was started in
-        self.started_optimized, self.started_as_module = (xdist_input or {}).get(HOW_STARTED, own)
+        seed = os.environ.get("PYTHONHASHSEED", "")
+        seed = seed if seed.isdigit() else str(int.from_bytes(os.urandom(3), "big") + 1)
+        # ckptguard: allow the plugin must know which mode it was started in
+        own = (sys.flags.optimize, as_module, seed)
+        self.started_optimized, self.started_as_module, self.hash_seed = (xdist_input or {}).get(HOW_STARTED, own)
 
         option = config.option
         self.chosen_mode: str = option.ckptguard_mode or "both"
@@ -53,7 +58,10 @@ class RunConfig:
         from pytest_ckptguard.engine.project_code import ProjectCode
         from pytest_ckptguard.guard.boundary import Boundary
 
-        return ProjectCode(self.settings.root, Boundary.resolve(self.settings))
+        root, boundary = self.settings.root, Boundary.resolve(self.settings)
+        # `ckptguard run` has its settings and its test in a temporary folder, and names the user's.
+        users_root = os.environ.get("CKPTGUARD_PROJECT_ROOT")
+        return ProjectCode(Path(users_root), boundary, generated=root) if users_root else ProjectCode(root, boundary)
 
     @cached_property
     def families(self) -> tuple[str, ...] | None:
@@ -62,10 +70,10 @@ class RunConfig:
         return family_names(self.settings)
 
     @property
-    def covers_folders(self) -> bool:
-        """Whether the command line names no single file or test."""
+    def names_a_folder(self) -> bool:
+        """Whether the run is of the whole suite, or some argument is a folder."""
         is_given = self.config.args_source == self.config.ArgsSource.ARGS
-        return not is_given or all(map(self._is_folder, self.config.args))
+        return not is_given or any(map(self._is_folder, self.config.args))
 
     @property
     def lists_only(self) -> bool:

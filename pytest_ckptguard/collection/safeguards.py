@@ -1,15 +1,18 @@
 """Fail a marked test that would otherwise pass, or be skipped, without having checked anything."""
 
 from collections.abc import Generator
+from pathlib import Path
+from typing import Any
 
 import pytest
 
 from pytest_ckptguard import pytest_internals
-from pytest_ckptguard.collection.item_spec import spec_of
+from pytest_ckptguard.collection.item_spec import UNJUDGED, spec_of
 from pytest_ckptguard.collection.run_config import RunConfig
-from pytest_ckptguard.collection.twins import can_run_optimized, is_twin
+from pytest_ckptguard.collection.twins import NEVER_TWINNED, can_run_optimized, is_twin
 from pytest_ckptguard.errors import HOW_TO_SKIP
 from pytest_ckptguard.markers import CHECKPOINT_MARKERS
+from pytest_ckptguard.text import printable
 
 
 class Safeguards:
@@ -45,10 +48,51 @@ class Safeguards:
             if spec_of(item):
                 return None
         except pytest.skip.Exception as skip:
-            if pytest_internals.is_importorskip(skip):
-                problem = f"a fixture {skip}, so nothing was checked. {HOW_TO_SKIP}"
-            elif pytest_internals.has_empty_parameter_set(item):
+            if pytest_internals.has_empty_parameter_set(item):
                 problem = f"the test has no case: it {skip}"
-            else:
+            elif pytest_internals.comes_from_fixture(skip):
+                problem = f"a fixture skipped ({printable(str(skip))}), so nothing was checked. {HOW_TO_SKIP}"
+            else:  # a mark or a hook, which the summary names under "Not checked"
                 raise
+        item.stash[UNJUDGED] = True
         pytest.fail(problem, pytrace=False)
+
+    # The outermost wrapper, so that it sees what the xfail mark has made of the report.
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        """Let no xfail excuse a checkpoint item whose cases were not judged."""
+        report = yield
+        if hasattr(report, "wasxfail") and call.excinfo and spec_of(item):
+            is_fixtures_failure = call.when == "setup" and pytest_internals.comes_from_fixture(call.excinfo.value)
+            if is_fixtures_failure or item.stash.get(UNJUDGED, False):
+                del report.wasxfail
+                report.outcome = "failed"
+        return report
+
+
+class SkippedCheckpointTests(pytest.Item):
+    """Stands, as a failing test, for the checkpoint tests of a module or folder that skipped while it was collected."""
+
+    def __init__(self, *, reason: str, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self.stash[NEVER_TWINNED] = True
+        self._reason = reason
+
+    def runtest(self) -> None:
+        pytest.fail(
+            f"{printable(self.path.name)} has checkpoint tests and was skipped as a whole ({printable(self._reason)}), "
+            f"so nothing was checked. Install what it needs, or mark its tests with skipif. {HOW_TO_SKIP}",
+            pytrace=False,
+        )
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, self.name
+
+
+def fail_skipped_tests(collector: pytest.Collector, report: pytest.CollectReport) -> None:
+    """Turn the report of a skipped module or folder into one of a failing test."""
+    reason = report.longrepr[2].removeprefix("Skipped: ") if isinstance(report.longrepr, tuple) else ""
+    report.outcome, report.longrepr = "passed", None
+    report.result = [SkippedCheckpointTests.from_parent(collector, name="checkpoint_tests", reason=reason)]

@@ -103,7 +103,8 @@ def _make_twin(original: pytest.Item) -> pytest.Item:
 
 
 def _become_twin(item: pytest.Item, original: pytest.Item) -> None:
-    pytest_internals.append_to_name(item, TWIN_SUFFIX)
+    runs_here = item is original  # in a worker
+    pytest_internals.append_to_name(item, TWIN_SUFFIX, runs_here and pytest_internals.is_found_by_name(item))
     item.stash[ORIGINAL] = original
 
 

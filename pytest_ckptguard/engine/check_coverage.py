@@ -18,6 +18,7 @@ from pytest_ckptguard.guard.source import Unreadable, read_source
 from pytest_ckptguard.guard.statements import last_line, walk_statements
 from pytest_ckptguard.results import Location
 
+_ONLY_LOOK = ("len", "isinstance", "issubclass", "hasattr", "callable", "all", "any", "type", "tuple", "min", "max")
 Lines = dict[str, set[int]]  # by file
 
 
@@ -26,6 +27,7 @@ class _Statement(NamedTuple):
     function: str | None
     is_assert: bool
     begins_its_line: bool  # else its line also runs when it does not, as in `if bad: raise`
+    may_have_effect: bool
 
 
 class LoadTrace:
@@ -51,19 +53,29 @@ class LoadTrace:
         finally:
             measurement.stop()
 
-    def finish(self, raised_at: Iterable[tuple[str, int]], test_file: Path) -> tuple[list[Location], list[Location]]:
-        """Return the boundary's checks that malformed cases set off, and the asserts that ran outside the boundary."""
+    def finish(
+        self, raised_at: Iterable[tuple[str, int]], test_file: Path
+    ) -> tuple[list[Location], list[Location], list[str]]:
+        """Return the checks that malformed cases set off, the asserts that ran outside the boundary, and the files."""
         malformed, everything = self._lines(self._malformed), self._lines(self._valid)
         for file, lines in malformed.items():
             everything.setdefault(file, set()).update(lines)
-        undeclared = [
-            place
-            for file, lines in everything.items()
-            if Path(file) != test_file and Path(file).name != "conftest.py"
-            for place, statement in _places(self._project, file, inside=False)
-            if statement.is_assert and _any_in(statement, lines)
-        ]
-        return sorted(_fired_checks(self._project, malformed, raised_at)), undeclared
+        undeclared = [place for place, _ in self._asserts_in(everything, test_file, inside=False)]
+        files = [path for file, lines in everything.items() if lines and (path := self._project.path_of(file))]
+        return sorted(_fired_checks(self._project, malformed, raised_at)), undeclared, files
+
+    def asserts_with_effects(self, test_file: Path) -> list[Location]:
+        """List the project's asserts that ran, and whose conditions do more than look at values."""
+        ran = self._lines(self._valid)
+        found = (*self._asserts_in(ran, test_file, inside=True), *self._asserts_in(ran, test_file, inside=False))
+        return sorted(place for place, statement in found if statement.may_have_effect)
+
+    def _asserts_in(self, ran: Lines, test_file: Path, inside: bool) -> Iterator[tuple[Location, _Statement]]:
+        for file, lines in ran.items():
+            if Path(file) != test_file and Path(file).name != "conftest.py":
+                for place, statement in _places(self._project, file, inside):
+                    if statement.is_assert and _any_in(statement, lines):
+                        yield place, statement
 
     def _lines(self, measurement: Coverage) -> Lines:
         with _quietly():
@@ -124,7 +136,12 @@ def _statements(file: str) -> list[_Statement]:
             function,
             isinstance(statement, ast.Assert),
             not source.lines[statement.lineno - 1].encode()[: statement.col_offset].strip(),
+            any(map(_may_have_effect, ast.walk(statement))),
         )
         for statement, function in walk_statements(source.tree)
         if isinstance(statement, ast.Raise | ast.Assert)
     ]
+
+
+def _may_have_effect(node: ast.AST) -> bool:
+    return isinstance(node, ast.NamedExpr) or (isinstance(node, ast.Call) and ast.unparse(node.func) not in _ONLY_LOOK)

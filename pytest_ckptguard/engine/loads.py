@@ -1,24 +1,21 @@
 """Write one checkpoint to a fresh path, give it to the loader, and record what happens."""
 
-import dis
-import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from linecache import getline
 from pathlib import Path
-from types import MappingProxyType, TracebackType
+from types import MappingProxyType
 from typing import Protocol
 
-from pytest_ckptguard.engine.digest import digest, drain
-from pytest_ckptguard.engine.outcome import Outcome, RaisedError
-from pytest_ckptguard.engine.project_code import ProjectCode
+from pytest_ckptguard.engine.digest import Digest, digest, drain
+from pytest_ckptguard.engine.exceptions import ExceptionReader
+from pytest_ckptguard.engine.outcome import Outcome
 from pytest_ckptguard.errors import HOW_TO_SKIP, CannotBuild, CkptguardError
-from pytest_ckptguard.faults.case import Case
+from pytest_ckptguard.faults.case import Case, Restatement
+from pytest_ckptguard.faults.same_model import is_same_model
+from pytest_ckptguard.program import ProgramNotStarted
+from pytest_ckptguard.text import printable
 from pytest_ckptguard.workspace import CaseWorkspace, Writer
-
-_RAISE = dis.opmap["RAISE_VARARGS"]
-_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
 class Loader(Protocol):
@@ -37,11 +34,12 @@ class LoadMonitor:
     keeps_errors = True  # for a debugger
     earlier_loads: Mapping[str, Outcome] = MappingProxyType({})  # of this item, by workers that have died since
 
-    def begin(self, name: str, progress: str, is_control: bool) -> None:
-        pass
+    def watching(self, name: str, progress: str, control_size: int | None) -> AbstractContextManager[None]:
+        """Watch one call of the loader. ``control_size`` is given, in bytes, for a control."""
+        return nullcontext()
 
-    def end(self, name: str, outcome: Outcome) -> None:
-        pass
+    def ended(self, name: str, outcome: Outcome) -> None:
+        """Take note of what a load did."""
 
 
 @dataclass
@@ -51,111 +49,73 @@ class Loads:
     loader: Loader
     workspace: CaseWorkspace
     scratch: Path
-    project: ProjectCode
-    refusals: tuple[type[BaseException], ...] = (ValueError,)
+    exceptions: ExceptionReader
     monitor: LoadMonitor = field(default_factory=LoadMonitor)
     skips: tuple[type[BaseException], ...] = ()  # how a loader opts out
     stops: tuple[type[BaseException], ...] = (KeyboardInterrupt,)  # these end the whole run
-    trace: Callable[[Case | None], AbstractContextManager[object]] = nullcontext
+    trace: Callable[[Case | None, Path], AbstractContextManager[object]] = lambda case, path: nullcontext()
     progress: str = ""
     errors: dict[str, BaseException] = field(default_factory=dict)  # by load, if the monitor keeps them
 
-    def control(self, name: str, write: Writer, with_digest: bool) -> tuple[Outcome, bytes | None]:
+    def control(self, name: str, write: Writer, read: Callable[[object], Digest] = digest) -> tuple[Outcome, Digest]:
         """Load a valid checkpoint, even if an earlier worker did, unless it killed that worker."""
         earlier = self.monitor.earlier_loads.get(name)
-        if earlier and earlier.ending in ("crashed", "hung"):
-            return earlier, None
-        return self._load(name, write, None, with_digest, None, is_control=True)
+        if earlier and earlier.ending in ("crashed", "over-memory", "hung"):
+            return earlier, Digest()
+        layout = self.workspace.layout
+        size = sum((layout.root / file).stat().st_size for file in layout.names)
+        return self._load(name, write, None, read, None, size)
 
-    def once(self, name: str, write: Writer, case: Case | None, expected: bytes | None) -> Outcome:
-        """Load a checkpoint unless an earlier worker did, and compare the result's digest with ``expected``."""
-        return self.monitor.earlier_loads.get(name) or self._load(name, write, case, bool(expected), expected)[0]
+    def once(self, name: str, write: Writer, case: Case | None = None, expected: Digest | None = None) -> Outcome:
+        """Load a checkpoint unless an earlier worker did, and compare its result with ``expected``."""
+        if name in self.monitor.earlier_loads:
+            return self.monitor.earlier_loads[name]
+        if expected is None or expected.value is None:
+            return self._load(name, write, case, drain, None)[0]
+        is_restated = case is not None and case.restatement is not None
+        return self._load(name, write, case, lambda result: digest(result, is_restated), expected)[0]
 
     def _load(
         self,
         name: str,
         write: Writer,
         case: Case | None,
-        with_digest: bool,
-        expected: bytes | None,
-        is_control: bool = False,
-    ) -> tuple[Outcome, bytes | None]:
+        read: Callable[[object], Digest],
+        expected: Digest | None,
+        control_size: int | None = None,
+    ) -> tuple[Outcome, Digest]:
+        found = Digest()
         with self.workspace.case_folder(self.scratch) as folder:
             try:
                 path = write(folder)
             except CannotBuild as error:
-                return Outcome("unbuilt", detail=str(error).replace(str(folder), "")), None
-            self.monitor.begin(name, self.progress, is_control)
-            try:
-                with self.trace(case):
-                    found = (digest if with_digest else drain)(self.loader(path))
-            except self.stops:
-                raise
-            except self.skips as skip:
-                why = f"the test skipped while it loaded {name} ({skip}), so nothing was checked. {HOW_TO_SKIP}"
-                raise NotJudged(why) from None
-            except BaseException as error:
-                if self.monitor.keeps_errors:
-                    self.errors[name] = error
-                outcome, found = self._raised(error, case, folder), None
-            else:
-                outcome = Outcome("returned", is_same=found == expected if found and expected else None)
-            self.monitor.end(name, outcome)
+                return Outcome("unbuilt", detail=str(error).replace(str(folder), "")), found
+            with self.monitor.watching(name, self.progress, control_size):
+                try:
+                    with self.trace(case, path):
+                        found = read(self.loader(path))
+                except ProgramNotStarted:
+                    raise
+                except self.stops:
+                    raise
+                except self.skips as skip:
+                    why = f"the test skipped while it loaded {name} ({skip}), so nothing was checked"
+                    raise NotJudged(f"{printable(why)}. {HOW_TO_SKIP}") from None
+                except BaseException as error:
+                    if self.monitor.keeps_errors:
+                        self.errors[name] = error
+                    outcome = self.exceptions.outcome_of(error, case, folder)
+                else:
+                    outcome = _compared(found, expected, case.restatement if case else None)
+            self.monitor.ended(name, outcome)
             return outcome, found
 
-    def _raised(self, error: BaseException, case: Case | None, folder: Path) -> Outcome:
-        steps = list(_steps(error))
-        frames = [_place(step) for step in steps]
-        is_deliberate = self._is_projects_raise(steps[-1])
-        if remote := _frames_in_another_process(error):
-            is_deliberate = bool(self.project.path_of(remote[-1][0]) and re.search(r"\braise\b", getline(*remote[-1])))
-            frames += remote
-        # Without the scratch path a message is the same on every run, and cannot name the target by chance.
-        message = _ADDRESS.sub("", _message(error).replace(str(folder), "<case>"))
-        raised = RaisedError(
-            name=type(error).__name__,
-            message=message.encode(errors="backslashreplace").decode(),
-            is_assertion=isinstance(error, AssertionError),
-            is_declared=isinstance(error, self.refusals) and not isinstance(error, SystemExit),
-            is_expected_os_error=case is not None and isinstance(error, case.os_errors),
-            is_plain_value_error=type(error) is ValueError,
-            is_deliberate=is_deliberate,
-        )
-        raised_at = (_place(step) for link in _chain(error) for step in _steps(link) if self._is_projects_raise(step))
-        return Outcome("raised", raised, self.project.site(reversed(frames)), raised_at=tuple(raised_at))
 
-    def _is_projects_raise(self, step: TracebackType) -> bool:
-        code = step.tb_frame.f_code
-        return bool(self.project.path_of(code.co_filename)) and code.co_code[step.tb_lasti] == _RAISE
-
-
-def _message(error: BaseException) -> str:
-    try:
-        return "\n".join([str(error), *getattr(error, "__notes__", ())])
-    except Exception:
-        return f"<a {type(error).__name__} that cannot be printed>"
-
-
-def _frames_in_another_process(error: BaseException) -> list[tuple[str, int]]:
-    """Read the frames that a process pool passes on as text."""
-    text = str(error.__cause__) if type(error.__cause__).__name__.endswith("RemoteTraceback") else ""
-    return [(file, int(line)) for file, line in re.findall(r'^  File "(.*)", line (\d+)', text, re.MULTILINE)]
-
-
-def _steps(error: BaseException) -> Iterator[TracebackType]:
-    step = error.__traceback__
-    while step:
-        yield step
-        step = step.tb_next
-
-
-def _place(step: TracebackType) -> tuple[str, int]:
-    return step.tb_frame.f_code.co_filename, step.tb_lineno
-
-
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        error = error.__cause__ or error.__context__
+def _compared(found: Digest, expected: Digest | None, restatement: Restatement | None) -> Outcome:
+    if expected is None:
+        return Outcome("returned")
+    if found.value == expected.value or restatement is None or found.is_none:
+        return Outcome("returned", is_same=found.value == expected.value)
+    is_same = is_same_model(expected.summaries, found.summaries, restatement) if found.value else None
+    why = found.why_unread or "the result holds no numbers by which this form could be compared with the control"
+    return Outcome("returned", is_same=is_same, detail=why if is_same is None else None)

@@ -3,6 +3,7 @@
 from typing import Literal, NamedTuple
 
 CONTROL = "the valid checkpoint"  # the name of that load; a case's load is named by its id
+MAX_MESSAGE = 1000  # characters of a loader's message that are reported
 
 
 class RaisedError(NamedTuple):
@@ -10,20 +11,21 @@ class RaisedError(NamedTuple):
 
     name: str
     message: str
-    is_assertion: bool = False
+    site: str | None = None  # the project's innermost line, as path:line
+    is_assertion: bool = False  # it is an AssertionError, or was raised because of one
     is_declared: bool = False  # its class is one of `errors`
     is_expected_os_error: bool = False  # such as FileNotFoundError where the case has taken the file away
-    is_plain_value_error: bool = False
     is_deliberate: bool = False  # a raise statement of the project made it
+    is_out_of_memory: bool = False
 
 
 class Outcome(NamedTuple):
     """How one load ended."""
 
-    ending: Literal["returned", "raised", "crashed", "hung", "unbuilt"]
-    error: RaisedError | None = None
-    site: str | None = None  # the project's innermost line, as path:line
-    detail: str | None = None  # what happened where nothing was raised
+    ending: Literal["returned", "raised", "crashed", "over-memory", "hung", "unbuilt"]
+    errors: tuple[RaisedError, ...] = ()  # several where the loader raised a group of exceptions
+    site: str | None = None  # where the process was when it crashed or hung
+    detail: str | None = None  # what happened where nothing was raised, or why the result was not compared
     is_same: bool | None = None  # the result equals the control's; None where they were not compared
     raised_at: tuple[tuple[str, int], ...] = ()  # the project's raise and assert statements that went off
 
@@ -32,6 +34,9 @@ class Outcome(NamedTuple):
         return self.ending == "returned"
 
     def in_words(self) -> str:
-        parts = (self.error.name, self.error.message[:1000]) if self.error else (self.detail,)
-        said = ": ".join(filter(None, parts))
-        return f"{said} (at {self.site})" if self.site else said
+        """Say what a load that did not return did."""
+        if not self.errors:
+            return f"{self.detail} (at {self.site})" if self.site else self.detail or self.ending
+        name, message, site = self.errors[0][:3]
+        said = f"{name}: {message[:MAX_MESSAGE]}" if message else name
+        return f"{said} (at {site})" if site else said

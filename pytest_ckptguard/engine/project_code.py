@@ -18,7 +18,9 @@ _STANDARD_LIBRARY = tuple(
 class ProjectCode:
     """The project's own source files, also where it is tested as an installed wheel."""
 
-    def __init__(self, root: Path, boundary: Boundary) -> None:
+    def __init__(self, root: Path, boundary: Boundary, generated: Path | None = None) -> None:
+        """``generated`` is a folder of files that we wrote, as `ckptguard run` does its test."""
+        self._not_included = (_OWN_PACKAGE, os.path.join(generated, "")) if generated else (_OWN_PACKAGE,)
         self.root = root
         self.boundary = boundary
         self._installed = {name for file in boundary.files if (name := installed_name(str(file)))}
@@ -36,7 +38,9 @@ class ProjectCode:
         return next((f"{path}:{line}" for file, line in frames if (path := self.path_of(file))), None)
 
     def _includes(self, file: str) -> bool:
-        if not os.path.isabs(file) or file.startswith(_OWN_PACKAGE):  # "<string>", and the sources of Cython modules
+        if not os.path.isabs(file) or file.startswith(
+            self._not_included
+        ):  # "<string>", and the sources of Cython modules
             return False
         if self.boundary.touches(file):
             return True

@@ -6,6 +6,7 @@ VALID_GROUP = "valid"
 FORMS_GROUP = "forms"
 CONTENTS_GROUP = "contents"
 REFERENCES_GROUP = "references"
+BOTH_MODES = "both-modes"  # of the one case that compares the modes; no marker can name it
 
 
 class Group(NamedTuple):

@@ -9,27 +9,37 @@ from typing import Any
 import pytest
 
 from pytest_ckptguard import pytest_internals
-from pytest_ckptguard.baseline import Baseline, BaselineKey
+from pytest_ckptguard.baseline import FORM_VERDICTS, Baseline, BaselineKey
 from pytest_ckptguard.collection.run_config import RunConfig
 from pytest_ckptguard.errors import CkptguardError
+from pytest_ckptguard.faults.groups import BOTH_MODES, FORMS_GROUP
 from pytest_ckptguard.files import display_path
+from pytest_ckptguard.parent import unchecked
 from pytest_ckptguard.parent.conclusions import run_for_commands
+from pytest_ckptguard.parent.modes import ModeComparison
+from pytest_ckptguard.parent.outputs import require_unread
 from pytest_ckptguard.parent.records import GuardRecord, ItemRecord, detach
-from pytest_ckptguard.parent.stale_settings import CollectedItems, StaleSettingsCheck
-from pytest_ckptguard.results import Check, Run
+from pytest_ckptguard.parent.stale_settings import CollectedItems, CollectionLog, StaleSettingsCheck
+from pytest_ckptguard.results import BAD_VERDICTS, Check, Run
+from pytest_ckptguard.text import counted, printable
 
+# The ends of the ids of the failures that are logged when the run ends, and that have no test of their own.
+LATE_FAILURES = ("::settings", f"-{BOTH_MODES}]")
 _ENDED_IN_ORDER = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
 _COLLECTED = "ckptguard_collected"  # in what an xdist worker hands to the controller
+_MAX_FAILURES_SHOWN = 5
+_MAX_FAILURES_LISTED = 30
 
 
 class ResultCollector:
     """Takes the records off the test reports, in the same way with and without xdist, and makes one Run of them."""
 
-    def __init__(self, run: RunConfig, baseline: Baseline) -> None:
+    def __init__(self, run: RunConfig, baseline: Baseline, log: CollectionLog, modes: ModeComparison) -> None:
         self._run = run
         self._baseline = baseline
+        self._log = log
+        self._modes = modes
         self._collected = CollectedItems()
-        self._collected_in_part: set[Path] = set()
         self._records: dict[str, ItemRecord] = {}  # by node id
         self._guard: GuardRecord | None = None
         self._result: Run | None = None
@@ -37,17 +47,8 @@ class ResultCollector:
         self._notes: list[str] = []
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_make_collect_report(
-        self, collector: pytest.Collector
-    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
-        report = yield
-        if not report.passed:
-            self._collected_in_part.add(collector.path)
-        return report
-
-    @pytest.hookimpl(wrapper=True)
     def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> Generator[None]:
-        self._collected = CollectedItems.of(items, self._run, self._collected_in_part)
+        self._collected = self._log.collected(items)
         if self._run.is_xdist_worker:
             pytest_internals.xdist_output(config)[_COLLECTED] = pickle.dumps(self._collected)
         return (yield)
@@ -69,60 +70,100 @@ class ResultCollector:
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         run = self._run
-        is_asked = run.report_files or run.updates_baseline or run.case_patterns or run.traces_checks
-        has_baseline = run.settings.file and run.settings.baseline_path.exists()
-        if run.is_xdist_worker or run.lists_only or not (self._records or self._guard or is_asked or has_baseline):
+        if run.is_xdist_worker or run.lists_only:
             return
         records = sorted(self._records.values(), key=lambda record: (record.key, record.result.test))
         is_complete = session.exitstatus in _ENDED_IN_ORDER and not (session.shouldfail or session.shouldstop)
         check = StaleSettingsCheck(run, self._baseline, self._collected, records, is_complete)
         problems = list(check.problems())
-        is_recorded = run.updates_baseline and self._update_baseline(records, check.stale_keys(), problems)
-        self._result = self._sum_up(records, is_complete, is_recorded, problems)
-        for file in run.report_files:
-            from pytest_ckptguard.reports.write import write_report
+        differences = list(self._modes.records(records)) if is_complete else []
+        is_recorded = run.updates_baseline and self._update_baseline(
+            [*records, *differences], check.stale_keys(), problems
+        )
+        left_out = [*check.left_out(), *unchecked.weak_spots(records, self._modes.not_compared)]
+        self._result = self._sum_up([*records, *differences], is_recorded)._replace(
+            complete=is_complete, unchecked=left_out
+        )
+        self._write_reports(self._result, problems)
 
-            try:
-                write_report(self._result, file)
-                self._written.append(self._shown(file))
-            except CkptguardError as error:
-                problems.append(str(error))
-                self._result = self._result._replace(problems=[*self._result.problems, str(error)])
+        if check.is_whole_run:
+            pytest_internals.forget_last_failures(run.config, LATE_FAILURES)
+        for record in differences:
+            if record.result.outcome == "failed":
+                self._fail(session, record.result.test, record.result.reason or "")
         if problems:
-            self._fail(session, problems)
+            file = display_path(run.settings.file, run.config.rootpath) if run.settings.file else "ckptguard"
+            self._fail(session, f"{file}::settings", "\n".join(map(printable, problems)))
 
-    # The outermost wrapper: after pytest's list of failures, which may run to thousands of lines.
+    # The outermost wrapper: around pytest's own lists of failures, and before its last line.
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> Generator[None]:
-        if self._records and self._run.config.getoption("durations", None) is None:
-            pytest_internals.forget_silent_phases(terminalreporter, self._records)
-        yield
-        result, lines = self._result, self._notes + ([f"Written: {', '.join(self._written)}"] if self._written else [])
-        # The guard's own failure says all that there is to say of it.
-        if result and (result.items or result.problems or result.coverage_ran):
-            from pytest_ckptguard.reports.terminal import summary_lines
-
-            lines = [*summary_lines(result, self._run.config.get_terminal_writer().fullwidth), *lines]
+        self._brief = self._failures_to_leave_out()
+        self._show_failures = pytest_internals.hide_failures(terminalreporter, self._brief)
+        try:
+            yield
+        finally:
+            self._show_failures()
+        lines = self._summary()
         if lines:
             terminalreporter.section("ckptguard")
             for line in lines:
                 terminalreporter.line(line)
 
-    def _sum_up(self, records: list[ItemRecord], is_complete: bool, is_recorded: bool, problems: list[str]) -> Run:
-        guard, found = self._guard, [record.findings for record in records if record.findings]
+    # Inside pytest's own wrapper: after its sections of failures, and before its list of them, a line each.
+    @pytest.hookimpl(specname="pytest_terminal_summary")
+    def pytest_terminal_summary_between(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if len(self._brief) <= _MAX_FAILURES_LISTED:
+            self._show_failures()
+        else:
+            failed = counted(len(self._brief), "failed checkpoint test")
+            terminalreporter.line(f"ckptguard: {failed} are summed up below, and -v shows each of them.")
+
+    def _failures_to_leave_out(self) -> set[str]:
+        """Name the failed items that the summary stands for: those with gaps, and those that repeat a reason."""
+        brief: set[str] = set()
+        reasons: set[str | None] = set()
+        for nodeid, record in self._records.items():
+            if record.result.outcome != "failed" or record.shows_detail:
+                continue
+            has_gaps = record.findings and any(case.gap and not case.known for case in record.findings.cases)
+            if has_gaps or record.result.reason in reasons or len(reasons) == _MAX_FAILURES_SHOWN:
+                brief.add(nodeid)
+            else:
+                reasons.add(record.result.reason)
+        return brief
+
+    def _summary(self) -> list[str]:
+        result, lines = self._result, list(self._notes)
+        # The guard's own failure says all that there is to say of it.
+        if result and (result.items or result.problems or result.coverage_ran):
+            from pytest_ckptguard.reports.terminal import summary_lines
+
+            lines += summary_lines(result, self._run.config.get_terminal_writer().fullwidth)
+        elif result:
+            lines += [f"Not checked: {printable(sentence)}" for sentence in result.unchecked]
+            if self._run.settings.boundary and not result.guard_ran:
+                lines.append("Not checked: the source guard, which is not part of this run")
+        return [f"Written: {', '.join(self._written)}", *lines] if self._written else lines
+
+    def _sum_up(self, records: list[ItemRecord], is_recorded: bool) -> Run:
+        settings, guard = self._run.settings, self._guard
+        found = [record.findings for record in records if record.findings]
         cases = [case for findings in found for case in findings.cases]
         in_source = guard.findings if guard else []
         if is_recorded:
             cases = [case._replace(known=case.gap) for case in cases]
-            in_source = [each._replace(known=True) for each in in_source] if guard and guard.is_whole else in_source
-        result = run_for_commands(self._run)._replace(
-            complete=is_complete,
-            items=[record.result for record in records],
-            guard=in_source,
-            cases=cases,
-            problems=[*(guard.problems if guard else ()), *problems],
-            guard_ran=guard is not None,
-        )
+        if is_recorded and guard and guard.is_whole:
+            in_source = [each._replace(known=each.rule != "unreadable") for each in in_source]
+        result = Run(guard=in_source, problems=guard.problems if guard else (), guard_ran=guard is not None)
+        if records or self._run.report_files or self._run.traces_checks or result.problems:
+            result = run_for_commands(self._run, result)._replace(
+                items=[record.result for record in records],
+                cases=cases,
+                parts=unchecked.part_results(records),
+                edition=settings.edition if records else None,
+                verdicts_off=[verdict for verdict in BAD_VERDICTS if verdict not in settings.failing_verdicts],
+            )
         if not self._run.traces_checks:
             return result
         from pytest_ckptguard.engine.check_coverage import boundary_checks
@@ -132,42 +173,67 @@ class ResultCollector:
             coverage_ran=True,
             checks=[Check(*place, place in fired) for place in boundary_checks(self._run.project)],
             undeclared=sorted({place for findings in found for place in findings.undeclared}),
+            traced_files=sorted({file for findings in found for file in findings.traced_files}),
         )
 
     def _update_baseline(self, records: list[ItemRecord], stale: Sequence[BaselineKey], problems: list[str]) -> bool:
         """Write the baseline, changing only what this run has tested. Return whether it was written."""
-        baseline, guard, path = self._baseline, self._guard, self._run.settings.baseline_path
+        guard, path = self._guard, self._run.settings.baseline_path
         if not (guard or stale or any(record.findings for record in records)):
             self._notes.append("Nothing was checked, so the baseline is as it was")
             return False
-        if guard and guard.is_whole:
-            baseline.replace_findings(guard.findings)
-        for key in stale:
-            del baseline.gaps[key]
-        for key, _, findings, fixed in records:
-            if findings:
-                kept = {case: verdict for case, verdict in baseline.gaps.get(key, {}).items() if case not in fixed}
-                added = {case.case: case.verdict for case in findings.cases if case.gap and not case.known}
-                baseline.gaps[key] = kept | added
         try:
-            baseline.write(path)
+            with Baseline.updating(path) as baseline:
+                if guard and guard.is_whole:
+                    baseline.replace_findings(guard.findings)
+                for key in stale:
+                    baseline.gaps.pop(key, None)
+                for record in records:
+                    baseline.gaps[record.key] = _updated(baseline.gaps.get(record.key, {}), record)
         except CkptguardError as error:
             problems.append(str(error))
             return False
         self._written.append(self._shown(path))
         return True
 
-    def _fail(self, session: pytest.Session, problems: list[str]) -> None:
-        """Report the problems as a failed test, so that neither the last line nor a JUnit file is green."""
-        settings = self._run.settings
-        file = display_path(settings.file, session.config.rootpath) if settings.file else "ckptguard"
-        for when, text in (("setup", None), ("call", "\n".join(problems)), ("teardown", None)):
-            outcome = "failed" if text else "passed"
-            report = pytest.TestReport(f"{file}::settings", (file, 0, "settings"), {}, outcome, text, when)  # type: ignore[arg-type]
+    def _write_reports(self, result: Run, problems: list[str]) -> None:
+        """Write each report file. A failure to do so is added to ``problems``."""
+        sources = {record.findings.source for record in self._records.values() if record.findings}
+        for file in self._run.report_files:
+            from pytest_ckptguard.reports.write import write_report
+
+            try:
+                require_unread(file, filter(None, sources))
+                write_report(result._replace(problems=[*result.problems, *problems]), file)
+                self._written.append(self._shown(file))
+            except CkptguardError as error:
+                problems.append(str(error))
+        self._result = result._replace(problems=[*result.problems, *problems])
+
+    def _fail(self, session: pytest.Session, nodeid: str, text: str) -> None:
+        """Log a failed test, so that neither the last line nor a JUnit file is green."""
+        file, _, name = nodeid.partition("::")
+        for when, failure in (("setup", None), ("call", text), ("teardown", None)):
+            outcome = "failed" if failure else "passed"
+            report = pytest.TestReport(nodeid, (file, 0, name), {}, outcome, failure, when)  # type: ignore[arg-type]
             session.config.hook.pytest_runtest_logreport(report=report)
         if session.exitstatus in _ENDED_IN_ORDER:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def _shown(self, path: Path) -> str:
         shown = display_path(path, self._run.config.invocation_params.dir)
-        return os.path.normpath(path) if shown.startswith("../") else shown
+        return printable(os.path.normpath(path) if shown.startswith("../") else shown)
+
+
+def _updated(entries: dict[str, str], record: ItemRecord) -> dict[str, str]:
+    """Return an item's entries in the baseline after this run. Forms are recorded whether or not they are gaps."""
+    if record.findings is None:
+        return entries
+    gone = {*record.fixed, *record.findings.withdrawn}
+    updated = {case: verdict for case, verdict in entries.items() if case not in gone}
+    for case in record.findings.cases:
+        if case.group == FORMS_GROUP and not case.gap and case.verdict in (*FORM_VERDICTS, "loaded-unchecked"):
+            updated[case.case] = "declined" if case.verdict == "declined" else "loaded"
+        elif case.gap and not case.known:
+            updated[case.case] = case.verdict
+    return updated

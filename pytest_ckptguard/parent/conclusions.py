@@ -1,5 +1,6 @@
 """Compare a checkpoint item's findings with the baseline, and decide how the item ends."""
 
+import os
 from collections import Counter
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -14,12 +15,14 @@ from pytest_ckptguard.baseline import Baseline, BaselineKey
 from pytest_ckptguard.collection.item_spec import function_of, spec_of
 from pytest_ckptguard.collection.run_config import RunConfig
 from pytest_ckptguard.collection.twins import mode_of
+from pytest_ckptguard.faults.groups import FORMS_GROUP
 from pytest_ckptguard.files import display_path
 from pytest_ckptguard.parent.records import ItemRecord, attach
-from pytest_ckptguard.protocol.messages import Conclusion, Findings
-from pytest_ckptguard.reports.text import counted, printable
-from pytest_ckptguard.results import CaseResult, ItemResult, Run
+from pytest_ckptguard.protocol.addresses import Address
+from pytest_ckptguard.protocol.messages import CheckpointRequest, Conclusion, Findings
+from pytest_ckptguard.results import TWIN_SUFFIX, CaseResult, ItemResult, Run
 from pytest_ckptguard.settings.values import Settings
+from pytest_ckptguard.text import counted, printable
 
 if TYPE_CHECKING:
     from pytest_ckptguard.engine.loads import LoadMonitor
@@ -39,6 +42,7 @@ class ItemConclusions:
         self._run = run
         self._baseline = baseline
         self._record: ItemRecord | None = None  # of the item that is running
+        self._shows_detail = True
 
     def monitor(self, settings: Settings) -> AbstractContextManager["LoadMonitor"]:
         """Set no limits: an item runs in this process only under a debugger."""
@@ -46,33 +50,58 @@ class ItemConclusions:
 
         return nullcontext(LoadMonitor())
 
-    def recorded_cases(self, item: pytest.Item) -> Sequence[str]:
+    def request_for(self, item: pytest.Item) -> CheckpointRequest:
         key = baseline_key(item, self._run, mode_of(item))
-        return list(self._baseline.gaps.get(key, ())) if key else ()
+        return CheckpointRequest(list(self._baseline.gaps.get(key, ())) if key else ())
 
     def conclude(self, item: pytest.Item, findings: Findings) -> Conclusion:
         if self._record is None:
             return Conclusion("failed", "another plugin has run this test outside pytest's protocol")
+        excused = {*findings.untested, *findings.withdrawn}
         known = self._baseline.gaps.get(self._record.key, {})
-        known = {case: verdict for case, verdict in known.items() if case not in findings.untested}
+        known = {case: verdict for case, verdict in known.items() if case not in excused}
         cases = [case._replace(test=item.nodeid) for case in findings.cases]  # a worker's id may differ
         cases, fixed = compare_with_baseline(cases, known, is_whole=not self._run.case_patterns)
+        if self._run.updates_baseline:  # a form that is no longer taken is then on record as declined
+            failing = self._run.settings.failing_verdicts
+            cases = [case._replace(gap=case.verdict in failing) for case in cases]
+        elif self._record.key.group == FORMS_GROUP:  # what is on record of a form is no debt that could go stale
+            is_declined_ok = "declined" not in self._run.settings.failing_verdicts
+            fixed = [
+                case for case in fixed if known[case] != "loaded" and not (known[case] == "declined" and is_declined_ok)
+            ]
         self._record = self._record._replace(findings=findings._replace(cases=cases), fixed=fixed)
 
         new = [case for case in cases if case.gap and not case.known]
         if (new or fixed) and not self._run.updates_baseline:
-            return Conclusion("failed", _failure(cases, new, fixed), [case.case for case in new], self._subtests(new))
+            reason, causes = _failure(cases, new, fixed), self._describe(new, self._record.shows_detail)
+            if self._record.shows_detail:
+                return Conclusion("failed", reason, [case.case for case in new], causes)
+            reason += "".join(f"\n  {title}" for title, _ in causes[:_MAX_LISTED])
+            return Conclusion("failed", reason, [case.case for case in new])
         gaps = sum(case.gap for case in cases)
         if gaps:
             return Conclusion("xfailed", f"{counted(gaps, 'known gap')} in {counted(len(cases), 'case')}")
         if all(case.verdict == "skipped" for case in cases):
-            return Conclusion("skipped", findings.why_no_case or cases[0].detail or "no case can be built here")
+            return Conclusion("skipped", printable(findings.why_no_case or cases[0].detail or "no case can be built"))
         return Conclusion("passed")
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        items = {item.nodeid.removesuffix(TWIN_SUFFIX) for item in session.items if spec_of(item)}
+        self._shows_detail = session.config.get_verbosity() > 0 or bool(self._run.case_patterns) or len(items) == 1
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
-        key = baseline_key(item, self._run, mode_of(item))
-        self._record = key and ItemRecord(key, ItemResult(item.nodeid, key.family, key.group, key.mode, "passed"))
+        key, spec, self._record = baseline_key(item, self._run, mode_of(item)), spec_of(item), None
+        if key and spec:
+            self._record = ItemRecord(
+                key,
+                ItemResult(item.nodeid, key.family, key.group, key.mode, "passed"),
+                function_id=f"{item.nodeid.partition('::')[0]}::{key.function.partition('::')[2]}",
+                address=Address.of(item),
+                cases_option=spec.cases,
+                shows_detail=self._shows_detail,
+            )
         return (yield)
 
     @pytest.hookimpl(tryfirst=True)
@@ -90,13 +119,15 @@ class ItemConclusions:
 
     @cached_property
     def _commands(self) -> Run:
-        return run_for_commands(self._run)
+        return run_for_commands(self._run, Run())
 
-    def _subtests(self, gaps: Sequence[CaseResult]) -> list[tuple[str, str]]:
+    def _describe(self, gaps: Sequence[CaseResult], in_full: bool) -> list[tuple[str, str]]:
+        """Return the title of each cause of these gaps, with its whole text if that is wanted."""
         from pytest_ckptguard.reports.causes import group_by_cause
         from pytest_ckptguard.reports.failures import describe_cause
 
-        return [(printable(cause.title), describe_cause(cause, self._commands)) for cause in group_by_cause(gaps)]
+        causes = group_by_cause(gaps)
+        return [(printable(cause.title), describe_cause(cause, self._commands) if in_full else "") for cause in causes]
 
 
 def baseline_key(item: pytest.Item, run: RunConfig, mode: str) -> BaselineKey | None:
@@ -116,6 +147,8 @@ def compare_with_baseline(
     unused = set() if is_whole else {_target(case) for case, verdict in known.items() if verdict == "unused"}
     marked = []
     for case in cases:
+        if case.verdict == "declined" and known.get(case.case) == "loaded":
+            case = case._replace(gap=True, detail="this form loaded when the baseline was recorded")
         is_known = known.get(case.case) == case.verdict or (case.verdict == "unused" and _target(case.case) in unused)
         marked.append(case._replace(known=True) if case.gap and is_known else case)
     by_id = {case.case: case for case in marked}
@@ -127,9 +160,9 @@ def compare_with_baseline(
     return marked, sorted(filter(is_fixed, known))
 
 
-def run_for_commands(run: RunConfig) -> Run:
-    """Make an empty Run that holds the start of a command which repeats a part of this one."""
-    from pytest_ckptguard.reports.causes import quote
+def run_for_commands(run: RunConfig, result: Run) -> Run:
+    """Give a result what a report needs to offer commands that repeat a part of this run."""
+    from pytest_ckptguard.reports.commands import quote
 
     words = ["pytest", "-p", "ckptguard"]
     arguments = map(str, run.config.invocation_params.args)
@@ -142,7 +175,9 @@ def run_for_commands(run: RunConfig) -> Run:
         words[:1] = ["python", "-m", "pytest"]  # which also puts the working folder on the import path
     here = run.config.invocation_params.dir
     folder = display_path(run.config.rootpath, here)
-    return Run(
+    return result._replace(
+        run_command=os.environ.get("CKPTGUARD_RUN_COMMAND", ""),
+        contracts=run.settings.contracts,
         settings_folder="." if here.is_relative_to(run.settings.root) else display_path(run.settings.root, here),
         command=" ".join(map(quote, words)),
         test_prefix="" if folder == "." else f"{folder}/",

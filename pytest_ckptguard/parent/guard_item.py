@@ -6,6 +6,7 @@ from typing import Any
 
 import pytest
 
+from pytest_ckptguard import pytest_internals
 from pytest_ckptguard.baseline import Baseline
 from pytest_ckptguard.collection.run_config import RunConfig
 from pytest_ckptguard.collection.twins import NEVER_TWINNED
@@ -13,6 +14,7 @@ from pytest_ckptguard.errors import CkptguardError
 from pytest_ckptguard.files import display_path
 from pytest_ckptguard.markers import SOURCE_GUARD
 from pytest_ckptguard.parent.records import GuardRecord, attach
+from pytest_ckptguard.text import counted, printable
 
 
 class GuardItem(pytest.Item):
@@ -29,7 +31,6 @@ class GuardItem(pytest.Item):
     def runtest(self) -> None:
         from pytest_ckptguard.guard.messages import describe_findings
         from pytest_ckptguard.guard.scan import scan_boundary
-        from pytest_ckptguard.reports.text import counted
 
         scan = scan_boundary(self._run.project.boundary)
         # With an entry that matches nothing, the files that it was meant for have not been looked at.
@@ -37,10 +38,12 @@ class GuardItem(pytest.Item):
         is_recorded = self._run.updates_baseline and not scan.problems
         problems = [*scan.problems, *(() if is_recorded else fixed)]
         self.record = GuardRecord(findings, problems, is_whole=not scan.problems)
-        new = [finding for finding in findings if not finding.known and not is_recorded]
+        new = [
+            finding for finding in findings if not finding.known and (not is_recorded or finding.rule == "unreadable")
+        ]
         if new or problems:
             head = [f"{counted(len(new), 'finding')} in the boundary"] if new else []
-            raise CkptguardError("\n".join(filter(None, [*head, *problems, describe_findings(new)])))
+            raise CkptguardError("\n".join(filter(None, [*head, *map(printable, problems), describe_findings(new)])))
         if findings:
             raise pytest.xfail.Exception(counted(len(findings), "known finding"), False)
 
@@ -83,13 +86,19 @@ class GuardCollection:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(self, session: pytest.Session, items: list[pytest.Item]) -> Generator[None]:
         """Add the guard if collection has not come across the settings file, which usually lies outside `testpaths`."""
-        if self._file and self._run.covers_folders and not any(isinstance(item, GuardItem) for item in items):
+        if self._file and self._run.names_a_folder and not any(isinstance(item, GuardItem) for item in items):
             nodeid = display_path(self._file, session.config.rootpath)
             file = SettingsFile.from_parent(
                 session, path=self._file, nodeid=nodeid, run=self._run, baseline=self._baseline
             )
             items[:0] = list(session.genitems(file)) or file.collect()  # --lf passes over any file above rootdir
         return (yield)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
+        """Keep the guard in this process under pytest-forked, which cannot carry its report back."""
+        is_forked = isinstance(item, GuardItem) and item.config.getoption("forked", False)
+        return pytest_internals.run_here(item, nextitem) if is_forked else None
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:

@@ -22,10 +22,12 @@ from pytest_ckptguard.protocol import messages
 from pytest_ckptguard.protocol.addresses import Address, parameters_of
 from pytest_ckptguard.protocol.messages import Phase
 from pytest_ckptguard.protocol.reports import as_message, as_report, bare_report
+from pytest_ckptguard.text import printable
 
 _MAX_OUTPUT = 300
 _GRACE = 2  # seconds in which pytest-timeout can end the test itself, with its own report
 _OVER_MEMORY = "passed `memory-limit` and was killed"
+_OUTGROWN = "has kept too much memory from earlier loads"
 _PHASE_WORDS = {"setup": "while it set up", "call": "during", "teardown": "while it tore down"}
 
 
@@ -113,6 +115,12 @@ class RemoteItemRun:
             else:
                 if cause is None:
                     return None
+            if cause == _OUTGROWN:
+                journal.catch_up()
+                self._loads.update(journal.outcomes())
+                self._worker.replace()
+                self._load, self._is_restarted = None, True
+                continue
             hung = time.monotonic() > self._deadline and cause is not None
             crash = self._worker.kill_and_collect(cause)
             load, self._load = self._load, None
@@ -122,7 +130,7 @@ class RemoteItemRun:
                 self._is_restarted = True
                 continue
             if self._interruption:
-                return self._fail(f"{self._item.name} ended {self._worker.name}: {self._interruption}")
+                return self._fail(f"{self._item.name} ended {self._worker.name}: {printable(self._interruption)}")
             doing = f"while it loaded {load.name}" if load else f"{_PHASE_WORDS[self._phase or 'teardown']} the test"
             return self._fail(crash.describe(self._worker.name, doing + (self._advice if hung else "")))
 
@@ -145,6 +153,8 @@ class RemoteItemRun:
             if isinstance(message, messages.OverMemoryLimit):
                 self._catch_up(journal)
                 return _OVER_MEMORY
+            if isinstance(message, messages.Outgrown):
+                return _OUTGROWN
             if isinstance(message, messages.NeedParameters):
                 process.send(messages.Parameters(self._pickled_parameters(address)))
             elif isinstance(message, messages.Findings):
@@ -203,7 +213,7 @@ class RemoteItemRun:
             return f"did not finish in {self._deadline - self._began:.3g} s and was killed"
         if self._load:
             # Listing children is slow, and only a slow load can have started any.
-            is_over = process.memory_in_use(with_children=now - self._began > 0.5) > self._load.most_memory
+            is_over = process.memory_in_use(with_children=now - self._began > 0.1) > self._load.most_memory
             if is_over and not self._catch_up(journal):  # else the memory may be the next load's
                 return _OVER_MEMORY
         return None
@@ -211,7 +221,10 @@ class RemoteItemRun:
     def _fatal_outcome(self, crash: CrashReport, hung: bool) -> Outcome:
         last_line = crash.output.rpartition("\n")[2][-_MAX_OUTPUT:]
         detail = f"the process {crash.cause}" + (f"; its last output: {last_line}" if last_line else "")
-        return Outcome("hung" if hung else "crashed", site=self._run.project.site(crash.frames()), detail=detail)
+        site = self._run.project.site(crash.frames())
+        if crash.cause == _OVER_MEMORY:
+            return Outcome("over-memory", site=site, detail=detail)
+        return Outcome("hung" if hung else "crashed", site=site, detail=detail)
 
     def _fail(self, text: str) -> None:
         self._progress.show("")

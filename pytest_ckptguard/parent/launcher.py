@@ -8,17 +8,20 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_ckptguard import line_coverage, pytest_internals
+from pytest_ckptguard import line_coverage, processes, pytest_internals
 from pytest_ckptguard.collection.run_config import RunConfig
-from pytest_ckptguard.files import bytes_if_readable
-from pytest_ckptguard.parent import reaper
 from pytest_ckptguard.parent.process import WorkerProcess, start_python
 from pytest_ckptguard.protocol import messages
 from pytest_ckptguard.results import OPTIMIZED
 from pytest_ckptguard.scratch import remove_tree
+from pytest_ckptguard.settings.values import Settings
+
+if TYPE_CHECKING:
+    from pytest_ckptguard.guard.boundary import Boundary
 
 MODE_VARIABLE = "PYTEST_CKPTGUARD_WORKER"
 _SECONDS_TO_EXIT = 5
@@ -31,10 +34,14 @@ class Launcher:
         self._config = run.config
         self._root = run.settings.root
         self._boundary = run.project.boundary if run.settings.boundary else None
+        self._keep_asserts = _modules_to_keep(run.settings) if run.settings.keep_asserts else None
         self._test_files = test_files
+        self._optimize = max(1, run.started_optimized)
         self._path = [str(entry) for entry in dict.fromkeys([*first_path, *sys.path])]
         left_out = ("PYTEST_CURRENT_TEST", "PYTHONOPTIMIZE", *line_coverage.START_VARIABLES)
         self._environment = {name: value for name, value in os.environ.items() if name not in left_out}
+        # A result that depends on the order of a set must not differ between the modes.
+        self._environment["PYTHONHASHSEED"] = run.hash_seed
         self._flags = [flag for flag in _interpreter_flags() if flag not in ("-O", "-OO", "-i")]
         self._measurement = line_coverage.current()
         # In the variable's name, so that the processes of a pytest run inside a test keep it.
@@ -52,8 +59,8 @@ class Launcher:
         environment = {**self._environment, self._mark: scratch.name, MODE_VARIABLE: mode}
         flags = self._flags
         if mode == OPTIMIZED:
-            flags = [*flags, "-O"]
-            environment["PYTHONOPTIMIZE"] = "1"  # for the Python processes that a test starts
+            flags = [*flags, "-" + "O" * self._optimize]
+            environment["PYTHONOPTIMIZE"] = str(self._optimize)  # for the Python processes that a test starts
         worker = WorkerProcess(scratch, flags, self._path, environment, config.invocation_params.dir)
         self._alive.append(worker)
         self._tell_reaper()
@@ -69,6 +76,8 @@ class Launcher:
                 test_files=self._test_files,
                 root=self._root,
                 boundary=self._boundary,
+                keep_asserts=self._keep_asserts,
+                optimize=self._optimize if mode == OPTIMIZED else 0,
                 xdist_input=pytest_internals.xdist_input(config),
                 coverage_options=line_coverage.options_of(self._measurement) if self._measurement else None,
             )
@@ -77,7 +86,7 @@ class Launcher:
 
     def kill_and_collect(self, worker: WorkerProcess) -> None:
         """Kill a worker with all that it started, and keep its coverage."""
-        reaper.kill_marked(self._mark, worker.scratch.name, [worker.pid])
+        processes.kill_marked(self._mark, worker.scratch.name, [worker.pid])
         worker.close()
         self._alive.remove(worker)
         self._tell_reaper()
@@ -91,8 +100,8 @@ class Launcher:
     def close(self) -> None:
         try:
             staying = [worker for worker in self._alive if not worker.has_exited(within=_SECONDS_TO_EXIT)]
-            if self._reaper and not staying and not _may_be_marked(self._mark):
-                reaper.kill_groups([worker.pid for worker in self._alive])
+            if self._reaper and not staying and not processes.may_be_marked(self._mark):
+                processes.kill_groups([worker.pid for worker in self._alive])
                 self._reaper.kill()
         finally:
             if self._reaper:
@@ -132,9 +141,13 @@ def _arguments(config: pytest.Config, scratch: Path) -> list[str]:
     return [*given[:end], *added, *given[end:]]
 
 
-def _may_be_marked(variable: str) -> bool:
-    """Tell whether a process may have the variable. Linux says so sooner than psutil can be imported."""
-    if sys.platform != "linux" or not os.path.exists("/proc/self/environ"):
-        return True
-    pids = filter(str.isdigit, os.listdir("/proc"))
-    return any(variable.encode() in bytes_if_readable(f"/proc/{pid}/environ") for pid in pids)
+def _modules_to_keep(settings: Settings) -> "Boundary":
+    """Resolve `keep-asserts`, whose entries have the forms of those of `boundary`."""
+    from pytest_ckptguard.guard.boundary import Boundary
+
+    kept = Boundary.resolve(settings._replace(boundary=settings.keep_asserts, exclude=()))
+    for entry in kept.entries:
+        if not entry.matches or entry.selector is not None:
+            why = "must name whole modules" if entry.matches else "matches no module or file"
+            raise pytest.UsageError(f"{settings.file}: {entry.text!r} in `keep-asserts` {why}")
+    return kept

@@ -16,7 +16,9 @@ from time import monotonic, sleep  # by name, since a test that runs meanwhile m
 from typing import IO, Any, NamedTuple, cast
 
 from pytest_ckptguard.files import bytes_if_readable
+from pytest_ckptguard.processes import describe_exit
 from pytest_ckptguard.protocol import messages
+from pytest_ckptguard.text import printable, printable_block
 
 _TAIL = 4000
 _CHUNK = 1 << 16
@@ -38,9 +40,9 @@ class CrashReport(NamedTuple):
     stack: str = ""
 
     def describe(self, worker: str, doing: str) -> str:
-        parts = [f"{worker} {self.cause} {doing}"]
-        parts += [f"\nPython stack:\n{self.stack}"] if self.stack else []
-        parts += [f"\nLast output:\n{self.output}"] if self.output else []
+        parts = [printable(f"{worker} {self.cause} {doing}")]
+        parts += [f"\nPython stack:\n{printable_block(self.stack, '')}"] if self.stack else []
+        parts += [f"\nLast output:\n{printable_block(self.output)}"] if self.output else []
         return "\n".join(parts)
 
     def frames(self) -> list[tuple[str, int]]:
@@ -140,11 +142,7 @@ class WorkerProcess:
     def _how_it_ended(self) -> str:
         if not self.has_exited(within=2):
             return "closed its pipe to pytest"
-        code = self._process.returncode
-        if code >= 0:
-            return f"exited with code {code:#x}" if code > 255 else f"exited with code {code}"
-        name = next((known.name for known in signal.Signals if known == -code), "unknown")
-        return f"was killed by signal {-code} ({name}: {signal.strsignal(-code)})"
+        return describe_exit(self._process.returncode)
 
     def crash_report(self, cause: str | None) -> CrashReport:
         """Describe the worker's end. ``cause`` is given for one that is still alive, and is about to be killed."""

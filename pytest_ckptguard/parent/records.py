@@ -7,9 +7,12 @@ from typing import NamedTuple
 import pytest
 
 from pytest_ckptguard.baseline import BaselineKey
+from pytest_ckptguard.faults.groups import BOTH_MODES
+from pytest_ckptguard.protocol.addresses import Address
 from pytest_ckptguard.protocol.messages import Findings
 from pytest_ckptguard.results import Finding, ItemResult
 
+SAME_RESULT = f"{BOTH_MODES}/same-result"
 _ATTRIBUTE = "ckptguard_record"
 
 
@@ -20,6 +23,10 @@ class ItemRecord(NamedTuple):
     result: ItemResult
     findings: Findings | None = None  # None where the cases were not judged
     fixed: Sequence[str] = ()  # the baseline's cases that are no gap any more
+    function_id: str = ""  # the node id without the plugin's parameters
+    address: Address | None = None
+    cases_option: Sequence[str] = ()  # the marker's `cases`
+    shows_detail: bool = True  # the run is small or verbose enough to show each failure
 
 
 class GuardRecord(NamedTuple):

@@ -57,7 +57,7 @@ class Scheduler:
         self._left = Counter(self._modes.values())
         collection_seconds = time.monotonic() - self._started
         self._seconds_to_start = run.settings.timeout + _SECONDS_TO_PREPARE + _SLOWDOWN * collection_seconds
-        self._launcher = Launcher(run, list(dict.fromkeys(item.path for item in self._modes)), self._first_path)
+        self._launcher = Launcher(run, list(dict.fromkeys(item.path for item in session.items)), self._first_path)
         for mode in self._left:
             files = dict.fromkeys(str(item.path) for item in self._modes if self._modes[item] == mode)
             self._workers[mode] = WorkerController(self._launcher, mode, list(files), self._seconds_to_start)
@@ -152,7 +152,7 @@ class Scheduler:
             and bool(spec_of(item)) == bool(spec_of(nextitem))
         ):
             following = self._addresses[nextitem]
-        return Task(self._addresses[item], item.location, following, self._conclusions.recorded_cases(item))
+        return Task(self._addresses[item], item.location, following, self._conclusions.request_for(item))
 
     def _tasks_after(self, item: pytest.Item) -> Iterator[Task]:
         """Give the tasks that the worker may run ahead of the reporting, so that the two overlap."""

@@ -1,7 +1,7 @@
 """Find settings and baseline entries that nothing uses any more. Only a whole run can tell."""
 
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import NamedTuple
@@ -11,11 +11,13 @@ import pytest
 from pytest_ckptguard.baseline import Baseline, BaselineKey
 from pytest_ckptguard.collection.item_spec import spec_of
 from pytest_ckptguard.collection.run_config import RunConfig
+from pytest_ckptguard.collection.safeguards import SkippedCheckpointTests
+from pytest_ckptguard.faults.groups import BOTH_MODES
 from pytest_ckptguard.files import bytes_if_readable, display_path
 from pytest_ckptguard.markers import CHECKPOINT_MARKERS
 from pytest_ckptguard.parent.conclusions import baseline_key
-from pytest_ckptguard.parent.records import ItemRecord
-from pytest_ckptguard.patterns import may_match_in
+from pytest_ckptguard.parent.records import SAME_RESULT, ItemRecord
+from pytest_ckptguard.patterns import matches, may_match_in
 from pytest_ckptguard.results import MODES, NORMAL
 
 
@@ -24,17 +26,7 @@ class CollectedItems(NamedTuple):
 
     files: Sequence[str] = ()  # the test files that were collected whole, relative to the settings
     keys: Sequence[BaselineKey] = ()  # of the checkpoint items, in every mode that they have
-
-    @classmethod
-    def of(cls, items: Sequence[pytest.Item], run: RunConfig, in_part: Collection[Path]) -> "CollectedItems":
-        paths = dict.fromkeys(item.path for item in items)
-        files = [display_path(path, run.settings.root) for path in paths if path not in in_part]
-        keys: set[BaselineKey | None] = set()
-        for item in items:
-            spec = spec_of(item)
-            if spec:
-                keys.update(baseline_key(item, run, mode) for mode in (MODES if spec.optimized else (NORMAL,)))
-        return cls(files, list(filter(None, keys)))
+    other_settings: Sequence[tuple[str, bool]] = ()  # files that this run does not use, and whether each has tests
 
     def misses_checkpoint_tests(self, run: RunConfig) -> bool:
         """Tell whether the project has a file of checkpoint tests that the run did not collect."""
@@ -45,6 +37,41 @@ class CollectedItems(NamedTuple):
             and any(map(bytes_if_readable(file).__contains__, markers))
             for file in _test_files(run)
         )
+
+
+class CollectionLog:
+    """The hooks that note which test files were collected whole, and which other settings files lie among them."""
+
+    def __init__(self, run: RunConfig) -> None:
+        self._run = run
+        self._modules: set[Path] = set()
+        self._in_part: set[Path] = set()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        report = yield
+        if isinstance(collector, pytest.Module):
+            self._modules.add(collector.path)
+        if not report.passed or any(isinstance(node, SkippedCheckpointTests) for node in report.result):
+            self._in_part.add(collector.path)
+        return report
+
+    def collected(self, items: Sequence[pytest.Item]) -> CollectedItems:
+        run, root = self._run, self._run.settings.root
+        paths = {item.path for item in items}
+        keys: set[BaselineKey | None] = set()
+        for item in items:
+            spec = spec_of(item)
+            if spec:
+                keys.update(baseline_key(item, run, mode) for mode in (MODES if spec.optimized else (NORMAL,)))
+        others = [
+            (display_path(file, run.config.invocation_params.dir), any(file.parent in path.parents for path in paths))
+            for file in run.other_settings_files
+        ]
+        files = [display_path(path, root) for path in (paths | self._modules) - self._in_part]
+        return CollectedItems(files, list(filter(None, keys)), sorted(others))
 
 
 class StaleSettingsCheck:
@@ -66,9 +93,10 @@ class StaleSettingsCheck:
         option = run.config.option
         is_selection = any(getattr(option, name, None) for name in ("keyword", "markexpr", "deselect"))
         expected = {key for key in collected.keys if key.mode in run.modes}
-        self._ran_all = (
+        self.is_whole_run = (
             is_complete
-            and run.covers_folders
+            and run.names_a_folder
+            and not any("::" in argument for argument in run.config.args)
             and not run.case_patterns
             and not getattr(option, "lf", False)  # it leaves tests out before the collected can see them
             and (bool(expected) or not is_selection)
@@ -83,6 +111,10 @@ class StaleSettingsCheck:
             for pattern in run.case_patterns:
                 if pattern not in matched:
                     yield f"--ckptguard-case={pattern} matches no case of the selected tests"
+        for file, has_tests in self._collected.other_settings:
+            if has_tests:
+                yield f"the settings in {file} were left out, though its tests ran; run pytest on that folder alone"
+        yield from self._idle_case_patterns()
         yield from self._unknown_families()
         yield from self._forgotten_families()
         yield from self._idle_ignores()
@@ -93,11 +125,23 @@ class StaleSettingsCheck:
                     "take them out with --ckptguard-update-baseline"
                 )
 
+    def left_out(self) -> Iterator[str]:
+        """Describe the settings files, and the baseline's tests, that this run has passed over."""
+        for file, has_tests in self._collected.other_settings:
+            if not has_tests:
+                yield f"the settings in {file} are not those of this run; run pytest on that folder to use them"
+        if self.is_whole_run and self._run.config.args_source != self._run.config.ArgsSource.ARGS:
+            listed = {key.function.partition("::")[0] for key, gaps in self._baseline.gaps.items() if gaps}
+            for file in sorted(listed - set(self._collected.files)):
+                if (self._run.settings.root / file).exists():
+                    yield f"the baseline lists gaps of {file}, which this run did not collect"
+
     def stale_keys(self) -> list[BaselineKey]:
         """List the baseline's keys of a test, family or group that is gone."""
-        if not self._ran_all:
+        if not self.is_whole_run:
             return []
         files, keys = set(self._collected.files), set(self._collected.keys)
+        keys |= {key._replace(group=BOTH_MODES) for key in keys}
         return [
             key
             for key, gaps in self._baseline.gaps.items()
@@ -107,6 +151,20 @@ class StaleSettingsCheck:
 
     def _has_unjudged_items(self) -> bool:
         return any(record.result.outcome == "failed" and not record.result.checked for record in self._records)
+
+    def _idle_case_patterns(self) -> Iterator[str]:
+        """Name the patterns of a marker's `cases` that match nothing, in any family or group of their test."""
+        expected = {key._replace(mode="") for key in self._collected.keys}
+        missing = expected - {record.key._replace(mode="") for record in self._records if record.findings}
+        partial = {key.function for key in missing if not self._run.settings.family(key.family).skip}
+        named: dict[tuple[str, str], bool] = {}
+        for record in self._records:
+            for pattern in record.cases_option if record.findings and record.key.function not in partial else ():
+                is_matched = record.findings is not None and pattern not in record.findings.unmatched
+                named[record.key.function, pattern] = named.get((record.key.function, pattern)) or is_matched
+        for (function, pattern), is_matched in named.items():
+            if not is_matched:
+                yield f"{function}: {pattern!r} in `cases` matches no case"
 
     def _unknown_families(self) -> Iterator[str]:
         run = self._run
@@ -150,7 +208,10 @@ class StaleSettingsCheck:
             idle += [
                 (setting, pattern)
                 for pattern in patterns
-                if records and pattern not in matched and not any(may_match_in(pattern, group) for group in unknown)
+                if records
+                and pattern not in matched
+                and not matches(pattern, SAME_RESULT)
+                and not any(may_match_in(pattern, group) for group in unknown)
             ]
         if idle and self._is_full():
             for setting, pattern in idle:
@@ -159,7 +220,7 @@ class StaleSettingsCheck:
     def _is_full(self) -> bool:
         reported = {record.key._replace(mode="") for record in self._records}
         return (
-            self._ran_all
+            self.is_whole_run
             and all(key._replace(mode="") in reported for key in self._collected.keys)
             and not self._collected.misses_checkpoint_tests(self._run)
         )

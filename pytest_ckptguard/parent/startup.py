@@ -1,5 +1,8 @@
 """Start the plugin in pytest's own process: check the flags, say what is left untested, and register the hooks."""
 
+import os
+import signal
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,37 +13,60 @@ from pytest_ckptguard.baseline import Baseline
 from pytest_ckptguard.collection.run_config import HOW_STARTED, RunConfig
 from pytest_ckptguard.errors import SettingsError
 from pytest_ckptguard.files import display_path
-from pytest_ckptguard.parent.collector import ResultCollector
+from pytest_ckptguard.parent.collector import LATE_FAILURES, ResultCollector
 from pytest_ckptguard.parent.conclusions import ItemConclusions
 from pytest_ckptguard.parent.guard_item import GuardCollection
+from pytest_ckptguard.parent.modes import ModeComparison
+from pytest_ckptguard.parent.outputs import check_outputs
 from pytest_ckptguard.parent.scheduler import Scheduler
+from pytest_ckptguard.parent.stale_settings import CollectionLog
 from pytest_ckptguard.results import MODES, NORMAL
 
 
 def start_parent(run: RunConfig, first_path: Sequence[str]) -> ItemConclusions:
     """Register the parent's hooks, and return the supervisor of checkpoint items."""
-    _check_flags(run)
-    baseline = Baseline.read(run.settings.baseline_path)
-    conclusions = ItemConclusions(run, baseline)
-    scheduler = Scheduler(run, first_path, conclusions)
-    for plugin in (Header(run), scheduler, GuardCollection(run, baseline), ResultCollector(run, baseline)):
-        run.config.pluginmanager.register(plugin, f"ckptguard-{type(plugin).__name__}")
-    return conclusions
-
-
-def _check_flags(run: RunConfig) -> None:
-    """Raise now what would otherwise come to light only after the tests have run."""
     if run.started_optimized and run.chosen_mode == NORMAL:
         raise SettingsError("--ckptguard-mode=normal needs a Python started without -O or PYTHONOPTIMIZE")
     if run.traces_checks and NORMAL not in run.modes:
         raise SettingsError("--ckptguard-coverage needs the normal mode: under python -O no assert runs")
-    if run.keep_folder and run.keep_folder.exists() and not run.keep_folder.is_dir():
-        raise SettingsError(f"--ckptguard-keep: {run.keep_folder} is not a folder")
-    for file in run.report_files:
-        from pytest_ckptguard.reports.write import SUFFIXES
+    check_outputs(run)
+    # What failed at the end of the last run can only be checked again by a whole one.
+    pytest_internals.run_all_after(run.config, LATE_FAILURES)
 
-        if file.suffix.lower() not in SUFFIXES:
-            raise SettingsError(f"--ckptguard-report: {file.name} must end in one of {', '.join(SUFFIXES)}")
+    baseline = Baseline.read(run.settings.baseline_path, allow_conflicts=run.updates_baseline)
+    conclusions, log = ItemConclusions(run, baseline), CollectionLog(run)
+    collector = ResultCollector(run, baseline, log, ModeComparison(run, baseline, first_path))
+    for plugin in (
+        Header(run),
+        Scheduler(run, first_path, conclusions),
+        GuardCollection(run, baseline),
+        log,
+        collector,
+    ):
+        run.config.pluginmanager.register(plugin, f"ckptguard-{type(plugin).__name__}")
+    _interrupt_on_sigterm(run.config)
+    return conclusions
+
+
+def _interrupt_on_sigterm(config: pytest.Config) -> None:
+    """End the run as Ctrl-C does when CI's time limit strikes, so that the summary and the reports are written."""
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        return
+    pid = os.getpid()
+
+    def interrupt(number: int, frame: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if os.getpid() != pid:  # a test's forked child, which is to die as usual
+            signal.raise_signal(signal.SIGTERM)
+        raise KeyboardInterrupt("terminated by SIGTERM")
+
+    signal.signal(signal.SIGTERM, interrupt)
+    config.add_cleanup(lambda: _restore_sigterm(interrupt))
+
+
+def _restore_sigterm(ours: object) -> None:
+    if signal.getsignal(signal.SIGTERM) is ours:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 class Header:
@@ -62,7 +88,7 @@ class Header:
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
         pytest_internals.tell_xdist_node(
-            node, {HOW_STARTED: (self._run.started_optimized, self._run.started_as_module)}
+            node, {HOW_STARTED: (self._run.started_optimized, self._run.started_as_module, self._run.hash_seed)}
         )
 
     def _warning(self) -> list[str]:

@@ -99,7 +99,7 @@ def _state(value: object) -> object:
     if hasattr(type(value), "__array__") and hasattr(value, "tolist"):  # a tensor's pickle holds its address
         from pytest_ckptguard.engine.digest import digest
 
-        if found := digest(value):
+        if found := digest(value).value:
             return found
     try:
         reduced = value.__reduce_ex__(4)

@@ -5,11 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from os import getpid  # these by name, since a test may patch the modules
 from pathlib import Path
 from pickle import HIGHEST_PROTOCOL, dumps, loads
-from typing import IO, Any, Literal, NamedTuple
+from typing import IO, TYPE_CHECKING, Any, Literal, NamedTuple
 
 from pytest_ckptguard.engine.outcome import Outcome
 from pytest_ckptguard.protocol.addresses import Address
 from pytest_ckptguard.results import CaseResult, Location
+
+if TYPE_CHECKING:
+    from pytest_ckptguard.guard.boundary import Boundary
 
 # Files in the worker's scratch folder. They outlive the process, so they can explain its death.
 OUTPUT = "output"
@@ -38,9 +41,18 @@ class Start(NamedTuple):
     files: Sequence[str]  # the only ones to collect
     test_files: Sequence[Path]  # those of both modes
     root: Path
-    boundary: Any  # a Boundary, or None; a run without one does not import that class
+    boundary: "Boundary | None"
+    keep_asserts: "Boundary | None"
+    optimize: int  # the level at which the interpreter must have started
     xdist_input: Mapping[str, Any] | None
     coverage_options: Mapping[str, Any] | None
+
+
+class CheckpointRequest(NamedTuple):
+    """What the parent wants to know of a checkpoint item, beside the verdicts."""
+
+    recorded_cases: Sequence[str] = ()  # the ids that the baseline has for it
+    only_control: bool = False  # run no case, and find the asserts that may have a side effect
 
 
 class Task(NamedTuple):
@@ -49,7 +61,7 @@ class Task(NamedTuple):
     address: Address
     location: tuple[str, int | None, str]
     next_address: Address | None  # None finishes every fixture with this item
-    recorded_cases: Sequence[str] = ()  # the ids that the baseline has for the item
+    request: CheckpointRequest = CheckpointRequest()
 
 
 class RunTasks(NamedTuple):
@@ -146,16 +158,32 @@ class OverMemoryLimit(NamedTuple):
     """The load that is under way went past its limit. The worker waits to be killed."""
 
 
+class Outgrown(NamedTuple):
+    """Earlier loads have left too much memory in use. The worker ends, and another is to go on with the item."""
+
+
 class Findings(NamedTuple):
     """What a checkpoint item found. The worker waits for the Conclusion."""
 
     cases: Sequence[CaseResult] = ()
     why_no_case: str = ""
     untested: Sequence[str] = ()  # the baseline's cases that exist, and that only an exhaustive run tests
+    withdrawn: Sequence[str] = ()  # the baseline's cases that were false accusations
     ignored: Sequence[str] = ()  # the `ignore` patterns that matched
     chosen_by: Sequence[str] = ()  # the --ckptguard-case patterns that matched
-    fired: Sequence[Location] = ()
+    unmatched: Sequence[str] = ()  # the patterns of the marker's `cases` that match nothing in this group
+    source: Path | None = None  # the user's valid checkpoint
+    parts: Mapping[str, str] = {}  # each file and state dict, with the reason if it is left alone
+    cases_by_part: Mapping[str, int] = {}
+    unparsed: Mapping[str, str] = {}  # the files that we cannot read, with the reason
+    tensors_tried: int = 0
+    tensors_unused: int = 0
+    control_digest: bytes | None = None
+    why_no_digest: str = ""
+    suspects: Sequence[Location] = ()  # asserts that may have a side effect
+    fired: Sequence[Location] = ()  # this and the rest are for --ckptguard-coverage
     undeclared: Sequence[Location] = ()
+    traced_files: Sequence[str] = ()
 
 
 class Interrupted(NamedTuple):

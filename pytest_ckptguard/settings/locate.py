@@ -25,6 +25,14 @@ def find_settings_file(paths: Iterable[Path], working_folder: Path) -> Path | No
     return found[0] if found else _nearest(working_folder)
 
 
+def holds_settings(file: Path) -> bool:
+    """Tell whether a ckptguard.toml or pyproject.toml has settings, or seems meant to."""
+    try:
+        return read_table(file) is not None
+    except SettingsError:
+        return True
+
+
 def read_table(file: Path) -> Any:
     """The raw settings in ``file``; None for a pyproject.toml that has none."""
     try:

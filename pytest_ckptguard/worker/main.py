@@ -9,7 +9,8 @@ from pytest_ckptguard import line_coverage, pytest_internals
 from pytest_ckptguard.protocol import messages
 from pytest_ckptguard.results import OPTIMIZED
 from pytest_ckptguard.worker import asserts
-from pytest_ckptguard.worker.session import Channel, WorkerSession
+from pytest_ckptguard.worker.channel import Channel
+from pytest_ckptguard.worker.session import WorkerSession
 
 
 def main() -> None:
@@ -18,18 +19,20 @@ def main() -> None:
     if not isinstance(start, messages.Start):
         return
     # ckptguard: allow this is what makes sure of the mode
-    if sys.flags.optimize != (start.mode == OPTIMIZED):
+    if sys.flags.optimize != start.optimize:
         sys.exit(f"{sys.executable} started with optimization level {sys.flags.optimize} in the {start.mode} mode")
     pytest_internals.ignore_early_imports()
     measurement = None
     if start.coverage_options:
         measurement = line_coverage.WorkerMeasurement(start.coverage_options, start.scratch / messages.COVERAGE)
-    own_checks = asserts.OwnChecks(start.test_files, start.root, start.boundary)
+    plugins: list[object] = [WorkerSession(start, channel, measurement)]
     if start.mode == OPTIMIZED:
-        asserts.install(own_checks)
-    session = WorkerSession(start, channel, measurement, own_checks)
+        asserts.install(
+            asserts.AssertPolicy(start.test_files, start.root, start.boundary, start.keep_asserts), start.optimize
+        )
+        plugins.append(asserts.DoubtfulAsserts(start.root))
     gc.freeze()  # pytest's own modules: nothing of the project is loaded yet, so its garbage is collected as ever
-    status = pytest.main(list(start.arguments), plugins=[*start.plugins, session])
+    status = pytest.main(list(start.arguments), plugins=[*start.plugins, *plugins])
     if measurement:
         measurement.stop()
     # Failed tests do not count here, so any other status means that the session itself went wrong.

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from pickle import loads  # by name, since a test may patch the module
@@ -24,30 +24,11 @@ from pytest_ckptguard.protocol.addresses import Address, parameters_of
 from pytest_ckptguard.protocol.reports import as_message, bare_report
 from pytest_ckptguard.settings.values import Settings
 from pytest_ckptguard.worker import options
-from pytest_ckptguard.worker.asserts import OwnChecks
+from pytest_ckptguard.worker.channel import Channel
 from pytest_ckptguard.worker.item_index import ItemIndex
 
 if TYPE_CHECKING:
     from pytest_ckptguard.engine.loads import LoadMonitor
-
-
-class Channel(messages.MessageWriter):
-    """The pipes to the parent, moved off the standard streams so that no test can read, write or close them."""
-
-    def __init__(self) -> None:
-        super().__init__(os.fdopen(os.dup(1), "wb"))
-        self._incoming = os.fdopen(os.dup(0), "rb")
-        with open(os.devnull, "rb") as nothing:
-            os.dup2(nothing.fileno(), 0)
-        os.dup2(2, 1)
-
-    def receive(self) -> Any:
-        data = self._incoming.read(int.from_bytes(self._incoming.read(8), "little"))
-        return messages.decode(data) if data else messages.Stop()
-
-    def ask(self, message: messages.Message) -> Any:
-        self.send(message)
-        return self.receive()
 
 
 class WorkerSession:
@@ -55,21 +36,17 @@ class WorkerSession:
 
     __name__ = "ckptguard-worker"  # pluggy registers it under this, and the plugin looks it up
 
-    def __init__(
-        self, start: messages.Start, channel: Channel, measurement: WorkerMeasurement | None, own_checks: OwnChecks
-    ) -> None:
+    def __init__(self, start: messages.Start, channel: Channel, measurement: WorkerMeasurement | None) -> None:
         self.mode = start.mode
         self.scratch = start.scratch
         self._channel = channel
         self._start = start
         self._measurement = measurement
-        self._own_checks = own_checks
         self._tasks_done = 0
         self._earlier_loads: Mapping[str, Outcome] = {}
-        self._recorded_cases: Sequence[str] = ()
+        self._request = messages.CheckpointRequest()
         self._items: list[pytest.Item] = []
         self._uncollected: dict[str, pytest.CollectReport] = {}
-        self._doubtful: set[str] = set()
         self._is_muted = False
 
     @contextmanager
@@ -77,10 +54,10 @@ class WorkerSession:
         from pytest_ckptguard.worker.limits import LimitMonitor
 
         with open(self.scratch / messages.JOURNAL.format(task_number=self._tasks_done), "ab") as journal:
-            yield LimitMonitor(settings, journal, self._earlier_loads, self._channel.ask)
+            yield LimitMonitor(settings, journal, self._earlier_loads, self._channel)
 
-    def recorded_cases(self, item: pytest.Item) -> Sequence[str]:
-        return self._recorded_cases
+    def request_for(self, item: pytest.Item) -> messages.CheckpointRequest:
+        return self._request
 
     def conclude(self, item: pytest.Item, findings: messages.Findings) -> messages.Conclusion:
         answer = self._channel.ask(findings)
@@ -139,7 +116,6 @@ class WorkerSession:
                 self._run(session, index, task)
                 self._earlier_loads = {}
                 self._tasks_done += 1
-                self._note_doubtful_modules()
                 if self._measurement:
                     self._measurement.save()
                 is_spent = pytest_internals.capture_is_broken(self._config)
@@ -174,7 +150,7 @@ class WorkerSession:
             self.pytest_runtest_logreport(self._explain_absence(index, task.address))
             self._tear_down(session, following)
             return
-        self._recorded_cases = task.recorded_cases
+        self._request = task.request
         pytest_internals.set_location(item, task.location)
         try:
             self._config.hook.pytest_runtest_protocol(item=item, nextitem=following)
@@ -221,15 +197,6 @@ class WorkerSession:
         if call.excinfo or not only_if_failed:
             failure = str(call.excinfo.getrepr(style="short")) if call.excinfo else None
             self.pytest_runtest_logreport(bare_report("teardown", failure))
-
-    def _note_doubtful_modules(self) -> None:
-        for file in sorted(self._own_checks.doubtful - self._doubtful):
-            self._doubtful.add(file)
-            text = (
-                "under python -O this module lost its asserts, as code under test. If it holds checks of the tests, "
-                "move it into their folder, named tests; if not, put it in the ckptguard `boundary`."
-            )
-            self._channel.send(messages.Warned(text, "pytest", "PytestWarning", file, 1))
 
 
 def _dump_stacks_into(scratch: Path) -> None:

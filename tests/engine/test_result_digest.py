@@ -4,7 +4,13 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from pytest_ckptguard.engine.digest import digest, drain
+from pytest_ckptguard.engine import digest as digests
+from pytest_ckptguard.engine.digest import drain
+
+
+def digest(result):
+    return digests.digest(result).value
+
 
 A, B = np.arange(6.0).reshape(2, 3), np.ones(4, ml_dtypes.bfloat16)
 
@@ -90,3 +96,8 @@ def test_slots_are_read_and_an_opaque_part_spoils_the_whole():
 
     assert digest(Slotted(A)) == digest(Slotted(A)) != digest(Slotted(B))
     assert digest([A, object()]) is None
+
+
+def test_a_result_past_a_limit_names_the_limit():
+    assert "1,000,000 members" in digests.digest(iter(int, 1)).why_unread
+    assert digest([0.5] * 1_100_000) != digest([0.25] * 1_100_000)

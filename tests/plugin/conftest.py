@@ -4,4 +4,4 @@ from scratch_project import Project
 
 @pytest.fixture
 def project(pytester):
-    return Project(pytester)
+    return Project(pytester.path)

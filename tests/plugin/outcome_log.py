@@ -13,6 +13,9 @@ class Log:
     def __init__(self, path):
         self.path = path
 
+    def pytest_collectreport(self, report):
+        self.pytest_runtest_logreport(report)
+
     def pytest_runtest_logreport(self, report):
         outcome = "xfailed" if report.skipped and hasattr(report, "wasxfail") else report.outcome
         row = [report.nodeid, report.when, outcome, report.longreprtext, hasattr(report, "context")]

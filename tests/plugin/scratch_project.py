@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -15,10 +16,10 @@ _INHERITED = ("PYTEST_", "PYTHONOPTIMIZE", "COV_CORE", "COVERAGE_", "PYTHONDONTW
 
 
 class Project:
-    def __init__(self, pytester):
-        self.path = pytester.mkdir("project")
-        self.temporary = pytester.mkdir("temporary")
-        self._log = pytester.path / "outcomes"
+    def __init__(self, folder):
+        self.path, self.temporary, self._log = folder / "project", folder / "temporary", folder / "outcomes"
+        self.path.mkdir()
+        self.temporary.mkdir()
         self.write({"pytest.ini": "[pytest]\npythonpath = . src\n"})
 
     def write(self, files):
@@ -70,6 +71,12 @@ class Project:
     def run_with_report(self, *arguments, **options):
         result = self.run(*arguments, "--ckptguard-report=report.json", **options)
         result.report = json.loads(self.read("report.json"))
+        # These two cannot be built as root, or where links are refused. The catalogue's own tests cover them.
+        result.report["cases"] = [
+            case
+            for case in result.report["cases"]
+            if not (case["verdict"] == "skipped" and re.search("read-only|link", case["case"]))
+        ]
         (self.path / "report.json").unlink()
         return result
 
@@ -81,7 +88,12 @@ class Result:
         self.stdout = pytest.LineMatcher(output.splitlines())
         self.report = None
         self.outcomes, self.texts, self.subtests = {}, {}, {}
+        self.errors = {}  # of collection and setup, by file
         for nodeid, when, outcome, text, is_subtest in rows:
+            if outcome == "failed" and when in ("collect", "setup"):
+                self.errors[nodeid.partition("::")[0]] = text
+            if when == "collect":
+                continue
             name = nodeid.partition("::")[2]
             if is_subtest:
                 self.subtests.setdefault(name, []).append((outcome, text))

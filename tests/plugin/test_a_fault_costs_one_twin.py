@@ -4,12 +4,28 @@ import time
 
 import psutil
 import pytest
+from scratch_project import Project
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 
 
-@posix_only
-def test_each_fault_is_reported_with_its_cause_and_the_rest_run(project):
+CAUSES = {
+    "segfault": ["SIGSEGV", "last words", "line 6 in segfault"],
+    "exit-0": ["exited with code 0"],
+    "sys-exit": ["SystemExit"],
+    "pytest-exit": ["enough"],
+    "hang": ["did not finish in", "in hang_with_the_gil"],
+    "flood": ["ZeroDivisionError"],
+    "stdin": ["reading from stdin"],
+    "close-stdout": ["closed"],
+    "fork": ["exited with code 3"],
+}
+
+
+@pytest.fixture(scope="module")
+def faults(tmp_path_factory):
+    """One run in which each twin has another fault."""
+    project = Project(tmp_path_factory.mktemp("faults"))
     project.write({"ckptguard.toml": "timeout = 2", "tests/test_a.py": """
         import ctypes, os, re, sys, time
         import pytest
@@ -46,23 +62,21 @@ def test_each_fault_is_reported_with_its_cause_and_the_rest_run(project):
             if optimized_mode:
                 FAULTS[fault]()
     """})  # fmt: skip
-    result = project.run()
-    causes = {
-        "segfault": ["SIGSEGV", "last words", "line 6 in segfault"],
-        "exit-0": ["exited with code 0"],
-        "sys-exit": ["SystemExit"],
-        "pytest-exit": ["enough"],
-        "hang": ["did not finish in", "in hang_with_the_gil"],
-        "flood": ["ZeroDivisionError"],
-        "stdin": ["reading from stdin"],
-        "close-stdout": ["closed"],
-        "fork": ["exited with code 3"],
-    }
-    assert result.named("failed", "error") == {f"test_it[{fault}][-O]" for fault in causes}
-    assert len(result.outcomes) == 24
-    for fault, words in causes.items():
-        assert all(word in result.texts[f"test_it[{fault}][-O]"] for word in words), fault
-    assert len(result.output) < 3_000_000
+    return project.run()
+
+
+@posix_only
+@pytest.mark.parametrize("fault", CAUSES)
+def test_a_fault_fails_its_twin_with_its_cause(faults, fault):
+    name = f"test_it[{fault}][-O]"
+    assert name in faults.named("failed", "error")
+    assert [word for word in CAUSES[fault] if word not in faults.texts[name]] == []
+
+
+@posix_only
+def test_the_other_tests_run_and_the_output_stays_short(faults):
+    assert len(faults.named("passed")) == 24 - len(CAUSES)
+    assert len(faults.output) < 3_000_000
 
 
 def test_a_module_that_cannot_be_imported_under_O_costs_only_its_own_twins(project):

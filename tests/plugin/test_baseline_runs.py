@@ -75,7 +75,7 @@ def test_entries_of_a_family_that_is_gone_fail_a_whole_run(recorded):
     assert list(families(recorded)) == ["ant"]
 
 
-@pytest.mark.parametrize(("text", "words"), [("<<<<<<< HEAD", "is damaged"), ('{"version": 2}', "upgrade")])
+@pytest.mark.parametrize(("text", "words"), [("<<<<<<< HEAD", "is damaged"), ('{"version": 3}', "upgrade")])
 def test_a_damaged_or_newer_file_is_an_error_and_is_left_alone(project, text, words):
     project.write({"ckptguard.toml": "", BASELINE: text})
     result = project.run(UPDATE)

@@ -32,7 +32,7 @@ def test_an_assert_is_told_apart_in_the_two_modes_and_its_command_reruns_it(proj
     keys = ("verdict", "error", "message", "site")
     assert [normal[key] for key in keys] == ["assert", "AssertionError", "odd shape", SHAPE_SITE]
     assert [twin[key] for key in keys] == ["accepted", None, None, None]
-    assert [len(causes) for causes in result.subtests.values()] == [1, 2]  # one line; then two tensors
+    assert [len(causes) for causes in result.subtests.values()] == [1, 1]
     assert "an assert stops these; python -O accepts them" in result.output
     assert "pytest_ckptguard" not in result.output
     assert re.fullmatch(r"\d+ of \d+ cases failed: \d+ assert", result.texts["test_load[ant-tensor-shape]"])
@@ -282,7 +282,7 @@ def test_a_long_item_shows_progress_on_a_terminal_only(project):
         while chunk := stream.read(4096):
             shown += chunk
     assert process.wait() == 0
-    assert re.search(rb" case \d+ of \d+ *\x08", shown)
+    assert re.search(rb" case \d+ of \d+, about \d+ s left *\x08", shown)
     assert "\b" not in project.run(NORMAL_ONLY).output
 
 

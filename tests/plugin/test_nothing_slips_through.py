@@ -2,33 +2,44 @@
 
 import pytest
 import small_zoo
+from scratch_project import Project
 
 NORMAL_ONLY = "--ckptguard-mode=normal"
 
 
-def test_a_marker_that_is_used_wrongly_is_an_error_that_names_the_cause(project):
-    uses = {
-        "malformed_checkpoints(['file'])\ndef test(checkpoint): ...": "keywords only",
-        "malformed_checkpoints(group=['file'])\ndef test(checkpoint): ...": "did you mean 'groups'",
-        "malformed_checkpoints(groups=['files'])\ndef test(checkpoint): ...": "did you mean 'file'",
-        "malformed_checkpoints(groups=[])\ndef test(checkpoint): ...": "the test has no case",
-        "malformed_checkpoints(fixtures=['nope'])\ndef test(checkpoint): ...": "no fixture 'nope'",
-        "malformed_checkpoints(errors=[3])\ndef test(checkpoint): ...": "errors must be exception classes",
-        "valid_variants(families=['aunt'])\ndef test(checkpoint): ...": "unknown family 'aunt'",
-        "valid_variants\n@pytest.mark.parametrize('x', [])\ndef test(checkpoint, x): ...": "empty parameter set",
-        "valid_variants\ndef test(): ...": "must have the argument `checkpoint`",
-        "valid_variants\ndef test(checkpoint, net): ...\n@pytest.fixture\ndef net(checkpoint): ...": "'net' asks",
-        "valid_variants\n@pytest.mark.parametrize('family', 'a')\ndef test(checkpoint, family): ...": "from the marker",
-        "valid_variants\nclass Test(unittest.TestCase):\n def test(self): ...": "has no effect here",
-    }
+WRONG_USES = {
+    "malformed_checkpoints(['file'])\ndef test(checkpoint): ...": "keywords only",
+    "malformed_checkpoints(group=['file'])\ndef test(checkpoint): ...": "did you mean 'groups'",
+    "malformed_checkpoints(groups=['files'])\ndef test(checkpoint): ...": "did you mean 'file'",
+    "malformed_checkpoints(groups=[])\ndef test(checkpoint): ...": "the test has no case",
+    "malformed_checkpoints(fixtures=['nope'])\ndef test(checkpoint): ...": "no fixture 'nope'",
+    "malformed_checkpoints(errors=[3])\ndef test(checkpoint): ...": "errors must be exception classes",
+    "valid_variants(families=['aunt'])\ndef test(checkpoint): ...": "unknown family 'aunt'",
+    "valid_variants\n@pytest.mark.parametrize('x', [])\ndef test(checkpoint, x): ...": "empty parameter set",
+    "valid_variants\ndef test(): ...": "must have the argument `checkpoint`",
+    "valid_variants\ndef test(checkpoint, net): ...\n@pytest.fixture\ndef net(checkpoint): ...": "'net' asks",
+    "valid_variants\n@pytest.mark.parametrize('family', 'a')\ndef test(checkpoint, family): ...": "from the marker",
+    "valid_variants\nclass Test(unittest.TestCase):\n def test(self): ...": "has no effect here",
+    "valid_variants(groups='file')\ndef test(checkpoint): ...": "belongs to the marker malformed_checkpoints",
+    "valid_variants(cases='file/*')\ndef test(checkpoint): ...": "matches no case of the groups valid",
+    "valid_variants\n@given(just(1))\ndef test(checkpoint, x): ...": "Use pytest.mark.parametrize",
+}
+
+
+@pytest.fixture(scope="module")
+def wrong_uses(tmp_path_factory):
+    """One run with a file for each wrong use."""
+    project = Project(tmp_path_factory.mktemp("wrong-uses"))
     small_zoo.create(project)
-    project.write(
-        {f"tests/test_{index}.py": f"import pytest, unittest\n@pytest.mark.{use}" for index, use in enumerate(uses)}
-    )
-    result = project.run("--continue-on-collection-errors", "--ignore=tests/test_zoo.py", NORMAL_ONLY)
-    assert [words for words in uses.values() if words not in result.output] == []
-    assert f"{len(uses)} errors" in result.output
-    assert "pytest_ckptguard" not in result.output
+    head = "import pytest, unittest\nfrom hypothesis import given\nfrom hypothesis.strategies import just\n"
+    project.write({f"tests/test_{index}.py": f"{head}@pytest.mark.{use}" for index, use in enumerate(WRONG_USES)})
+    return project.run("--continue-on-collection-errors", "--ignore=tests/test_zoo.py", NORMAL_ONLY)
+
+
+@pytest.mark.parametrize(("index", "words"), list(enumerate(WRONG_USES.values())))
+def test_a_marker_that_is_used_wrongly_is_an_error_that_names_the_cause(wrong_uses, index, words):
+    text = wrong_uses.errors[f"tests/test_{index}.py"]
+    assert (words in text, "pytest_ckptguard" in text) == (True, False)
 
 
 def test_a_new_family_fails_until_it_has_a_checkpoint_or_a_reason(project):
@@ -69,7 +80,9 @@ def test_a_setting_or_flag_that_checks_nothing_fails_the_run(project, settings, 
 
 def test_a_test_whose_only_group_is_skipped_fails(project):
     small_zoo.create(project, "malformed_checkpoints(groups=['index'])")
-    assert "has no case at all" in project.run(NORMAL_ONLY).texts["test_load[ant-index]"]
+    result = project.run(NORMAL_ONLY)
+    assert result.outcomes == {"test_load[ant-index]": "failed"}
+    assert "has no case at all" in result.texts["test_load[ant-index]"]
 
 
 def test_an_ignored_case_is_not_run_and_a_partial_run_does_not_judge_the_patterns(project):

@@ -31,7 +31,7 @@ def test_the_settings_of_a_page_are_valid(tmp_path, page):
 
 
 def test_the_baseline_is_shown_as_it_is_written(tmp_path):
-    [text] = blocks("docs/settings.md", "json")
+    [text] = blocks("docs/baseline.md", "json")[:1]
     (tmp_path / "shown.json").write_text(text)
     Baseline.read(tmp_path / "shown.json").write(tmp_path / "written.json")
     assert (tmp_path / "written.json").read_text() == text

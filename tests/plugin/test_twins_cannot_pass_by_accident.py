@@ -6,6 +6,7 @@ A test that checks with ``assert not optimized_mode`` has a twin that passes onl
 import os
 
 import pytest
+import small_zoo
 
 LOADER = """
     def load(valid):
@@ -21,6 +22,13 @@ LOSES_ITS_ASSERT = """
             assert load(False) == "accepted"
         else:
             pytest.raises(AssertionError, load, False)
+"""
+RELIES_ON_ITS_ASSERT = """
+    import pytest
+    from {module} import load
+
+    def test_it(optimized_mode):
+        pytest.raises(AssertionError, load, False)
 """
 BOTH_PASS = {"test_it": "passed", "test_it[-O]": "passed"}
 CHECK = "def check(value):\n    assert value, 'the helper objects'\n"
@@ -65,7 +73,8 @@ def test_a_package_with_a_pytest_plugin_loses_its_asserts(project, boundary):
     assert result.outcomes == BOTH_PASS
 
 
-def test_code_that_pytest_would_rewrite_loses_its_asserts(project):
+def test_code_that_pytest_would_rewrite_does_not_keep_its_asserts(project):
+    modules = ("registered", "speed_test", "in_boundary")
     project.write({
         "src/registered.py": LOADER,
         "src/speed_test.py": LOADER,
@@ -74,12 +83,13 @@ def test_code_that_pytest_would_rewrite_loses_its_asserts(project):
         "tests/conftest.py": "import pytest\npytest.register_assert_rewrite('registered', 'in_boundary')",
         **{
             f"tests/test_{module}.py": LOSES_ITS_ASSERT.format(module=module).replace("test_it", f"test_{module}")
-            for module in ("registered", "speed_test", "in_boundary")
+            for module in modules
         },
     })  # fmt: skip
     result = project.run("tests", "-m", "not source_guard")
-    assert (result.code, len(result.named("passed"))) == (0, 6)
-    assert "registered.py:1: PytestWarning" in result.output
+    in_doubt = {"test_registered[-O]", "test_speed_test[-O]"}
+    assert (result.named("failed"), len(result.named("passed"))) == (in_doubt, 4)
+    assert all("`keep-asserts`" in result.texts[name] for name in in_doubt)
 
 
 def test_in_a_file_that_is_partly_in_the_boundary_only_that_part_loses_its_asserts(project):
@@ -138,18 +148,40 @@ def test_the_tests_own_checks_stay_alive(project, flags):
     assert all("AssertionError" in result.texts[name] for name in result.named("failed"))
 
 
-def test_beside_the_projects_code_a_helper_is_known_by_its_name_and_a_doubt_is_told(project):
+@pytest.mark.parametrize("module", ["model", "test_time.loader", "tests.helpers", "zoo.testing"])
+def test_an_assert_in_doubt_fails_the_twin_even_if_the_test_catches_it(project, module):
+    file = module.replace(".", "/") + ".py"
+    project.write({file: LOADER, "test_a.py": RELIES_ON_ITS_ASSERT.format(module=module)})
+    result = project.run()
+    assert result.outcomes == {"test_it": "passed", "test_it[-O]": "failed"}
+    assert f"{file}:2: this assert would fire" in result.texts["test_it[-O]"]
+
+
+def test_the_settings_decide_a_modules_side(project):
     project.write({
         "model.py": LOADER,
-        "helpers.py": CHECK,
-        "test_a.py": LOSES_ITS_ASSERT.format(module="model") + """
-    def test_helper(optimized_mode):
-        import helpers
-        helpers.check(not optimized_mode)
-    """})  # fmt: skip
-    result = project.run()
-    assert result.outcomes == {**BOTH_PASS, "test_helper": "passed", "test_helper[-O]": "failed"}
-    assert "model.py:1: PytestWarning: under python -O this module lost its asserts" in result.output
+        "env/site-packages/checks.py": LOADER,
+        "pytest.ini": "[pytest]\npythonpath = . env/site-packages",
+        "ckptguard.toml": "boundary = 'model.py'\nkeep-asserts = 'checks'",
+        "test_a.py": LOSES_ITS_ASSERT.format(module="model"),
+        "test_b.py": RELIES_ON_ITS_ASSERT.format(module="checks").replace("test_it", "test_helper"),
+    })  # fmt: skip
+    assert project.run("test_a.py", "test_b.py").outcomes == {
+        **BOTH_PASS,
+        "test_helper": "passed",
+        "test_helper[-O]": "passed",
+    }
+    project.replace("ckptguard.toml", "checks", "chekcs")
+    result = project.run("test_a.py")
+    assert (result.code, "'chekcs' in `keep-asserts` matches no module" in result.output) == (4, True)
+
+
+def test_whatever_a_loader_calls_loses_its_asserts(project):
+    small_zoo.create(project, f"malformed_checkpoints(cases={small_zoo.GROW_EMBED!r})")
+    project.write({"tests/shapes.py": CHECK})
+    small_zoo.check_shapes_with(project, "import shapes; shapes.check(actual == shape)")
+    result = project.run_with_report()
+    assert [list(result.verdicts(mode).values()) for mode in ("normal", "optimized")] == [["assert"], ["accepted"]]
 
 
 def test_a_doctest_says_that_it_was_not_run(project):
@@ -159,10 +191,11 @@ def test_a_doctest_says_that_it_was_not_run(project):
     assert "not run under python -O" in result.texts["test_doc.txt[-O]"]
 
 
-def test_a_cache_left_by_another_level_of_optimization_is_not_used(project):
+def test_a_twin_keeps_the_runs_level_of_optimization_and_its_own_cache(project):
     project.write({"tests/test_a.py": 'def test_it(optimized_mode):\n    "Docs."\n    assert test_it.__doc__\n'})
-    assert project.run(python=["-OO", "-m", "pytest"]).outcomes == {"test_it[-O]": "passed"}
+    assert project.run(python=["-OO", "-m", "pytest"]).outcomes == {"test_it[-O]": "failed"}
     assert project.run().outcomes == BOTH_PASS
+    assert project.run(env={"PYTHONOPTIMIZE": "2"}).outcomes == {"test_it[-O]": "failed"}
 
 
 def test_a_twin_that_another_plugin_runs_in_process_fails(project):
@@ -184,7 +217,9 @@ def test_a_twin_that_another_plugin_runs_in_process_fails(project):
 
 def test_a_request_that_comes_too_late_for_a_twin_fails(project):
     project.write({"tests/test_a.py": "def test_it(request): request.getfixturevalue('optimized_mode')"})
-    assert "too late to give it a twin" in project.run().texts["test_it"]
+    result = project.run()
+    assert result.outcomes == {"test_it": "failed"}
+    assert "too late to give it a twin" in result.texts["test_it"]
 
 
 def test_a_twin_gets_its_originals_parameter_or_fails_by_name(project):
@@ -257,10 +292,27 @@ def test_checks_stay_alive_in_a_spawned_child(project):
     assert "AssertionError: still checked" in result.texts["test_it[-O]"]
 
 
-@pytest.mark.parametrize(
-    ("root", "module", "test"), [("tests", "src/model.py", "tests/test_a.py"), (".", "zoo/model.py", "zoo/test_a.py")]
-)
-def test_the_projects_code_is_not_taken_for_the_tests_folder(project, root, module, test):
-    files = {"pytest.ini": "[pytest]\npythonpath = src", module: LOADER, test: LOSES_ITS_ASSERT.format(module="model")}
-    project.write({f"{root}/{name}": text for name, text in files.items()})
-    assert project.run(cwd=project.path / root).outcomes == BOTH_PASS
+def test_the_projects_code_is_not_in_doubt_because_of_a_folder_above_it(project):
+    test = LOSES_ITS_ASSERT.format(module="model")
+    files = {"pytest.ini": "[pytest]\npythonpath = src", "src/model.py": LOADER, "tests/test_a.py": test}
+    project.write({f"tests/{name}": text for name, text in files.items()})
+    assert project.run(cwd=project.path / "tests").outcomes == BOTH_PASS
+
+
+@pytest.mark.parametrize("flags", [[], ["-p", "rerunfailures", "--reruns=1"]])
+def test_a_unittest_twin_reports_the_error_of_its_own_teardown(project, flags):
+    project.write({"tests/test_a.py": """
+        import sys, unittest, pytest
+
+        @pytest.mark.optimized_mode
+        class Test(unittest.TestCase):
+            @classmethod
+            def tearDownClass(cls):
+                if sys.flags.optimize:
+                    raise RuntimeError("my teardown")
+
+            def test_it(self): pass
+    """})  # fmt: skip
+    result = project.run(*flags)
+    assert result.outcomes == {"Test::test_it": "passed", "Test::test_it[-O]": "error"}
+    assert ("my teardown" in result.texts["Test::test_it[-O]"], "INTERNALERROR" in result.output) == (True, False)
