@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from pytest_ckptguard.faults.groups import REFERENCES_GROUP
 from pytest_ckptguard.reports.cases import grouped, has_role, new_gaps
 from pytest_ckptguard.reports.causes import Cause
 from pytest_ckptguard.reports.commands import on_folder, quote, rerun, with_options
@@ -37,6 +38,8 @@ def first_remedies(run: Run, causes: Sequence[Cause]) -> list[Advice]:
 def _reference(run: Run, names: set[str]) -> Advice:
     if run.run_command:  # which has no settings
         return Advice("Add a reference first: a published model that you load again after every fix.")
+    if names <= {case.family for case in run.cases if case.group == REFERENCES_GROUP}:
+        return Advice("Add a reference first for any published model that must go on loading and has none yet.")
     settings = '`references = "references/{family}/*.json"`' + (" and `edition = 2`" if run.edition == 1 else "")
     folder = f"references/{min(names) if len(names) == 1 else 'FAMILY'}"
     return Advice(

@@ -75,6 +75,11 @@ def test_the_list_opens_with_a_reference_and_the_validators_lines():
     assert 'validate(path, "contracts/llama.json")' in summary(run_of(both("accepted")))
 
 
+def test_a_family_that_has_references_is_not_told_how_to_set_them_up():
+    assert "ckptguard snapshot" in summary(run_of(both("accepted")))
+    assert "ckptguard snapshot" not in summary(run_of([*both("accepted"), *both("loaded", group="references")]))
+
+
 @pytest.mark.parametrize("error", ["MalformedCheckpoint", "ProgramRefused"])
 def test_the_validator_is_not_offered_to_a_loader_that_has_it_or_to_a_program(error):
     text = summary(run_of([*both("accepted"), *both("rejected", target="b", error=error)]))
