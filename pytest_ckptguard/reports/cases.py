@@ -6,7 +6,6 @@ from typing import TypeVar
 from pytest_ckptguard.faults.groups import GROUPS
 from pytest_ckptguard.results import NORMAL, OPTIMIZED, TWIN_SUFFIX, CaseResult
 
-BOTH_MODES_GROUP = "both-modes"  # its one case compares the controls of a test and its twin
 _GROUP_RANKS = {group: rank for rank, group in enumerate(GROUPS)}
 
 Key = TypeVar("Key", bound=Hashable)

@@ -4,13 +4,13 @@ import os
 import posixpath
 import shlex
 
-from pytest_ckptguard.reports.cases import BOTH_MODES_GROUP
+from pytest_ckptguard.faults.groups import BOTH_MODES
 from pytest_ckptguard.results import DEFAULT_FAMILY, CaseResult, Run
 
 
 def rerun(case: CaseResult, run: Run) -> str:
     """Return the command that runs this case alone."""
-    if case.group == BOTH_MODES_GROUP:  # it has no item of its own
+    if case.group == BOTH_MODES:  # it has no item of its own
         function = quote(run.test_prefix + case.test.partition("[")[0])
         if run.run_command:
             return with_options(run, "--group=valid")

@@ -6,8 +6,8 @@ extra tensors and keys, and come in several forms.
 
 from typing import NamedTuple
 
-from pytest_ckptguard.faults.groups import FORMS_GROUP, REFERENCES_GROUP
-from pytest_ckptguard.reports.cases import BOTH_MODES_GROUP, fault_of, has_role
+from pytest_ckptguard.faults.groups import BOTH_MODES, FORMS_GROUP, REFERENCES_GROUP
+from pytest_ckptguard.reports.cases import fault_of, has_role
 from pytest_ckptguard.results import CaseResult
 
 
@@ -215,7 +215,7 @@ _NO_SIZE_FAULTS = ("zero", "negative", "string", "bool")
 
 def defect_of(case: CaseResult) -> Defect:
     """Say what is wrong with a loader that has this gap."""
-    if case.group == BOTH_MODES_GROUP:
+    if case.group == BOTH_MODES:
         return CHANGED_BY_MODE
     if case.verdict == "changed" and case.group == FORMS_GROUP:
         return CHANGED_FORM
