@@ -11,7 +11,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from pytest_ckptguard.reports.cases import case_key, distinct, example_of, grouped, new_gaps
-from pytest_ckptguard.reports.commands import quote as quote
 from pytest_ckptguard.reports.remedies import ASSERT, Defect, defect_of
 from pytest_ckptguard.reports.words import families, some_of
 from pytest_ckptguard.results import NORMAL, CaseResult, Run
