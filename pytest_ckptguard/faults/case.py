@@ -82,6 +82,7 @@ class Change(NamedTuple):
     control: Writer | None = None
     restatement: Restatement | None = None
     may_be_used: bool = False
+    needs_evidence: bool = False
 
     def as_case(self, group: str, fault: Fault) -> Case:
         fields = self._asdict()

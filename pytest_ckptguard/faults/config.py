@@ -11,7 +11,7 @@ from typing import Any
 
 from pytest_ckptguard.faults import file
 from pytest_ckptguard.faults.case import Case, Fault
-from pytest_ckptguard.formats.base import Extent
+from pytest_ckptguard.formats.base import Config, Extent
 from pytest_ckptguard.formats.content import Changes
 from pytest_ckptguard.formats.json_text import with_duplicate, without
 from pytest_ckptguard.formats.layout import read_config
@@ -229,6 +229,11 @@ def _case(
     names = tuple(dict.fromkeys((*keys, *aliases, *setting.field.words, *layers, *weights)))
     write = workspace.writer(changes)
     return Case(group, fault.name, name, description, write, names, values, role=name, edition=fault.edition)
+
+
+def is_like_transformers(config: Config) -> bool:
+    """Whether the config names its fields as transformers does, whoever wrote it."""
+    return isinstance(config.get("model_type"), str) or "hidden_size" in config
 
 
 def with_value(node: Any, path: KeyPath, value: Any) -> Any:

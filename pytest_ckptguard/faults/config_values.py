@@ -7,7 +7,7 @@ from itertools import chain
 from typing import Any
 
 from pytest_ckptguard.faults.case import Change, Fault
-from pytest_ckptguard.faults.config import UNKNOWN, with_value
+from pytest_ckptguard.faults.config import UNKNOWN, is_like_transformers, with_value
 from pytest_ckptguard.faults.tensors import replacing
 from pytest_ckptguard.faults.tied_head import HEAD, TIE_FLAG, TiedHead
 from pytest_ckptguard.formats.base import Config
@@ -102,7 +102,7 @@ def _unknown_words(workspace: CaseWorkspace) -> Iterator[Change]:
     for key in QUANTISATION_WORDS:
         yield from _misspelt(workspace, _quantisation_fields(config, key), "quant")
     has_scaling = any(config.get(block) for block in ROPE_BLOCKS)
-    if "rope_theta" in config and "model_type" in config and not has_scaling:
+    if "rope_theta" in config and is_like_transformers(config) and not has_scaling:
         scaling = {"rope_type": UNKNOWN, "type": UNKNOWN, "factor": 2.0}
         yield _setting(workspace, {("rope_scaling",): scaling}, "rope", UNKNOWN)
 
@@ -166,6 +166,15 @@ def _other_quantisation(workspace: CaseWorkspace) -> Iterator[Change]:
                 yield _setting(workspace, halves, "quant", "scale")
 
 
+def _quantisation_absent(workspace: CaseWorkspace) -> Iterator[Change]:
+    config, tensors = workspace.structure.config, workspace.structure.tensors
+    is_narrow = (len(t.shape) > 1 and (t.dtype.itemsize == 1 or not t.is_float) for t in tensors.values())
+    if any(config.get(block) for block in QUANTISATION_BLOCKS) and any(is_narrow):
+        write = workspace.writer(lambda: workspace.layout.with_config(without(config, *QUANTISATION_BLOCKS)))
+        # A loader may tell the scheme from the tensors, and then it loads the same model.
+        yield Change(write, names=("quant", "scale", "dtype", *workspace.structure.weights), needs_evidence=True)
+
+
 def _halved(size: Any) -> Any:
     """Half of a size, or of each in a list. None for anything else, such as the -1 that means a whole row."""
     if isinstance(size, list):
@@ -215,6 +224,7 @@ FAULTS = (
     Fault("no-rope-factor", "a RoPE scaling that needs a factor has none", _no_rope_factor, 2),
     Fault("too-many-experts", "a token uses more experts than there are", _too_many_experts, 2),
     Fault("other-quantisation", "the bits or the group size do not fit the quantised tensors", _other_quantisation, 2),
+    Fault("quantisation-absent", "the tensors are quantised, and the config does not say so", _quantisation_absent, 2),
     Fault("biases-declared", "the config declares biases, and none is stored", _biases_declared, 2),
     Fault(
         "tied-head-differs",

@@ -24,7 +24,7 @@ class TiedHead:
     def of(cls, workspace: CaseWorkspace) -> "TiedHead | None":
         """None unless the flag means nothing but the tie, and the tensors agree with it."""
         config, tensors = workspace.structure.config, workspace.structure.tensors
-        is_tied = config.get(TIE_FLAG)
+        is_tied = config.get(TIE_FLAG, False if config and HEAD in tensors else None)
         name = next((name for name in _EMBEDDINGS if name in tensors), None)
         if name is None or not isinstance(is_tied, bool) or workspace.layout.format.holds_graph:
             return None

@@ -17,6 +17,11 @@ import numpy as np
 import pytest
 
 INT64 = 2**63
+TORCH_WIDTHS = {
+    **{f"{sign}int{8 * width}": width for sign in ("", "u") for width in (1, 2, 4, 8)},
+    **{f"float8_{kind}": 1 for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")},
+    **{"bool": 1, "float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, "complex64": 8},
+}
 
 
 class Refused(Exception):
@@ -156,7 +161,7 @@ def read_ftw(check, file):
         tile("shard", [(start, size) for start, size, _ in slices])
     for entry in tensors:
         field(entry, "name", str), field(entry, "kind", str), field(entry, "global_off", int)
-        width = {"uint8": 1, "float16": 2, "bfloat16": 2, "float32": 4}.get(field(entry, "dtype", str))
+        width = TORCH_WIDTHS.get(field(entry, "dtype", str))
         is_typed = check("dtype", width is not None or type(entry["dtype"]) is not str) and width
         shape, size = field(entry, "shape", list), field(entry, "nbytes", int)
         if isinstance(shape, list) and check("dimensions", all(map(whole, shape))) and is_typed:

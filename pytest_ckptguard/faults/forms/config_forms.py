@@ -6,7 +6,8 @@ from functools import partial
 from typing import Any
 
 from pytest_ckptguard.faults.case import Change, Fault, Restated, Restatement
-from pytest_ckptguard.faults.config import regrouped
+from pytest_ckptguard.faults.config import is_like_transformers, regrouped
+from pytest_ckptguard.faults.tied_head import TIE_FLAG
 from pytest_ckptguard.formats.base import Config
 from pytest_ckptguard.formats.gguf import ARCHITECTURE, Gguf
 from pytest_ckptguard.formats.gguf.container import Pair, u32
@@ -25,15 +26,15 @@ _ODD_THETA = 137.0  # nobody's default
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 _BOOKKEEPING = ("transformers_version", "_name_or_path", "initializer_range", *_DTYPE_KEYS)
 _DERIVED = "derived"  # the default follows from the hidden size and the heads
-_USUAL = {"tie_word_embeddings": False, "rope_theta": 10000.0, "hidden_act": "silu", "attention_bias": False}
+_USUAL = {TIE_FLAG: False, "rope_theta": 10000.0, "hidden_act": "silu", "attention_bias": False}
 # What transformers assumes for a key that is left out. It differs between models, so only these types get such a form.
 DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": {**_USUAL, "mlp_bias": False, "head_dim": _DERIVED, "num_key_value_heads": _DERIVED},
     "mistral": {**without(_USUAL, "attention_bias"), "head_dim": _DERIVED},
     "qwen2": without(_USUAL, "attention_bias"),
     "qwen3": _USUAL,
-    **{name: {"tie_word_embeddings": True, "rope_theta": 10000.0} for name in ("gemma", "gemma2")},
-    **{name: {"tie_word_embeddings": True} for name in ("gemma3_text", "gpt2", "opt", "bert", "roberta")},
+    **{name: {TIE_FLAG: True, "rope_theta": 10000.0} for name in ("gemma", "gemma2")},
+    **{name: {TIE_FLAG: True} for name in ("gemma3_text", "gpt2", "opt", "bert", "roberta")},
 }
 
 
@@ -46,12 +47,12 @@ def restating(
     of: Restated = "config",
 ) -> Change:
     """The form that has ``config``, and ``tensors`` if they are given."""
-    original, control_writer = control or (workspace.structure.config, None)
+    original, control_writer = control or (_own_config(workspace), None)
 
     def unshared() -> list[Any]:
         return [value for _, value in set(_numbers(original)) ^ set(_numbers(config))]
 
-    write = workspace.writer(lambda: workspace.layout.with_config(config, tensors))
+    _, write = _control(workspace, config, tensors)
     return Change(write, target, control=control_writer, restatement=Restatement(of, unshared))
 
 
@@ -67,14 +68,24 @@ def _numbers(config: Config) -> Iterator[tuple[str, Any]]:
 
 
 def _control(workspace: CaseWorkspace, config: Config, tensors: Mapping[str, Tensor] | None = None) -> Control:
-    return config, workspace.writer(lambda: workspace.layout.with_config(config, tensors))
+    root = workspace.structure.config
+    whole = config if _own_config(workspace) is root else {**root, "text_config": config}
+    return config, workspace.writer(lambda: workspace.layout.with_config(whole, tensors))
+
+
+def _own_config(workspace: CaseWorkspace) -> Config:
+    """The config that forms restate: that of the language model, if the root only holds those of several models."""
+    root = workspace.structure.config
+    inner = root.get("text_config")
+    return inner if isinstance(inner, dict) and not root.keys() & {"hidden_size", *_ROPE_KEYS} else root
 
 
 def _transformers_config(workspace: CaseWorkspace) -> Config:
     """The config if it is laid out as transformers does it, else an empty one."""
-    config, layout = workspace.structure.config, workspace.layout
+    config, layout = _own_config(workspace), workspace.layout
     is_json = layout.config_file is not None and not layout.has_yaml_config
-    return config if is_json and isinstance(config.get("model_type"), str) else {}
+    is_named = is_like_transformers(config) and "text_config" not in config
+    return config if is_json and is_named else {}
 
 
 def _rope(config: Config) -> tuple[float, Config] | None:
@@ -118,7 +129,9 @@ def _rope_scaling(workspace: CaseWorkspace) -> Iterator[Change]:
     rope = _rope(config)
     if rope:
         theta, scaling = rope
-        scaling = {**scaling, "factor": 3.25} if "factor" in scaling else {"rope_type": "linear", "factor": 3.25}
+        scaling = (
+            {**scaling, "factor": 3.25} if "factor" in scaling else {**scaling, "rope_type": "linear", "factor": 3.25}
+        )
         both = {**scaling, "type": scaling["rope_type"]}
         control = _control(workspace, _flat(config, theta, both) | _nested(config, theta, scaling))
         yield restating(workspace, _flat(config, theta, without(both, "rope_type")), "type", control)
@@ -146,10 +159,22 @@ def _token_id_list(workspace: CaseWorkspace) -> Iterator[Change]:
         yield restating(workspace, {**config, "eos_token_id": value[0] if isinstance(value, list) else [value]})
 
 
+def _activation_alias(workspace: CaseWorkspace) -> Iterator[Change]:
+    config = _transformers_config(workspace)
+    if config.get("hidden_act") in ("silu", "swish"):
+        yield restating(workspace, {**config, "hidden_act": "swish" if config["hidden_act"] == "silu" else "silu"})
+
+
+def _unused_window(workspace: CaseWorkspace) -> Iterator[Change]:
+    config = _transformers_config(workspace)
+    if config.get("use_sliding_window") is False:
+        yield restating(workspace, {**config, "sliding_window": 2})
+
+
 def _dtype_key(workspace: CaseWorkspace) -> Iterator[Change]:
     config = _transformers_config(workspace)
     stated = config.get("dtype") or config.get("torch_dtype")
-    if stated in ("float32", "float16", "bfloat16"):
+    if config is workspace.structure.config and stated in ("float32", "float16", "bfloat16"):
         other, rest = "float16" if stated == "bfloat16" else "bfloat16", without(config, *_DTYPE_KEYS)
         control = _control(workspace, {**rest, **dict.fromkeys(_DTYPE_KEYS, other)})
         yield from (restating(workspace, {**rest, key: other}, key, control) for key in _DTYPE_KEYS)
@@ -168,7 +193,7 @@ def _whole_floats(workspace: CaseWorkspace) -> Iterator[Change]:
     def plain(value: Any) -> Any:
         if isinstance(value, dict):
             return {key: plain(item) for key, item in value.items()}
-        return int(value) if isinstance(value, float) and value.is_integer() else value
+        return int(value) if isinstance(value, float) and value.is_integer() and value >= 1000 else value
 
     config = _transformers_config(workspace)
     if dump(plain(config)) != dump(config):
@@ -177,7 +202,9 @@ def _whole_floats(workspace: CaseWorkspace) -> Iterator[Change]:
 
 def _default_omitted(workspace: CaseWorkspace) -> Iterator[Change]:
     config = _transformers_config(workspace)
-    for key, default in DEFAULTS.get(config.get("model_type", ""), {}).items():
+    defaults = DEFAULTS.get(str(config.get("model_type")), {})
+    # Inside a model of several models, the outer one may decide the tie.
+    for key, default in (defaults if config is workspace.structure.config else without(defaults, TIE_FLAG)).items():
         if key == "rope_theta" and _rope(config) == (default, {}):
             yield restating(workspace, without(config, *_ROPE_KEYS), key)
         elif key != "rope_theta" and config.get(key) == default:
@@ -200,9 +227,9 @@ def _derivable(workspace: CaseWorkspace) -> Iterator[tuple[str, Control | None, 
     config = workspace.structure.config
     settings = {setting.field: setting for setting in workspace.structure.settings if setting.name in config}
     hidden, heads = (settings.get(field) for field in (config_fields.HIDDEN, config_fields.HEADS))
-    if not (hidden and heads and type(heads.value) is int):
+    if not (hidden and heads and type(heads.value) is int) or _own_config(workspace) is not config:
         return
-    known = DEFAULTS.get(_transformers_config(workspace).get("model_type", ""))
+    known = DEFAULTS.get(str(config.get("model_type")))
     # A config that transformers did not write follows the usual rule, as GGUF's specification demands too.
     is_usual = known is None and "transformers_version" not in config
     for field in (config_fields.HEAD_SIZE, config_fields.KV_HEADS):
@@ -255,13 +282,15 @@ FORMS = (
     ),
     Fault("no-rope-scaling", "`rope_scaling` is absent, `null`, or of the type `default`", _no_rope_scaling, 2),
     Fault("token-id-list", "`eos_token_id` is a list of one id, or the reverse", _token_id_list, 2),
+    Fault("activation-alias", "the activation `silu` is called `swish`, or the reverse", _activation_alias, 2),
+    Fault("unused-window", "`sliding_window` is 2, and `use_sliding_window` is false", _unused_window, 2),
     Fault("dtype-key", "the dtype is only under `dtype`, or only under `torch_dtype`", _dtype_key, 2),
     Fault("default-omitted", "a field that has its default value is left out", _default_omitted, 2),
     Fault(
         "default-null", "the head size or the key and value heads have their default, and are `null`", _default_null, 2
     ),
     Fault("no-bookkeeping", "fields such as `transformers_version` are left out", _no_bookkeeping, 2),
-    Fault("whole-floats", "a whole number such as 10000.0 is written as an integer", _whole_floats, 2),
+    Fault("whole-floats", "a large whole number such as 10000.0 is written as an integer", _whole_floats, 2),
     Fault("config-bom", "the config begins with a byte order mark", partial(_text_form, b"\xef\xbb\xbf{"), 2),
     Fault("config-infinity", "an unknown key holds `Infinity`", partial(_text_form, b'{"ckptguard": [Infinity], '), 2),
     Fault("per-layer-counts", "in GGUF, the heads and the feed-forward size are listed for each layer", _gguf_lists, 2),

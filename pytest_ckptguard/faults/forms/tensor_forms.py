@@ -8,10 +8,12 @@ from functools import partial
 import numpy as np
 
 from pytest_ckptguard.faults.case import Change, Fault, Restatement
+from pytest_ckptguard.faults.config import is_like_transformers
 from pytest_ckptguard.faults.tensors import is_quantised, renaming, replacing
 from pytest_ckptguard.faults.tied_head import HEAD, TiedHead
 from pytest_ckptguard.formats.content import chunks
 from pytest_ckptguard.formats.gguf import Gguf
+from pytest_ckptguard.formats.pytorch.container import TorchSaved
 from pytest_ckptguard.formats.tensor import Array, Tensor, dtype_named
 from pytest_ckptguard.model.config_fields import HEAD_SIZE, HEADS, HIDDEN
 from pytest_ckptguard.model.tensor_names import is_buffer
@@ -27,6 +29,8 @@ _OLD_WEIGHT_NORM_NAMES = {
 PREFIXES = {"llama": "model", "mistral": "model", "qwen2": "model", "qwen3": "model", "gpt2": "transformer"} | {
     name: name for name in ("bert", "roberta", "distilbert", "electra", "albert", "mpnet", "vit")
 }
+_BASE_MODULES = ("embed", "encoder.", "pooler.", "layer", "norm.", "transformer.", "h.", "wte.", "wpe.", "ln_f.")
+_WRITTEN_BY_A_LIBRARY = {"transformers_version", "_diffusers_version", "peft_type"}
 _COMPUTED_BUFFERS = ("inv_freq", "position_ids", "masked_bias", "num_batches_tracked", "attn.bias", "attention.bias")
 
 
@@ -60,14 +64,14 @@ def _other_dtypes(workspace: CaseWorkspace) -> Iterator[Change]:
     stored, structure = workspace.layout.format, workspace.structure
     if stored.holds_graph or is_quantised(structure.config):
         return
-    # A scalar is an alpha or a scale, and llama.cpp computes with vectors only in float32.
-    least_rank = 2 if isinstance(stored, Gguf) else 1
+    # A scalar is an alpha or a scale. llama.cpp computes with vectors only in float32, and with nothing in float64.
+    least_rank, offered = (2, _DTYPES[:-1]) if isinstance(stored, Gguf) else (1, _DTYPES)
     chosen = {name: stored.tensors[name] for name in structure.weights}
     chosen = {name: t for name, t in chosen.items() if t.type_name in _DTYPES and len(t.shape) >= least_rank}
     is_exact = all(np.array_equal(_rounded(values), values) for t in chosen.values() for values in _blocks(t))
     rounded = {name: _mapped(tensor, tensor.type_name, _rounded) for name, tensor in chosen.items()}
     control = None if is_exact else replacing(workspace, dict(rounded))
-    forms = {dtype: dict.fromkeys(chosen, dtype) for dtype in _DTYPES}
+    forms = {dtype: dict.fromkeys(chosen, dtype) for dtype in offered}
     forms["mixed"] = {name: "bfloat16" if len(t.shape) > 1 else "float32" for name, t in chosen.items()}
     seen = [{name: tensor.type_name for name, tensor in chosen.items()}]
     for target, dtypes in forms.items():
@@ -82,7 +86,7 @@ def _renamed(workspace: CaseWorkspace, rename: Callable[[str], str], target: str
     names = {name: rename(name) for name in stored.tensors}
     is_renamed = list(names.values()) != list(names) and len(set(names.values())) == len(names)
     # Inside nested mappings, a name is a path, and a new one would be laid out differently.
-    is_flat = stored.shardable or stored.is_index or not hasattr(stored, "root")
+    is_flat = stored.shardable or not isinstance(stored, TorchSaved)
     if is_renamed and is_flat and not stored.holds_graph:
         yield Change(renaming(workspace, names), target, restatement=Restatement("names"))
 
@@ -90,33 +94,36 @@ def _renamed(workspace: CaseWorkspace, rename: Callable[[str], str], target: str
 def _other_endings(old_names: dict[str, str], workspace: CaseWorkspace) -> Iterator[Change]:
     endings = {**old_names, **{old: new for new, old in old_names.items()}}
     pattern = re.compile(rf"(?<![^.])({'|'.join(map(re.escape, endings))})$")
-    if "model_type" in workspace.structure.config:
+    if is_like_transformers(workspace.structure.config):
         yield from _renamed(workspace, lambda name: pattern.sub(lambda found: endings[found[0]], name))
 
 
 def _other_prefix(workspace: CaseWorkspace) -> Iterator[Change]:
     config, names = workspace.structure.config, workspace.structure.tensors
-    kind = config.get("model_type")
-    if not isinstance(kind, str):
+    # A model of several models has a prefix for each.
+    has_parts = any(isinstance(value, dict) and is_like_transformers(value) for value in config.values())
+    if has_parts or not is_like_transformers(config):
         return
-    for prefix in dict.fromkeys([PREFIXES[kind]] if kind in PREFIXES else [kind, "model", "transformer"]):
+    kind = str(config.get("model_type"))
+    for prefix in dict.fromkeys([PREFIXES[kind]] if kind in PREFIXES else [kind, "bert", "model", "transformer"]):
         inside = [name for name in names if name.startswith(f"{prefix}.")]
-        # A model of several models has one prefix for each.
-        is_single = not any(isinstance(value, dict) and "hidden_size" in value for value in config.values())
-        if 2 * len(inside) > len(names) and is_single:
+        if 2 * len(inside) > len(names):
             yield from _renamed(workspace, partial(re.sub, rf"^{re.escape(prefix)}\.", ""), "removed")
-        elif kind in PREFIXES and not inside and re.search(r"(?<!Head)Model'", str(config.get("architectures"))):
+        elif kind in PREFIXES and not inside and all(name.startswith(_BASE_MODULES) for name in names):
             yield from _renamed(workspace, f"{prefix}.".__add__, "added")
 
 
-def _wrapper_prefixes(workspace: CaseWorkspace) -> Iterator[Change]:
-    # transformers and PEFT take these off when they save, and match no key when they load them.
-    config, stored = workspace.structure.config, workspace.layout.format
-    is_torch = stored.shardable and hasattr(stored, "torch")
-    if is_torch and not config.keys() & {"model_type", "peft_type", "_class_name"}:
-        for prefix in ("module.", "_orig_mod."):
-            if not any(name.startswith(prefix) for name in stored.tensors):
-                yield from _renamed(workspace, prefix.__add__, prefix[:-1])
+def _wrapped(workspace: CaseWorkspace) -> Iterator[Change]:
+    """A training script saves what it has. The libraries unwrap a model first, and match no name in such a file."""
+    stored = workspace.layout.format
+    if not stored.shardable or workspace.structure.config.keys() & _WRITTEN_BY_A_LIBRARY:
+        return
+    for prefix in ("module.", "_orig_mod."):
+        if not any(name.startswith((prefix, "base_model.")) for name in stored.tensors):
+            yield from _renamed(workspace, prefix.__add__, prefix[:-1])
+    if isinstance(stored, TorchSaved):
+        write = workspace.writer(lambda: workspace.layout.placed(stored.with_node({"state_dict": stored.node})))
+        yield Change(write, "state_dict", restatement=Restatement("names"))
 
 
 def _other_ties(workspace: CaseWorkspace) -> Iterator[Change]:
@@ -155,7 +162,7 @@ def _gguf_head(workspace: CaseWorkspace) -> Iterator[Change]:
         )
 
 
-def _with_buffers(workspace: CaseWorkspace, target: str, buffers: dict[str, Array]) -> Iterator[Change]:
+def _with_unused(workspace: CaseWorkspace, target: str, buffers: dict[str, Array]) -> Iterator[Change]:
     stored = workspace.layout.format
     added = {name: Tensor.of(array) for name, array in buffers.items() if name not in stored.tensors}
     if added and not stored.holds_graph and all(stored.can_store(name, tensor) for name, tensor in added.items()):
@@ -166,7 +173,7 @@ def _with_buffers(workspace: CaseWorkspace, target: str, buffers: dict[str, Arra
 def _old_buffers(workspace: CaseWorkspace) -> Iterator[Change]:
     """Earlier versions of transformers saved these, and many published checkpoints still have them."""
     config, tensors = workspace.structure.config, workspace.structure.tensors
-    if "model_type" not in config:
+    if not is_like_transformers(config):
         return
 
     def beside(ending: str) -> list[str]:
@@ -175,19 +182,24 @@ def _old_buffers(workspace: CaseWorkspace) -> Iterator[Change]:
     frequencies = _rotary_frequencies(workspace)
     if frequencies is not None:
         layers = beside("self_attn.q_proj.weight")
-        yield from _with_buffers(
+        yield from _with_unused(
             workspace, "inv_freq", {f"{at}self_attn.rotary_emb.inv_freq": frequencies for at in layers}
         )
     ending = "embeddings.position_embeddings.weight"
     rows = {at: tensors[at + ending].shape[0] for at in beside(ending) if tensors[at + ending].shape}
     positions = {f"{at}embeddings.position_ids": np.arange(count, dtype=np.int64)[None] for at, count in rows.items()}
-    yield from _with_buffers(workspace, "position_ids", positions)
+    yield from _with_unused(workspace, "position_ids", positions)
     length = config.get("n_positions")
     if type(length) is int and 0 < length <= 2048:
         mask = np.tri(length, dtype=np.float32)[None, None]
-        yield from _with_buffers(
-            workspace, "attn.bias", {f"{at}attn.bias": mask for at in beside("attn.c_attn.weight")}
-        )
+        yield from _with_unused(workspace, "attn.bias", {f"{at}attn.bias": mask for at in beside("attn.c_attn.weight")})
+
+
+def _value_head(workspace: CaseWorkspace) -> Iterator[Change]:
+    model = TiedHead.of(workspace)
+    if model:
+        weight = np.full((1, model.embedding.shape[-1]), 0.5, model.embedding.dtype)
+        yield from _with_unused(workspace, "", {"v_head.summary.weight": weight})
 
 
 def _rotary_frequencies(workspace: CaseWorkspace) -> Array | None:
@@ -229,7 +241,7 @@ def _other_scalars(workspace: CaseWorkspace) -> Iterator[Change]:
 FORMS = (
     Fault("dtype", "the weights are in another float type, which holds their values exactly", _other_dtypes, 2),
     Fault("prefix", "the base model's prefix, such as `bert.`, is removed or added", _other_prefix, 2),
-    Fault("wrapper-prefix", "every name has the prefix of a parallel or a compiled module", _wrapper_prefixes, 2),
+    Fault("wrapped", "the names begin with `module.` or `_orig_mod.`, or lie under `state_dict`", _wrapped, 2),
     Fault(
         "norm-names",
         "a `LayerNorm` has `gamma` and `beta`, or the reverse",
@@ -245,6 +257,7 @@ FORMS = (
     Fault("tie", "a head that equals the embedding is stored in another way", _other_ties, 2),
     Fault("gguf-tie", "in GGUF, a head that equals the embedding is stored, or left out", _gguf_head, 2),
     Fault("buffers", "a buffer that the model computes for itself is stored", _old_buffers, 2),
-    Fault("no-buffers", "such buffers are left out", _no_buffers, 2),
+    Fault("value-head", "the value head of a training run is stored, which the model does not use", _value_head, 2),
+    Fault("no-buffers", "the buffers that the model computes for itself are left out", _no_buffers, 2),
     Fault("scalar-rank", "a scale or an alpha has the shape `(1,)` and not `()`, or the reverse", _other_scalars, 2),
 )

@@ -113,7 +113,6 @@ VALID_RULES = (
 )
 FORM_RULES = added_in(
     2,
-    _header_end_rule("alignment-8", "the alignment is 8, the least that is allowed", 8, 1),
     _header_end_rule("alignment-24", "the alignment is 24, which is no power of two", 24, 1),
     _keys_rule(
         "nested-array",

@@ -1,5 +1,8 @@
 """The Hugging Face shard index format."""
 
+from collections.abc import Iterator
+
+from pytest_ckptguard.formats.base import Edit, Format, Rule
 from pytest_ckptguard.formats.sharded.container import INDEX_SUFFIX, ShardedContainer, index_name, reshard
 from pytest_ckptguard.formats.sharded.rules import RULES
 
@@ -10,3 +13,7 @@ class Sharded(ShardedContainer):
     """The reader and writer, with the rules that the catalogue applies."""
 
     rules = RULES
+
+    def edits(self, group: str) -> Iterator[tuple[Rule, Edit]]:
+        """Other contents need another index, so a shard's own rules for them do not apply."""
+        return Format.edits(self, group) if group == "contents" else super().edits(group)

@@ -1,0 +1,120 @@
+"""Every form is the same model to transformers and PEFT, unless they decline it."""
+
+import json
+from fnmatch import fnmatchcase
+
+import pytest
+from case_runner import cases_of, copy_of, outcome
+
+from pytest_ckptguard import Checkpoint
+from pytest_ckptguard.faults.catalogue import plan
+from pytest_ckptguard.faults.forms.config_forms import DEFAULTS
+from pytest_ckptguard.faults.forms.tensor_forms import PREFIXES
+from pytest_ckptguard.parts.discovery import discover
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+TOKENS = [[3, 4, 5, 6, 7, 8]]
+DECLINED = {"forms/index-metadata:absent", "forms/other-name:stem", "forms/config-bom"}
+
+
+def output_of(model):
+    with torch.no_grad():
+        return model.eval()(input_ids=torch.tensor(TOKENS))[0].float().tolist()
+
+
+def load(path):
+    """As most users call it: a key that is missing or unexpected is no refusal."""
+    name = json.loads((path / "config.json").read_bytes())["architectures"][0]
+    return output_of(getattr(transformers, name).from_pretrained(path))
+
+
+def compared(copy, cases, loader, tmp_path):
+    """By id: "same", "other", or "declined"."""
+    controls, found = {}, {}
+    for case in cases:
+        control = case.control or copy.write
+        if control not in controls:
+            controls[control] = outcome(copy, control, loader, tmp_path)
+        result = outcome(copy, case.write, loader, tmp_path)
+        assert isinstance(controls[control], list), case.id
+        found[case.id] = (
+            "declined" if isinstance(result, Exception) else "same" if result == controls[control] else "other"
+        )
+    return found
+
+
+@pytest.mark.parametrize(
+    ("architecture", "pattern", "some"),
+    [
+        (
+            "llama",
+            "*",
+            {"forms/overlay", "forms/tie:head-omitted", "forms/default-null:num_key_value_heads", "valid/glob-path"},
+        ),
+        ("gemma2", "forms/*tie*", {"forms/tie:embedding-omitted", "forms/default-omitted:tie_word_embeddings"}),
+        ("qwen2", "forms/unused-window", {"forms/unused-window"}),
+        ("bert", "forms/[bnp]*", {"forms/norm-names", "forms/buffers:position_ids"}),
+        ("gpt2", "forms/[bp]*", {"forms/prefix:removed", "forms/buffers:attn.bias"}),
+    ],
+)
+def test_transformers_computes_the_same_or_declines(architecture, pattern, some, tmp_path):
+    copy = copy_of(Checkpoint.from_transformers(architecture), tmp_path)
+    cases = cases_of(copy, "forms", "valid", edition=2).values()
+    chosen = [case for case in cases if case.edition == 2 and fnmatchcase(case.id, pattern)]
+    found = compared(copy, chosen, load, tmp_path)
+    assert some <= found.keys()
+    found.pop("valid/linked-folder", None)  # links may be refused here
+    assert {case: verdict for case, verdict in found.items() if verdict != "same"} == dict.fromkeys(
+        DECLINED & found.keys(), "declined"
+    )
+
+
+def test_no_fault_of_the_values_leaves_the_model_as_it_was(tmp_path):
+    def load_strictly(path):
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(path, output_loading_info=True)
+        return None if report["missing_keys"] else output_of(model)
+
+    copy = copy_of(Checkpoint.from_transformers("llama"), tmp_path)
+    found = compared(copy, cases_of(copy, "config-values", edition=2).values(), load_strictly, tmp_path)
+    assert len(found) > 7
+    assert "same" not in found.values()
+
+
+@pytest.mark.parametrize("model_type", DEFAULTS)
+def test_the_defaults_are_those_of_transformers(model_type):
+    config = transformers.AutoConfig.for_model(model_type, hidden_size=48, num_attention_heads=6)
+    derived = {"head_dim": 8, "num_key_value_heads": 6}
+    for key, default in DEFAULTS[model_type].items():
+        rope = getattr(config, "rope_parameters", None) or {}
+        assert (rope[key] if key in rope else getattr(config, key)) == derived.get(key, default), key
+
+
+def test_the_prefixes_are_those_of_transformers():
+    models = {name: transformers.MODEL_MAPPING[transformers.CONFIG_MAPPING[name]] for name in PREFIXES}
+    assert {name: model.base_model_prefix for name, model in models.items()} == PREFIXES
+
+
+def test_peft_computes_the_same_for_every_form_of_an_adapter(tmp_path):
+    peft = pytest.importorskip("peft")
+    base = Checkpoint.from_transformers("llama").write(tmp_path / "base")
+
+    def load_adapter(path):
+        if not any(path.glob("adapter_model.[sb]*[sn]")):  # PEFT would ask the hub for it
+            raise FileNotFoundError("adapter_model.safetensors")
+        model = peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(base), path)
+        return torch.tensor(output_of(model))
+
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=3, lora_alpha=12, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(base), config).save_pretrained(
+        tmp_path / "lora"
+    )
+    copy = copy_of(tmp_path / "lora", tmp_path)
+    parts = discover(copy, lambda *_: (False, None), ["adapter_*"], edition=2).parts
+    cases = [c for c in plan(copy, "forms", edition=2, parts=parts).cases if c.fault.startswith(("lora", "other-c"))]
+    assert len(cases) == 8
+    expected = load_adapter(tmp_path / "lora")
+    for case in cases:
+        torch.testing.assert_close(outcome(copy, case.write, load_adapter, tmp_path), expected, msg=case.id)
