@@ -114,6 +114,7 @@ def test_a_file_with_hundreds_of_adjacent_strings():
         ("n == 1 or d['w'] == 2", ", got n=3, d['w']=1"),
         ("n == 1 and d['absent'] == 2", ", got n=3"),
         ("d is None", ""),
+        ("n is None", ", got n=3"),
         ("(k := n) == next(items)", ", got k=3"),
         ("n.real % len(d) == 1", ", got n.real=3, len(d)=1"),
         ("isinstance(d['w'], str)", ", got type(d['w'])=<class 'int'>"),

@@ -108,7 +108,8 @@ def _operands(test: ast.expr, failed_as: bool | None, was_read: bool) -> Iterato
             is_identity = isinstance(operators[0], ast.Is | ast.IsNot)
             for position, side in enumerate((left, *others)):
                 is_searched = position > 0 and isinstance(operators[position - 1], ast.In | ast.NotIn)
-                if not is_searched and not is_identity:  # either may be a whole model
+                is_telling = not is_identity or (isinstance(operators[0], ast.Is) and _is_short(side))
+                if is_telling and not is_searched:  # either may be a whole model
                     yield from ((term, are_short, was_read and position < 2) for term in _terms(side))
                 yield from ((key, True, was_read and position < 2) for key in _keys(side))
         case ast.Call(func=ast.Name(id="isinstance"), args=[tested, _]):
