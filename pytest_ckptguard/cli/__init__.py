@@ -40,8 +40,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # source lines may not fit the console's encoding
     arguments = sys.argv[1:] if arguments is None else arguments
-    parser = _parser(chosen=arguments[0] if arguments else None)
-    options = parser.parse_args(arguments)
+    chosen = arguments[0] if arguments else None
+    parser = _parser(chosen)
+    # Before Python 3.13, argparse cannot take options between a positional argument and "--".
+    end = arguments.index("--") if chosen == "run" and "--" in arguments else len(arguments)
+    options = parser.parse_args(arguments[:end])
+    options.program = arguments[end + 1 :]
     if options.version:
         print(f"ckptguard {import_module('importlib.metadata').version('pytest-ckptguard')}")
         return 0
