@@ -113,6 +113,8 @@ class ReadSites:
                 return name
         if case.group.startswith("config") and "config.json" in self._file_sizes:
             return "config.json"
+        if case.group == "index":
+            return min((name for name in self._file_sizes if ".index." in name), default=_ROOT)
         if case.group.startswith("tensor-") or case.group == "header":
             return max(self._file_sizes, key=self._file_sizes.__getitem__, default=_ROOT)
         return _ROOT

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pytest_ckptguard.faults.groups import REFERENCES_GROUP
-from pytest_ckptguard.reports.cases import grouped, has_role, new_gaps
-from pytest_ckptguard.reports.causes import Cause
+from pytest_ckptguard.reports.cases import TENSOR_GROUPS, grouped, has_role, new_gaps
+from pytest_ckptguard.reports.causes import Cause, unread_families
 from pytest_ckptguard.reports.commands import on_folder, quote, rerun, with_options
 from pytest_ckptguard.reports.remedies import ASSERT
 from pytest_ckptguard.reports.words import families
 from pytest_ckptguard.results import CaseResult, Run
 
-_TENSOR_GROUPS = {"tensor-shape", "tensor-missing"}
 _READER_GROUPS = ("file", "header", "index")
 
 
@@ -29,14 +28,15 @@ def first_remedies(run: Run, causes: Sequence[Cause]) -> list[Advice]:
         return []
     names = {family for cause in causes for family in cause.families}
     advice = [_reference(run, names)]
-    if covered := _left_to_the_validator(run, causes):
+    covered = [cause for cause in causes if cause.suits_validator(run)]
+    if covered:
         share = f"{len(covered)} of the run's {len(causes)} causes" if len(causes) > 1 else "this cause"
         advice.append(_validator(run, names, share))
     return advice
 
 
 def _reference(run: Run, names: set[str]) -> Advice:
-    if run.run_command:  # which has no settings
+    if run.run_command or names <= unread_families(run):  # there are no settings, or no snapshots of the format
         return Advice("Add a reference first: a published model that you load again after every fix.")
     if names <= {case.family for case in run.cases if case.group == REFERENCES_GROUP}:
         return Advice("Add a reference first for any published model that must go on loading and has none yet.")
@@ -59,19 +59,9 @@ def _validator(run: Run, names: set[str], share: str) -> Advice:
     )
 
 
-def _left_to_the_validator(run: Run, causes: Sequence[Cause]) -> list[Cause]:
-    """A program cannot call the validator, and a family whose contract refuses tensors calls it already."""
-    served = {
-        case.family
-        for case in run.cases
-        if case.error == "ProgramRefused" or (case.error == "MalformedCheckpoint" and case.group in _TENSOR_GROUPS)
-    }
-    return [cause for cause in causes if cause.defect.has_validator and not served.issuperset(cause.families)]
-
-
 def reader_hint(run: Run) -> Advice | None:
     """Name the groups that suit a loader which accepted every tensor and config case."""
-    model_cases = (case for case in run.cases if case.group in (*_TENSOR_GROUPS, "config") and has_role(case))
+    model_cases = (case for case in run.cases if case.group in (*TENSOR_GROUPS, "config") and has_role(case))
     by_loader = grouped(model_cases, lambda case: (case.test.partition("[")[0], case.family))
     readers = [family for (_, family), cases in by_loader.items() if _accepts_everything(cases)]
     if not readers:
@@ -95,7 +85,7 @@ def reader_hint(run: Run) -> Advice | None:
 
 def _accepts_everything(cases: Sequence[CaseResult]) -> bool:
     """A selection of one group or case says too little about the loader."""
-    is_whole = {case.group for case in cases} >= _TENSOR_GROUPS
+    is_whole = {case.group for case in cases} >= TENSOR_GROUPS
     return is_whole and bool(new_gaps(cases)) and all(case.verdict in ("accepted", "unused") for case in cases)
 
 
@@ -107,7 +97,7 @@ def next_command(run: Run, causes: Sequence[Cause]) -> Advice | None:
     if has_asserts and run.guard_ran and not (run.guard or run.coverage_ran or run.run_command):
         command = with_options(run, "--ckptguard-coverage")
         return Advice("Next, find the asserts that lie outside the boundary:", [command])
-    if not run.run_command and _left_to_the_validator(run, causes[:1]):
+    if causes and not run.run_command and causes[0].suits_validator(run):
         return Advice("Next, write the contracts that the validator needs:", ["ckptguard learn"])
     if causes:
         return Advice("Next, look at one case of the largest cause:", [rerun(causes[0].example(), run)])

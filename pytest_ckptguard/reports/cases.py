@@ -6,6 +6,7 @@ from typing import TypeVar
 from pytest_ckptguard.faults.groups import GROUPS
 from pytest_ckptguard.results import NORMAL, OPTIMIZED, TWIN_SUFFIX, CaseResult
 
+TENSOR_GROUPS = {"tensor-shape", "tensor-missing"}
 _GROUP_RANKS = {group: rank for rank, group in enumerate(GROUPS)}
 
 Key = TypeVar("Key", bound=Hashable)

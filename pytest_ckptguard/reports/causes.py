@@ -10,13 +10,14 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from pytest_ckptguard.reports.cases import case_key, distinct, example_of, grouped, new_gaps
-from pytest_ckptguard.reports.remedies import ASSERT, Defect, defect_of
+from pytest_ckptguard.reports.cases import TENSOR_GROUPS, case_key, distinct, example_of, grouped, new_gaps
+from pytest_ckptguard.reports.remedies import ASSERT, RAISED_ASSERTION, Defect, defect_of
 from pytest_ckptguard.reports.words import families, some_of
 from pytest_ckptguard.results import NORMAL, CaseResult, Run
 from pytest_ckptguard.text import counted
 
 MAX_ERRORS = 2  # classes of error that get a cause of their own for one defect; the rarer ones share one
+_READ_BY_VALIDATOR = (".safetensors", ".gguf", ".ftw")
 _SIGNAL = re.compile(r"\bSIG[A-Z]+\b")
 
 
@@ -59,6 +60,17 @@ class Cause(NamedTuple):
         normal = {case_key(case) for case in self.cases if case.mode == NORMAL}
         return [case for case in self.cases if case.mode == NORMAL or case_key(case) not in normal]
 
+    def suits_validator(self, run: Run) -> bool:
+        """Tell whether the validator would help. A program cannot call it, and a loader may be calling it already."""
+        if not self.defect.has_validator:
+            return False
+        served = {
+            case.family
+            for case in run.cases
+            if case.error == "ProgramRefused" or (case.error == "MalformedCheckpoint" and case.group in TENSOR_GROUPS)
+        }
+        return bool(set(self.families) - served - unread_families(run))
+
     def advice(self, run: Run) -> str:
         """Return the remedy, without what the list says once for all causes."""
         # A built-in class, such as KeyError, would pass any accident off as a refusal.
@@ -70,7 +82,7 @@ class Cause(NamedTuple):
     def remedy(self, run: Run) -> str:
         """Return the whole remedy, for a reader who sees this cause alone."""
         first = "Add a reference first (`ckptguard snapshot`), so that published models go on loading."
-        if self.defect.has_validator:
+        if self.suits_validator(run):
             return f"{first} Then call `validate(path, contract)` before the load. Or by hand: {self.advice(run)}"
         return f"{first} {self.advice(run)}"
 
@@ -91,14 +103,22 @@ def group_by_cause(cases: Iterable[CaseResult]) -> list[Cause]:
     """Group the gaps among ``cases``, known or new. The largest cause comes first."""
     gaps = [case for case in cases if case.gap]
     # What python -O does with a case that an assert stopped is that assert's doing, and no cause of its own.
-    asserted = {case_key(case) for case in gaps if case.mode == NORMAL and case.verdict == "assert"}
-    by_defect = grouped(gaps, lambda case: ASSERT if case_key(case) in asserted else defect_of(case))
+    # An AssertionError that is still raised under python -O comes from no assert.
+    asserted = {case_key(case): ASSERT for case in gaps if case.verdict == "assert"}
+    asserted |= {case_key(case): RAISED_ASSERTION for case in gaps if case.verdict == "assert" and case.mode != NORMAL}
+    by_defect = grouped(gaps, lambda case: asserted.get(case_key(case)) or defect_of(case))
     return _largest_first(cause for defect, members in by_defect.items() for cause in _causes(defect, members))
 
 
 def things_to_do(causes: Iterable[Cause]) -> list[Cause]:
     """Leave out the gaps that the baseline knows."""
     return _largest_first(cause._replace(cases=new_gaps(cause.cases)) for cause in causes)
+
+
+def unread_families(run: Run) -> set[str]:
+    """Return the families whose weights are in a format that the validator does not read, such as ONNX."""
+    read = {part.family for part in run.parts if part.path.endswith(_READ_BY_VALIDATOR)}
+    return {part.family for part in run.parts} - read
 
 
 def _largest_first(causes: Iterable[Cause]) -> list[Cause]:

@@ -106,8 +106,8 @@ NO_FILE = Defect(
 )
 INDEX = Defect(
     "index",
-    "the index is not checked, or not compared with its shards",
-    "Check the index's fields, and that each shard holds what is listed. Go on ignoring unknown keys and total_size.",
+    "the index is not checked, or not compared with its files",
+    "Check the index's fields, and that the files hold what it lists. Go on ignoring unknown keys and metadata.",
     "a damaged index",
     has_validator=True,
 )
@@ -126,7 +126,12 @@ TOKENS = Defect(
 ASSERT = Defect(
     "assert",
     "a check is an assert, which python -O removes",
-    "Run `ckptguard fix`, which turns the boundary's asserts into raises with the same conditions.",
+    "Run `ckptguard fix`, which turns asserts into raises. If the assert is a library's, check before you call it.",
+)
+RAISED_ASSERTION = Defect(
+    "assertion-error",
+    "the loader or a library raises AssertionError, which is no refusal",
+    "Raise ValueError in its place. If a library raises it, catch it and raise an error that names what is wrong.",
 )
 CHANGED_FORM = Defect(
     "changed-form",
@@ -146,7 +151,6 @@ REFUSED_REFERENCE = Defect(
 _BY_VERDICT = {
     defect.id: defect
     for defect in (
-        ASSERT,
         Defect(
             "unused",
             "the loader never reads a tensor of the checkpoint",
@@ -205,12 +209,15 @@ _BY_GROUP = {
 }
 # Faults that one check catches in whichever of the groups file, header and index they stand.
 _BY_FILE_FAULT = {
-    **dict.fromkeys(("absent", "dangling-link", "folder"), NO_FILE),
-    **dict.fromkeys(("shard-absent", "shard-dangling", "shard-folder", "part-absent"), NO_FILE),
-    "duplicate-key": REPEATED_KEY,
+    **dict.fromkeys(("absent", "dangling-link", "link-loop", "folder", "part-absent"), NO_FILE),
+    **dict.fromkeys(
+        ("shard-absent", "shard-dangling", "shard-link-loop", "shard-folder", "shard-folder-sized"), NO_FILE
+    ),
+    **dict.fromkeys(("duplicate-key", "shard-key-twice", "tensor-key-twice"), REPEATED_KEY),
     "shard-short": WEIGHTS_FILE,
 }
-_NO_SIZE_FAULTS = ("zero", "negative", "string", "bool")
+_NO_SIZE_FAULTS = ("zero", "negative", "string", "bool", "fraction")
+_UNKNOWN_WORD_FAULTS = ("unknown-entry", "inserted-entry", "unknown-model-type", "similar-model-type")
 
 
 def defect_of(case: CaseResult) -> Defect:
@@ -243,6 +250,6 @@ def _config_defect(case: CaseResult) -> Defect:
         return REPEATED_KEY
     if not has_role(case):
         return CONFIG_FILE
-    if "unknown" in fault:
+    if fault in _UNKNOWN_WORD_FAULTS:
         return CONFIG_VALUE
     return NOT_A_SIZE if fault in _NO_SIZE_FAULTS else SIZE

@@ -13,7 +13,7 @@ from pytest_ckptguard.text import counted, printable, shortened
 
 MIN_WIDTH = 40
 MAX_CAUSES = 20
-MAX_FULL_CAUSES = 12  # the smaller ones get their title and their command
+MAX_FULL_CAUSES = 14  # the smaller ones get their title and their command
 MAX_PLACES = 3
 MAX_EXAMPLE = 160
 MAX_TEXT_LINES = 5
@@ -21,7 +21,7 @@ MAX_REASON_LINES = 40  # where no case ran, the reason is all that there is to s
 
 
 def summary_lines(run: Run, width: int) -> list[str]:
-    """Return the summary as plain lines. Prose is wrapped at ``width``; commands, paths and titles are not."""
+    """Return the summary as plain lines. Prose is wrapped at ``width``; commands and a cause's fields are not."""
     width = max(width, MIN_WIDTH)
     to_do = things_to_do(group_by_cause(run.cases))
     blocks = [_totals(run, width), *_gaps(run, to_do, width)]
@@ -75,7 +75,7 @@ def _cause(number: int, cause: Cause, run: Run, width: int) -> list[str]:
         lines.append(f"    e.g.  {shortened(example_in_words(example), MAX_EXAMPLE)}")
         if places := _places(cause, example, width):
             lines.append(f"    at    {places}")
-        lines += _wrapped("    fix   ", cause.advice(run), width)
+        lines.append(f"    fix   {cause.advice(run)}")
     return [*lines, f"    rerun {rerun(example, run)}"]
 
 

@@ -147,6 +147,16 @@ def test_every_style_of_loader_gives_a_tensor_its_line(project, loader):
     assert project.line_of("tensor-shape/grow-first:norm.weight") == "here"
 
 
+def test_a_fault_of_one_entry_leads_to_the_line_that_read_the_index(project):
+    (project.path / "model.safetensors.index.json").write_text("{}")
+    project.record("""
+        def load(folder):
+            json.loads((folder / "model.safetensors.index.json").read_text())  # here
+            return load_file(folder / "model.safetensors")
+    """)
+    assert project.line_of(Case("index", "ghost-entry", "ghost.weight", "", None)) == "here"
+
+
 def test_a_field_may_be_read_as_an_attribute_and_no_property_runs_twice(project, capsys):
     project.record("""
         class Config:

@@ -62,6 +62,7 @@ def test_no_remedy_offers_to_count_a_builtin_error_as_a_refusal():
     [
         ("config", "plus-one", "vocab_size", "config-size"),
         ("config", "string", "vocab_size", "config-type"),
+        ("config", "fraction", "vocab_size", "config-type"),
         ("config", "unknown-model-type", "model_type", "config-value"),
         ("config", "absent", "config/absent", "config-file"),
         ("config", "duplicate-key", "config/duplicate-key", "repeated-key"),
@@ -97,6 +98,16 @@ def test_what_python_o_does_after_an_assert_is_no_second_cause():
     [cause] = group_by_cause([case("assert", error="AssertionError", site="a.py:1"), case("accepted", OPTIMIZED)])
     assert (cause.id, cause.size, cause.error) == ("assert", 1, None)
     assert [place.where for place in cause.places()] == ["a.py:1"]
+
+
+def test_an_assertion_error_that_survives_python_o_is_not_blamed_on_an_assert():
+    assert ids(both("assert", error="AssertionError")) == ["assertion-error"]
+
+
+@pytest.mark.parametrize(("file", "is_offered"), [("a.safetensors", True), ("a.gguf", True), ("a.onnx", False)])
+def test_the_validator_is_offered_for_the_formats_that_it_reads(file, is_offered):
+    run = run_of(both("accepted"), parts=[PartResult("t", "llama", name, 9) for name in ("config.json", file)])
+    assert ("validate(" in group_by_cause(run.cases)[0].remedy(run)) == is_offered
 
 
 def test_crashes_are_grouped_by_signal():
