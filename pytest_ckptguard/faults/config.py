@@ -146,9 +146,14 @@ def regrouped(workspace: CaseWorkspace, grouping: Grouping, kv_heads: int) -> di
     """All tensors, with those of the keys and values resized to this count of heads. None if they cannot be stored."""
     stored = workspace.layout.format
     tensors = dict(stored.tensors)
-    for name, axis in grouping.axes.items():
+    places = workspace.structure.places
+    # By role, so that a prediction layer follows the others.
+    axes = {(places[name].role, tensors[name].shape): axis for name, axis in grouping.axes.items()}
+    for name in stored.tensors:
         shape = tensors[name].shape
-        tensors[name] = tensors[name].resized((*shape[:axis], kv_heads * grouping.head_size, *shape[axis + 1 :]))
+        axis = axes.get((places[name].role, shape))
+        if axis is not None:
+            tensors[name] = tensors[name].resized((*shape[:axis], kv_heads * grouping.head_size, *shape[axis + 1 :]))
     return tensors if all(stored.can_store(name, tensors[name]) for name in grouping.axes) else None
 
 

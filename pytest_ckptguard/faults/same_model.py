@@ -19,6 +19,7 @@ _LONGEST_HASH = 64  # in bytes
 _BLOCK = 1 << 20
 # A loader may sum in another order, or compute in the dtype that is stored.
 _TOLERANCES = {"config": 1e-12, "metadata": 1e-5, "names": 1e-4, "tensors": 1e-4, "dtypes": 0.25}
+_ROUNDING_OF_A_CAST = 0.01  # a loader may return a stored buffer in 16 bits
 
 
 class Summary(NamedTuple):
@@ -27,7 +28,7 @@ class Summary(NamedTuple):
     magnitude: float
     total: float
     norm: float
-    is_array: bool  # else it is a number or a flat list, and may be a count or a checksum of what is stored
+    is_array: bool  # else it may be a count, a shape or a checksum of what is stored
     is_float: bool
 
 
@@ -56,7 +57,8 @@ def summarise(value: Any) -> Summary | None:
             magnitude += float(np.abs(block).sum())
             total += float(block.sum())
             squares += float(np.square(block).sum())
-    is_array = array.ndim > (1 if isinstance(value, list | tuple) else 0)
+    # Lists of integers are usually shapes.
+    is_array = array.ndim > 1 and is_float(array.dtype) if isinstance(value, list | tuple) else array.ndim > 0
     return Summary(magnitude, total, math.sqrt(squares), is_array, is_float(array.dtype))
 
 
@@ -69,13 +71,16 @@ def is_same_model(control: Sequence[Summary], form: Sequence[Summary], restateme
         return False
     unshared = [summary[:3] for summary in map(summarise, restatement.unshared()) if summary]
     tolerance = _TOLERANCES[restatement.of]
-    return _are_among(first, second + unshared, tolerance) and _are_among(second, first + unshared, tolerance)
+    unmatched = _unmatched(first, second, tolerance) + _unmatched(second, first, tolerance)
+    return not _unmatched(unmatched, unshared, _ROUNDING_OF_A_CAST if restatement.of == "tensors" else 1e-6)
 
 
-def _holds_numbers(value: Any) -> bool:
-    while isinstance(value, list | tuple) and value:
-        value = value[0]
-    return isinstance(value, int | float)
+def _holds_numbers(items: Sequence[Any]) -> bool:
+    """Whether it begins as a flat sequence of numbers does, or as the nested lists of ``tolist``."""
+    first = items[0] if items else None
+    while isinstance(first, list) and first:
+        first = first[0]
+    return isinstance(first, int | float)
 
 
 def _comparable(summaries: Iterable[Summary], restated: Restated) -> list[Sums]:
@@ -93,11 +98,11 @@ def _comparable(summaries: Iterable[Summary], restated: Restated) -> list[Sums]:
     return [summary[:3] for summary in summaries if counts(summary)]
 
 
-def _are_among(wanted: Sequence[Sums], found: Sequence[Sums], tolerance: float) -> bool:
-    table = np.array(found).reshape(-1, 3)
+def _unmatched(wanted: Sequence[Sums], found: Sequence[Sums], tolerance: float) -> list[Sums]:
+    table, unmatched = np.array(found).reshape(-1, 3), []
     for sums in set(wanted) - set(found):
         # The signed total may be near zero, so it is measured against the magnitude.
         sizes = np.maximum(table[:, [0, 0, 2]], (sums[0], sums[0], sums[2]))
         if not (np.abs(table - sums) <= tolerance * sizes).all(axis=1).any():
-            return False
-    return True
+            unmatched.append(sums)
+    return unmatched

@@ -8,7 +8,7 @@ from case_runner import accepted, cases_of, copy_of, outcome, outcomes
 from formats.format_samples import SAMPLES, facts, make, write_gguf
 
 from pytest_ckptguard.faults.catalogue import plan
-from pytest_ckptguard.faults.groups import DEFAULT_GROUPS, OPT_IN_GROUPS, VALID_GROUP
+from pytest_ckptguard.faults.groups import GROUPS, VALID_GROUP
 from pytest_ckptguard.faults.probes import changed
 
 
@@ -52,8 +52,7 @@ def test_every_file_case_is_refused(sample, tmp_path):
 def test_ids_are_unique_and_the_same_for_another_copy(sample, tmp_path):
     copy, _ = sample
     again = copy_of(copy.layout.path, tmp_path)
-    groups = (*DEFAULT_GROUPS, *OPT_IN_GROUPS, VALID_GROUP)
-    ids = [[case.id for group in groups for case in plan(each, group, True).cases] for each in (copy, again)]
+    ids = [[case.id for group in GROUPS for case in plan(each, group, True, edition=2).cases] for each in (copy, again)]
     assert ids[0] == ids[1] == list(dict.fromkeys(ids[0]))
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from case_runner import cases_of, copy_of
 from reference_loader import small_model
 
-from pytest_ckptguard.faults.groups import DEFAULT_GROUPS, OPT_IN_GROUPS, VALID_GROUP
+from pytest_ckptguard.faults.groups import GROUPS
 from pytest_ckptguard.faults.table import render_table
 
 PAGE = Path(__file__).parents[2] / "docs" / "faults.md"
@@ -23,7 +23,7 @@ def test_the_page_is_current():
 def test_the_plain_table_lists_every_fault_that_runs_under_its_group(tmp_path):
     sections = [section.splitlines() for section in render_table().split("\n\n")]
     listed = {(title.split()[0].rstrip(":"), row.split()[0]) for title, *rows in sections for row in rows}
-    cases = cases_of(copy_of(small_model(), tmp_path), *DEFAULT_GROUPS, *OPT_IN_GROUPS, VALID_GROUP)
+    cases = cases_of(copy_of(small_model(), tmp_path), *GROUPS, edition=2)
     assert {(case.group, case.fault) for case in cases.values()} <= listed
 
 

@@ -4,12 +4,13 @@ import shutil
 
 import pytest
 from case_runner import cases_of, copy_of, fresh, outcome, synthetic
+from engine.engine_runs import verdicts
 from reference_loader import small_model
 
 from pytest_ckptguard import Checkpoint
 from pytest_ckptguard.errors import CannotBuild, CheckpointError
 from pytest_ckptguard.faults.catalogue import plan
-from pytest_ckptguard.faults.groups import DEFAULT_GROUPS, OPT_IN_GROUPS
+from pytest_ckptguard.faults.groups import GROUPS
 from pytest_ckptguard.faults.own import plan_own
 
 WEIGHTS = "model.safetensors"
@@ -41,7 +42,7 @@ def test_an_unknown_format_gets_the_file_group_and_the_others_say_why_they_are_e
     kept = outcome(copy, cases["file/cut-last-byte:weights.custom"].write, os.path.getsize, tmp_path)
     assert kept == 599  # the zeros may be padding
     assert "file/zeros:weights.custom" not in cases
-    for group in {*DEFAULT_GROUPS, *OPT_IN_GROUPS} - {"file"}:
+    for group in GROUPS.keys() - {"file", "valid", "references"}:
         assert not plan(copy, group).cases
         assert "no " in plan(copy, group).why_empty
 
@@ -168,3 +169,14 @@ def test_a_fixtures_links_stay_links_and_lead_to_no_file_of_the_users(copy, vali
     assert (path / WEIGHTS).resolve().is_relative_to(folder.resolve())
     assert (path / WEIGHTS).read_bytes() == (valid / WEIGHTS).read_bytes()
     assert (path / "loop").resolve() == path.resolve()
+
+
+def test_advice_to_install_git_lfs_names_the_cause_of_a_pointer(tmp_path):
+    def load(path):
+        if (path / WEIGHTS).read_bytes().startswith(b"version"):
+            raise ValueError("You seem to have cloned a repository without having git-lfs installed.")
+        return Checkpoint.read(path).tensors
+
+    assert [verdict.name for verdict in verdicts(tmp_path, load, "file", ["file/lfs-pointer:*"]).values()] == [
+        "rejected"
+    ]

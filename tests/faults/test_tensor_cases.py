@@ -7,6 +7,7 @@ from reference_loader import small_model
 from pytest_ckptguard import Checkpoint
 from pytest_ckptguard.faults.catalogue import plan
 from pytest_ckptguard.faults.probes import changed, removed
+from pytest_ckptguard.faults.withdrawn import withdrawn_ids
 from pytest_ckptguard.formats.tensor import Tensor
 from pytest_ckptguard.model.tensor_names import place_of, spoken_names
 from pytest_ckptguard.model.ties import find_ties
@@ -198,3 +199,16 @@ def test_probes_keep_a_tie_and_remove_one_tensor(tmp_path):
     assert np.array_equal(tensors["wte.weight"], tensors["lm_head.weight"])
     assert not np.array_equal(tensors["wte.weight"], TABLE)
     assert list(outcome(copy, removed(copy, "wte.weight"), Checkpoint.read, tmp_path).tensors) == ["lm_head.weight"]
+
+
+def test_a_float_that_is_wider_than_any_integer_keeps_its_dtype(tmp_path):
+    np.savez(tmp_path / "model.npz", wide=np.ones((3, 5), np.longdouble), usual=np.ones((3, 5), np.float32))
+    targets = {case.target for case in cases_of(copy_of(tmp_path / "model.npz", tmp_path), "tensor-dtype").values()}
+    assert targets == ({"usual"} if np.dtype(np.longdouble).itemsize > 8 else {"usual", "wide"})
+
+
+def test_packed_weights_of_bitsandbytes_may_have_any_shape_with_the_same_bytes(tmp_path):
+    copy = synthetic(tmp_path, {}, {"proj.weight": (24, 1), "proj.weight.absmax": (3,)})
+    cases = cases_of(copy, "tensor-shape")
+    assert "tensor-shape/grow-first:proj.weight" in cases
+    assert "tensor-shape/transpose:proj.weight" in withdrawn_ids(copy, "tensor-shape") - cases.keys()

@@ -146,8 +146,7 @@ def _other_weights_beside(weights: Weights) -> Iterator[Change]:
         name, tensor = next(iter(weights.tensors.items()))
         native = {f"native.{name}": tensor}
         change = weights.joined_by(lambda: {f"consolidated.{suffix}": encode_shard(weights.container, native)})
-        restatement = Restatement("tensors", lambda: [tensor.array(), tensor.array().tobytes()])
-        yield change._replace(target="consolidated", restatement=restatement)
+        yield change._replace(target="consolidated", restatement=Restatement("tensors"))
 
 
 def _other_container(weights: Weights) -> Iterator[Change]:

@@ -131,7 +131,7 @@ def _other_ties(workspace: CaseWorkspace) -> Iterator[Change]:
     if model is None:
         return
     embedding = model.embedding
-    restatement = Restatement("tensors", lambda: [embedding.array(), embedding.array().tobytes()])
+    restatement = Restatement("tensors")
     forms = {
         "head-omitted": model.writer(is_tied=True, head=None),
         "head-stored": model.writer(is_tied=True, head=embedding),
@@ -151,7 +151,7 @@ def _gguf_head(workspace: CaseWorkspace) -> Iterator[Change]:
     embedding, head = tensors.get("token_embd.weight"), tensors.get("output.weight")
     if not isinstance(workspace.layout.format, Gguf) or embedding is None:
         return
-    restatement = Restatement("metadata", lambda: [embedding.array()])
+    restatement = Restatement("metadata")
     copied = replacing(workspace, {"output.weight": embedding})
     if head is None and "output_norm.weight" in tensors:
         yield Change(copied, "head-stored", restatement=restatement)
