@@ -8,7 +8,7 @@ from pytest_ckptguard.faults.groups import REFERENCES_GROUP
 from pytest_ckptguard.reports.cases import TENSOR_GROUPS, grouped, has_role, new_gaps
 from pytest_ckptguard.reports.causes import Cause, unread_families
 from pytest_ckptguard.reports.commands import on_folder, quote, rerun, with_options
-from pytest_ckptguard.reports.remedies import ASSERT
+from pytest_ckptguard.reports.remedies import ASSERT, WITH_CONTRACT, WITHOUT_CONTRACT
 from pytest_ckptguard.reports.words import families
 from pytest_ckptguard.results import CaseResult, Run
 
@@ -30,8 +30,8 @@ def first_remedies(run: Run, causes: Sequence[Cause]) -> list[Advice]:
     advice = [_reference(run, names)]
     covered = [cause for cause in causes if cause.suits_validator(run)]
     if covered:
-        share = f"{len(covered)} of the run's {len(causes)} causes" if len(causes) > 1 else "this cause"
-        advice.append(_validator(run, names, share))
+        share = "every cause below" if covered == list(causes) else f"{len(covered)} of the run's {len(causes)} causes"
+        advice.append(_validator(run, names, share, _needs_contract(run, covered)))
     return advice
 
 
@@ -48,15 +48,21 @@ def _reference(run: Run, names: set[str]) -> Advice:
     )
 
 
-def _validator(run: Run, names: set[str], share: str) -> Advice:
+def _validator(run: Run, names: set[str], share: str, needs_contract: bool) -> Advice:
+    opening = f"Then use the validator, which is made for {share}."
+    import_line = "from pytest_ckptguard.validator import validate  # or: ckptguard vendor"
+    if not needs_contract:
+        return Advice(f"{opening} Begin the loader with:", [import_line, WITHOUT_CONTRACT])
     contract = json.dumps(run.contracts.replace("{family}", min(names)), ensure_ascii=False)
     if len(names) > 1 and "{family}" in run.contracts:
         contract = f'f"{run.contracts}"'
     commands = "`ckptguard init` and `ckptguard learn`" if run.run_command else "`ckptguard learn`"
-    return Advice(
-        f"Then use the validator, which is made for {share}. Run {commands}, and begin the loader with:",
-        ["from pytest_ckptguard.validator import validate  # or: ckptguard vendor", f"validate(path, {contract})"],
-    )
+    text = f"{opening} Run {commands}, and begin the loader with:"
+    return Advice(text, [import_line, f"validate(path, {contract})"])
+
+
+def _needs_contract(run: Run, causes: Sequence[Cause]) -> bool:
+    return any(cause.defect.validator == WITH_CONTRACT and cause.suits_validator(run) for cause in causes)
 
 
 def reader_hint(run: Run) -> Advice | None:
@@ -97,7 +103,7 @@ def next_command(run: Run, causes: Sequence[Cause]) -> Advice | None:
     if has_asserts and run.guard_ran and not (run.guard or run.coverage_ran or run.run_command):
         command = with_options(run, "--ckptguard-coverage")
         return Advice("Next, find the asserts that lie outside the boundary:", [command])
-    if causes and not run.run_command and causes[0].suits_validator(run):
+    if not run.run_command and _needs_contract(run, causes):
         return Advice("Next, write the contracts that the validator needs:", ["ckptguard learn"])
     if causes:
         return Advice("Next, look at one case of the largest cause:", [rerun(causes[0].example(), run)])

@@ -44,6 +44,11 @@ def has_role(case: CaseResult) -> bool:
     return not case.subject.startswith(f"{case.group}/")
 
 
+def is_of_program(case: CaseResult) -> bool:
+    """Tell whether the case shows that the loader is a program, which ``run_program`` started."""
+    return case.error == "ProgramRefused"
+
+
 def group_order(group: str) -> tuple[int, str]:
     """Sort the catalogue's groups in its own order, and a project's own groups after them."""
     return _GROUP_RANKS.get(group, len(_GROUP_RANKS)), group

@@ -10,7 +10,15 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from pytest_ckptguard.reports.cases import TENSOR_GROUPS, case_key, distinct, example_of, grouped, new_gaps
+from pytest_ckptguard.reports.cases import (
+    TENSOR_GROUPS,
+    case_key,
+    distinct,
+    example_of,
+    grouped,
+    is_of_program,
+    new_gaps,
+)
 from pytest_ckptguard.reports.remedies import ASSERT, RAISED_ASSERTION, Defect, defect_of
 from pytest_ckptguard.reports.words import families, some_of
 from pytest_ckptguard.results import NORMAL, CaseResult, Run
@@ -62,12 +70,12 @@ class Cause(NamedTuple):
 
     def suits_validator(self, run: Run) -> bool:
         """Tell whether the validator would help. A program cannot call it, and a loader may be calling it already."""
-        if not self.defect.has_validator:
+        if not self.defect.validator:
             return False
         served = {
             case.family
             for case in run.cases
-            if case.error == "ProgramRefused" or (case.error == "MalformedCheckpoint" and case.group in TENSOR_GROUPS)
+            if is_of_program(case) or (case.error == "MalformedCheckpoint" and case.group in TENSOR_GROUPS)
         }
         return bool(set(self.families) - served - unread_families(run))
 
@@ -83,7 +91,7 @@ class Cause(NamedTuple):
         """Return the whole remedy, for a reader who sees this cause alone."""
         first = "Add a reference first (`ckptguard snapshot`), so that published models go on loading."
         if self.suits_validator(run):
-            return f"{first} Then call `validate(path, contract)` before the load. Or by hand: {self.advice(run)}"
+            return f"{first} Then call `{self.defect.validator}` before the load. Or by hand: {self.advice(run)}"
         return f"{first} {self.advice(run)}"
 
     def places(self) -> list[Place]:

@@ -10,6 +10,9 @@ from pytest_ckptguard.faults.groups import BOTH_MODES, FORMS_GROUP, REFERENCES_G
 from pytest_ckptguard.reports.cases import fault_of, has_role
 from pytest_ckptguard.results import CaseResult
 
+WITH_CONTRACT = "validate(path, contract)"
+WITHOUT_CONTRACT = "validate(path)"
+
 
 class Defect(NamedTuple):
     """One thing that can be wrong with a loader. Most are a missing check."""
@@ -18,7 +21,7 @@ class Defect(NamedTuple):
     title: str
     remedy: str
     fault: str = ""  # what the check refuses, worded to go before "surfaces as KeyError"; empty if no check is missing
-    has_validator: bool = False  # the validator makes this check
+    validator: str = ""  # the call of the validator that makes this check
     is_split_by_error: bool = False  # the error comes from one lookup or reader, and is mended where it is raised
 
 
@@ -27,14 +30,14 @@ SHAPE = Defect(
     "tensor shapes are not compared with the config",
     "Compare each shape with the config's sizes before using the tensor. A size that the config omits has its default.",
     "a tensor of the wrong shape",
-    has_validator=True,
+    validator=WITH_CONTRACT,
 )
 MISSING = Defect(
     "tensor-missing",
     "a missing tensor goes unnoticed",
     "Raise an error that names a required tensor. Go on allowing tied heads, optional biases, prefixes and old names.",
     "a missing tensor",
-    has_validator=True,
+    validator=WITH_CONTRACT,
     is_split_by_error=True,
 )
 DTYPE = Defect(
@@ -54,14 +57,14 @@ SIZE = Defect(
     "the config's sizes and counts are not compared with the tensors",
     "Compare the sizes and the number of layers with the tensors. Go on allowing buffers and prediction layers.",
     "a size that contradicts the tensors",
-    has_validator=True,
+    validator=WITH_CONTRACT,
 )
 NOT_A_SIZE = Defect(
     "config-type",
     "the config's sizes are not checked to be positive integers",
     "Check each size that you use. Go on allowing null, -1 or no value where a default applies.",
     "a size that is no positive integer",
-    has_validator=True,
+    validator=WITH_CONTRACT,
 )
 ABSENT_SIZE = Defect(
     "config-absent",
@@ -80,21 +83,21 @@ CONFIG_FILE = Defect(
     "a damaged config file goes unnoticed",
     "Check that the config is a file that holds an object, and name the file in the error.",
     "a damaged config file",
-    has_validator=True,
+    validator=WITHOUT_CONTRACT,
 )
 REPEATED_KEY = Defect(
     "repeated-key",
     "a key that is there twice goes unnoticed",
     "Refuse a repeated key. Allow it in a config if both values are equal, as they are in some published ones.",
     "a key that is there twice",
-    has_validator=True,
+    validator=WITHOUT_CONTRACT,
 )
 WEIGHTS_FILE = Defect(
     "weights-file",
     "a damaged weights file goes unnoticed",
     "Check the header against the file's size at open. Turn the reader's error into a refusal that names the file.",
     "a damaged weights file",
-    has_validator=True,
+    validator=WITHOUT_CONTRACT,
     is_split_by_error=True,
 )
 NO_FILE = Defect(
@@ -102,14 +105,14 @@ NO_FILE = Defect(
     "an absent file, or a folder in its place, goes unnoticed",
     "Check that each file that the model needs is a file, and name it. Follow links: a hub's cache is made of them.",
     "an absent file, or a folder in its place,",
-    has_validator=True,
+    validator=WITHOUT_CONTRACT,
 )
 INDEX = Defect(
     "index",
     "the index is not checked, or not compared with its files",
-    "Check the index's fields, and that the files hold what it lists. Go on ignoring unknown keys and metadata.",
+    "Check the index's fields, and that the files hold what it lists. Go on allowing unknown keys.",
     "a damaged index",
-    has_validator=True,
+    validator=WITHOUT_CONTRACT,
 )
 TRAINING_STATE = Defect(
     "training-state",

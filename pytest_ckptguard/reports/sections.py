@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from pytest_ckptguard.reports.cases import distinct, fault_of, grouped, mode_differences, new_gaps
+from pytest_ckptguard.reports.cases import distinct, fault_of, grouped, is_of_program, mode_differences, new_gaps
 from pytest_ckptguard.reports.causes import Cause
 from pytest_ckptguard.reports.words import MAX_NAMES, MEANINGS, MODE_NAMES, families, some_of
 from pytest_ckptguard.results import (
@@ -203,7 +203,7 @@ def _unchecked(run: Run) -> Iterator[Row]:
         yield Row("", "the run stopped early, so these figures are partial")
     modes = {item.mode for item in run.items}
     for mode in MODES:
-        if modes and mode not in modes:
+        if modes and mode not in modes and not _tests_only_programs(run):
             yield Row(MODE_NAMES[mode], "no checkpoint test ran in this mode")
     if run.verdicts_off:
         text = f"`fail-on` turns off {', '.join(run.verdicts_off)}; `extend-fail-on` adds verdicts and turns none off"
@@ -221,6 +221,12 @@ def _unchecked(run: Run) -> Iterator[Row]:
     yield from _cases_by_reason(run, "skipped", "skipped")
     yield from _unused_parts(run)
     yield from _items_by_reason((item for item in skipped if item.family in tested), "skipped")
+
+
+def _tests_only_programs(run: Run) -> bool:
+    """python -O does nothing to a program."""
+    functions = {item.test.partition("[")[0] for item in run.items}
+    return functions == {case.test.partition("[")[0] for case in run.cases if is_of_program(case)}
 
 
 def _items_by_reason(items: Iterable[ItemResult], what: str) -> Iterator[Row]:

@@ -75,6 +75,12 @@ def test_the_list_opens_with_a_reference_and_the_validators_lines():
     assert 'validate(path, "contracts/llama.json")' in summary(run_of(both("accepted")))
 
 
+def test_a_reader_of_containers_is_asked_for_no_contract():
+    text = summary(run_of(both("accepted", group="index")))
+    assert "\nvalidate(path)\n" in text
+    assert "learn" not in text
+
+
 def test_a_family_that_has_references_is_not_told_how_to_set_them_up():
     assert "ckptguard snapshot" in summary(run_of(both("accepted")))
     assert "ckptguard snapshot" not in summary(run_of([*both("accepted"), *both("loaded", group="references")]))
@@ -197,6 +203,10 @@ def test_a_mode_that_did_not_run_has_no_zeros():
     text = summary(run_of([case("rejected")]))
     assert "rejected 1 -" in text
     assert "python -O: no checkpoint test ran in this mode" in text
+
+
+def test_a_program_is_not_missing_a_twin():
+    assert "Not checked" not in summary(run_of([case("rejected", error="ProgramRefused")]))
 
 
 def test_an_empty_run_claims_nothing():
