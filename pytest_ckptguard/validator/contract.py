@@ -54,6 +54,16 @@ def gguf_config(metadata: Mapping[str, Any]) -> dict[str, Any]:
     return {**config, "model_type": architecture}
 
 
+def choose_model(models: list[Model], config: Mapping[str, Any], weights: Weights) -> Model | None:
+    """The model of the config's ``model_type`` whose class and names are most like the checkpoint's."""
+    model_type = config.get("model_type")
+    named = [model for model in models if model_type is None or model_type in model.model_types]
+    named = named or [model for model in models if not model.model_types]
+    if len(named) == 1:
+        return named[0]
+    return max(named, key=lambda model: _likeness(model, config, weights), default=None)
+
+
 def violations(values: ConfigValues, weights: Weights, unchecked: list[Unchecked]) -> Iterator[Violation]:
     """Every way in which a config and its tensors contradict one model."""
     yield from values.violations()
@@ -104,18 +114,15 @@ def _stem(weights: Weights) -> str:
 def _check_part(
     info: CheckpointInfo, models: list[Model], file: str, config: Mapping[str, Any], weights: Weights, strict: bool
 ) -> None:
-    model_type = config.get("model_type")
-    named = [model for model in models if model_type is None or model_type in model.model_types]
-    named = named or [model for model in models if not model.model_types]
-    if not named:
+    model = choose_model(models, config, weights)
+    if model is None:
         known = ", ".join(dict.fromkeys(name for model in models for name in model.model_types))
         key = _GGUF_ARCHITECTURE if weights.format == "gguf" else "model_type"
-        problem = f"{key} is {shown(model_type)}, and the contract describes only {known}"
+        problem = f"{key} is {shown(config['model_type'])}, and the contract describes only {known}"
         if strict or not _is_relative(models, config, weights):
             raise MalformedCheckpoint(f"{file}: {problem}")
         info.unchecked.append(Unchecked(weights.file, problem))
         return
-    model = max(named, key=lambda model: _likeness(model, config, weights)) if len(named) > 1 else named[0]
     if config.get("auto_map") and _has_other_class([model], config):
         reason = f"{file} names a class with code of its own, which the contract does not describe"
         info.unchecked.append(Unchecked(weights.file, reason))
@@ -141,7 +148,9 @@ def _is_relative(models: list[Model], config: Mapping[str, Any], weights: Weight
     model_type = config["model_type"]
     if not isinstance(model_type, str):
         return False
-    is_other_model = weights.format == "gguf" or _has_other_class(models, config)
+    if weights.format == "gguf":  # each architecture has keys that begin with its name
+        return any(key.startswith(f"{model_type}.") for key in weights.metadata)
+    is_other_model = _has_other_class(models, config)
     if config.get("architectures") and not is_other_model:
         return False  # the class is one of the contract's, so the two contradict each other
     words = set(re.findall("[a-z]{3,}", model_type))

@@ -127,12 +127,14 @@ class ConfigValues:
         if field.type == "flag" and isinstance(value, str):
             return "type", "which is neither true nor false"
         # A list gives one size for each layer or axis.
-        if field.type in ("size", "number") and not is_sequence and value not in (field.values or ()):
+        if field.min is not None and not is_sequence:
+            if (field.type == "number" or field.min < 1) and (value == "auto" or value is False):
+                return "", ""
             if type(value) not in (int, float):
-                return "type", "which is not a number"
+                return "min", "which is not a number"
             if field.type == "size" and value % 1 != 0:
-                return "type", "which is not a whole number"
-            if field.min is not None and value < field.min:
+                return "min", "which is not a whole number"
+            if value < field.min:
                 return "min", f"but it must be at least {field.min}"
         return "", ""
 

@@ -69,7 +69,7 @@ class Model:
     terms: Mapping[str, Formula]
     rules: tuple[Formula, ...]
     prefix: str
-    optional: tuple[str, ...]
+    optional: tuple[tuple[str, ...], ...]
     counts: Mapping[str, Formula]
     tensors: Mapping[str, Role]
 
@@ -206,7 +206,7 @@ def _model(name: str, model: _Object) -> Model:
         terms={key: terms.formula(key, names) for key in terms.values},
         rules=tuple(model.parsed("rules", rule, names) for rule in model.words("rules")),
         prefix=model.get("prefix", str, ""),
-        optional=model.words("optional"),
+        optional=tuple(_beginnings(model, group) for group in model.get("optional", list, [])),
         counts={key: counts.formula(key, names | set(_indices(counts, key)[:-1])) for key in counts.values},
         tensors={key: _role(tensors.object(key), names, _indices(tensors, key)) for key in tensors.values},
     )
@@ -216,6 +216,13 @@ def _model(name: str, model: _Object) -> Model:
             raise counts.error(key, f"begins the name of no tensor{_suggestion(key, stacks)}")
     _refuse_cycles(parsed, model)
     return parsed
+
+
+def _beginnings(model: _Object, group: Any) -> tuple[str, ...]:
+    beginnings = group if isinstance(group, list) else [group]
+    if not all(isinstance(beginning, str) for beginning in beginnings):
+        raise model.error("optional", f"has {shown(group)}, which is no beginning of a name and no list of them")
+    return tuple(beginnings)
 
 
 def _indices(owner: _Object, pattern: str) -> tuple[str, ...]:
@@ -238,7 +245,7 @@ def _field(field: _Object, names: set[str]) -> Field:
         type=kind,
         aliases=field.words("aliases"),
         default=default,
-        if_null=field.formula("if_null", names, default.text),
+        if_null=field.formula("if_null", names, default.text if kind in ("size", "number") else "unknown"),
         min=field.get("min", int, 1 if kind == "size" else None),
         length=field.formula("length", names),
         values=field.words("values") if "values" in field.values else None,

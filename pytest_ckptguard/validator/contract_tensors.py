@@ -17,6 +17,8 @@ from .formula import UNKNOWN, Formula, truth
 from .info import TensorInfo, Unchecked, Weights
 
 _OLD_ENDINGS = {".weight": ".gamma", ".bias": ".beta"}
+_PLAIN_TYPES = ("float16", "bfloat16", "float32", "float64")
+_DENSEST_PACKING = 32  # weights of one bit each, in an int32
 _FIRST_NUMBER = re.compile(r"(?<![^._/])\d+(?![^./])")
 
 _Sizes = tuple[list[int] | None, ...]  # for each axis the sizes that it may have, or None for any
@@ -68,10 +70,16 @@ class TensorCheck:
         self._found: dict[str, list[str]] = defaultdict(list)
         self._gaps: list[_Gap] = []
         self._undecided: list[_Gap] = []
+        self._companions: dict[str, set[str]] = {}  # by role, the unknown tensors of the layers that have it
+        self._room: dict[tuple[str, int], int] = {}  # by role and layer, the values that could stand in for it
 
-    def violations(self) -> Iterator[Violation]:
+    def claim(self) -> None:
+        """Take the tensors that the model describes out of ``unknown``."""
         for pattern, role in self._model.tensors.items():
             self._claim(pattern, role)
+
+    def violations(self) -> Iterator[Violation]:
+        self.claim()
         yield from self._surplus_members()
         # Whatever the condition is, it is the same for all layers, so one layer shows whether the others need it.
         self._gaps += [gap for gap in self._undecided if self._found[gap.pattern]]
@@ -165,6 +173,8 @@ class TensorCheck:
                     self._gaps.append(gap)
                 elif sizes is None or None in sizes:
                     self._pass_over(name, "the contract does not give its whole shape for this config")
+            elif name in self._weights.tensors:
+                continue  # another role has the same name under this prefix
             elif belongs is True:
                 self._gaps.append(gap)
             elif belongs is UNKNOWN and _is_uniform(role.when):
@@ -231,7 +241,7 @@ class TensorCheck:
         return not any(gap.pattern.startswith(module) for module in self._absent_modules)
 
     @cached_property
-    def _absent_modules(self) -> list[str]:
+    def _absent_modules(self) -> list[tuple[str, ...]]:
         found = [pattern for pattern, names in self._found.items() if names]
         return [module for module in self._model.optional if not any(name.startswith(module) for name in found)]
 
@@ -257,30 +267,29 @@ class TensorCheck:
         """Whether the tensor may be there in another form: quantised, fused with others, or under another name."""
         if _module_of(gap.name) in self._unknown_modules:
             return True
+        is_sized = gap.sizes is not None and None not in gap.sizes
+        count = math.prod(min(choices) for choices in gap.sizes or () if choices)
         if not gap.indices:
-            if gap.sizes is None or None in gap.sizes:
-                return bool(self._unknown_by_layer.get(None))
-            count = math.prod(choices[0] for choices in gap.sizes if choices)
-            return any(math.prod(self.unknown[name].shape) == count for name in self._unknown_by_layer.get(None, ()))
+            counts = self._unknown_by_layer.get(None, {}).values()
+            return count in counts if is_sized else bool(counts)
         # What the layers that have this tensor hold beside it, such as a buffer, does not replace it.
-        return bool(self._unknown_by_layer.get(gap.indices["i"], set()) - self._companions(gap.pattern))
-
-    def _companions(self, pattern: str) -> set[str]:
-        if pattern not in self._companions_by_role:
-            layers = {_layer_of(name)[0] for name in self._found[pattern]}
-            self._companions_by_role[pattern] = set().union(*(self._unknown_by_layer.get(i, ()) for i in layers))
-        return self._companions_by_role[pattern]
-
-    @cached_property
-    def _companions_by_role(self) -> dict[str, set[str]]:
-        return {}
+        if gap.pattern not in self._companions:
+            layers = {_layer_of(name)[0] for name in self._found[gap.pattern]}
+            self._companions[gap.pattern] = {role for i in layers for role in self._unknown_by_layer.get(i, ())}
+        key = gap.pattern, gap.indices["i"]
+        if key not in self._room:
+            others = self._unknown_by_layer.get(gap.indices["i"], {})
+            self._room[key] = sum(others[role] for role in others if role not in self._companions[gap.pattern])
+        return self._room[key] >= max(count, 1)
 
     @cached_property
-    def _unknown_by_layer(self) -> dict[int | None, set[str]]:
-        layers = defaultdict(set)
-        for name in self.unknown:
+    def _unknown_by_layer(self) -> dict[int | None, dict[str, int]]:
+        """How many values each unknown tensor has, by its layer and by the rest of its name."""
+        layers: dict[int | None, dict[str, int]] = defaultdict(dict)
+        for name, tensor in self.unknown.items():
             layer, role = _layer_of(name)
-            layers[layer].add(role)
+            packing = 1 if tensor.dtype in _PLAIN_TYPES or layer is None else _DENSEST_PACKING
+            layers[layer][role] = packing * math.prod(tensor.shape)
         return layers
 
     @cached_property

@@ -1,0 +1,130 @@
+"""Find what transformers takes for a field that a config leaves out, or sets to null."""
+
+from collections.abc import Iterator
+from itertools import permutations
+from typing import Any
+
+from pytest_ckptguard.learn.configs import Json, changed, counts_modules
+from pytest_ckptguard.learn.samples import Sample
+from pytest_ckptguard.learn.survey import LABELS, Survey
+from pytest_ckptguard.validator.contract_config import ABSENT
+from pytest_ckptguard.validator.contract_format import Model, parse_model
+from pytest_ckptguard.validator.formula import UNKNOWN, parse_formula
+
+_UNKNOWN = "unknown"
+_REFUSED = "refused"
+_MAX_OPERANDS = 16
+
+
+def add_defaults(model: Json, survey: Survey) -> None:
+    """Give each field of the model its ``default``, and its ``if_null`` where that differs."""
+    fields = model["fields"]
+    parsed = parse_model(model)
+    randoms = survey.random_samples(3)
+    pending = [key for key in fields if key in survey.relevant and key != LABELS]
+    pending += [name for rule in model["rules"] for name in parse_formula(rule).names if name not in pending]
+    for key in pending:
+        field = fields[key]
+        search = _Search(survey, parsed, fields, key, randoms)
+        default = search.formula_for(ABSENT)
+        null = search.formula_for(None) if field["type"] in ("size", "number") else _REFUSED
+        field.pop("if_null", None)
+        if default != _UNKNOWN:
+            field["default"] = _as_entry(default)
+        if null not in (default, _REFUSED):
+            field["if_null"] = _as_entry(null)
+        pending += [name for name in parse_formula(default).names if name not in pending]
+    fields["id2label"] = {"type": "list", "default": "['LABEL_0', 'LABEL_1']"}
+    fields[LABELS].update(default="len(id2label)", aliases=[f"_{LABELS}"])
+
+
+class _Search:
+    """The search for the defaults of one field, over models that differ in all other fields."""
+
+    def __init__(self, survey: Survey, model: Model, fields: Json, key: str, randoms: list[Sample]) -> None:
+        self._survey, self._model, self._fields, self._key = survey, model, fields, key
+        self._samples = [*survey.bases[:3], *randoms]
+        if not survey.architecture.declares_default(survey.base.config, key):
+            # A flag or a word may decide the default, so each of their values is tried once.
+            options = [other for other, kind in survey.types.items() if kind in ("flag", "word") and other != key]
+            self._samples += {
+                (other, each.flat.get(other)): each for each in survey.samples for other in options
+            }.values()
+        self._samples = list(dict.fromkeys(self._samples))
+
+    def formula_for(self, blank: Any) -> str:
+        """The formula for the field where it is ``blank``: ABSENT or None."""
+        architecture = self._survey.architecture
+        configs = {sample: changed(sample.config, {self._key: blank}) for sample in self._samples}
+        effects = {sample: architecture.value_in_effect(config, self._key) for sample, config in configs.items()}
+        if blank is ABSENT:
+            # With every field at its default, the config is valid even if a default does not fit the other samples.
+            usual = Sample("the defaults", architecture.saved_config({}) or {}, self._samples[0].weights)
+            effects[usual] = architecture.value_in_effect({}, self._key) if usual.config else ABSENT
+        effects = {sample: value for sample, value in effects.items() if value is not ABSENT}
+        if not effects:
+            return _UNKNOWN if blank is ABSENT else _REFUSED
+        values = list(effects.values())
+        if all(value is None for value in values):
+            return "None" if self._key in self._survey.meaningful_nulls else self._from_shapes(configs)
+        if values.count(values[0]) == len(values) and (len(values) > 2 or self._fields[self._key]["type"] == "size"):
+            return _UNKNOWN if "length" in self._fields[self._key] else repr(values[0])
+        for text in self._candidates():
+            if all(self._value(text, sample) == value for sample, value in effects.items()):
+                return text
+        return _UNKNOWN
+
+    def _from_shapes(self, configs: dict[Sample, Json]) -> str:
+        """The model's own code works the value out, so find the candidate that gives the tensors that it builds."""
+        candidates = list(self._candidates())
+        tested = 0
+        for sample, config in list(configs.items())[:6]:
+            built = self._survey.architecture.build(config) if candidates else None
+            if built is None:
+                continue
+            values = {text: self._value(text, sample) for text in candidates}
+            fitting = {value for value in set(values.values()) if value is not UNKNOWN and self._fits(built, value)}
+            candidates = [text for text in candidates if values[text] in fitting]
+            tested += 1
+        return candidates[0] if tested > 1 and 0 < len(candidates) < 4 else _UNKNOWN
+
+    def _fits(self, built: Sample, value: Any) -> bool:
+        stating = Sample(built.source, changed(built.config, {self._key: value}), built.weights)
+        violations, unchecked = stating.judged_by(self._model)
+        problems = [violation for violation in violations if violation.section != "rules"]
+        return not problems and not any("no such tensor" in item.reason for item in unchecked)
+
+    def _value(self, text: str, sample: Sample) -> Any:
+        return sample.values(self._model).evaluate(parse_formula(text))
+
+    def _candidates(self) -> Iterator[str]:
+        kind = self._fields[self._key]["type"]
+        keys = sorted(self._fields, key=lambda key: key not in self._survey.relevant)
+        others = {key: self._fields[key] for key in keys if not _needs(self._fields, key, self._key)}
+        if kind == "flag":
+            yield from ("False", "True")
+            for key, field in others.items():
+                yield from (key, f"not {key}") if field["type"] == "flag" else ()
+                yield from (f"{key} == {word!r}" for word in field.get("values", ()) if field["type"] == "word")
+        elif kind in ("size", "number"):
+            numbers = [key for key, field in others.items() if field["type"] in ("size", "number") and key != LABELS]
+            yield from numbers
+            yield from (f"len({key})" for key, field in others.items() if field["type"] == "list")
+            widths = [key for key in numbers if not counts_modules(key)][:_MAX_OPERANDS]
+            yield from (f"{factor} * {key}" for key in widths for factor in (2, 3, 4))
+            yield from (f"{top} // {bottom}" for top, bottom in permutations(widths, 2))
+            yield from (f"{one} * {other}" for one, other in permutations(widths, 2) if one < other)
+            yield from (f"{one} + {other}" for one, other in permutations(widths, 2) if one < other)
+
+
+def _needs(fields: Json, key: str, other: str) -> bool:
+    """Whether the field ``key`` is the other one, or has a default that leads to it."""
+    formulas = [parse_formula(str(fields[key].get(aspect))) for aspect in ("default", "if_null")]
+    return key == other or any(_needs(fields, name, other) for formula in formulas for name in formula.names)
+
+
+def _as_entry(text: str) -> Any:
+    """Numbers and truth values are written as JSON has them."""
+    formula = parse_formula(text)
+    value = UNKNOWN if formula.names else formula.evaluate(lambda _: UNKNOWN)
+    return value if isinstance(value, int | float) else text

@@ -1,0 +1,294 @@
+"""Learn a model from checkpoints alone: for GGUF, for a project's own architecture, or without transformers."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from pytest_ckptguard.learn.configs import (
+    LAYER_COUNTS,
+    Json,
+    counts_modules,
+    flattened,
+    is_size,
+    keys_of,
+    per_layer_keys,
+    scope_of,
+    size_key,
+)
+from pytest_ckptguard.learn.conventions import ASSUMED_EMPTY, usual_fields, usual_rules
+from pytest_ckptguard.learn.fit_conditions import candidate_tests, fit_condition
+from pytest_ckptguard.learn.plausible_sizes import plausible_sizes
+from pytest_ckptguard.learn.rows import Observations, Row
+from pytest_ckptguard.learn.samples import Sample
+from pytest_ckptguard.model import config_fields as table
+from pytest_ckptguard.model.config_ties import GGUF_TOKENS
+from pytest_ckptguard.model.tensor_names import ADAPTER, EMBEDDING, HEAD
+from pytest_ckptguard.validator.contract_config import ABSENT, stated
+from pytest_ckptguard.validator.contract_format import GGUF_METADATA, parse_model, stacks_of
+from pytest_ckptguard.validator.formula import UNKNOWN, parse_formula
+
+_TIE = re.compile(r"(^|[._])(tie|tied|tying)([._]|$)")
+# Options that are known to leave the shapes alone. Any other is assumed to stay as the samples have it.
+_HARMLESS = re.compile(
+    r"rope|rotary|window|scal(e|ing)|softcap|alpha|model_type|pretraining_tp|inference_mode|revision|^_(?!class_name)"
+)
+_MULTIPLIER = re.compile(r"ratio|factor|mult|pct|expan")
+_COUNT_WORDS = re.compile(r"layer|block|depth|expert|stage")
+_PARTS = {"enc": "enc", "dec": "dec", "vis": "vis|image|img|vit", "audio": "audio|speech", "text": "text|language"}
+
+
+def learn_samples(samples: Sequence[Sample]) -> Json:
+    """A model that states only what these samples, which share a ``model_type``, give good grounds for."""
+    first = samples[0]
+    fields = usual_fields(samples)
+    rules = [rule for rule in usual_rules(first, fields) if all(rule in usual_rules(each, fields) for each in samples)]
+    classes = [name for each in samples for name in _classes(each)]
+    model: Json = {
+        "model_types": [first.config["model_type"]] if isinstance(first.config.get("model_type"), str) else [],
+        "architectures": list(dict.fromkeys(classes)),
+        "assumes": _assumptions(samples),
+        "fields": fields,
+        "rules": rules,
+        "prefix": _common_prefix(first),
+        "optional": [],
+        "counts": {},
+        "tensors": {},
+    }
+    samples = [each.with_prefix(model["prefix"], _common_prefix(each)) for each in samples]
+    add_roles(model, samples, list(dict.fromkeys(role for each in samples for role in each.roles)))
+    _add_heads(model, samples)
+    return model
+
+
+def add_roles(model: Json, samples: Sequence[Sample], roles: Sequence[str]) -> None:
+    """Describe these roles of the samples in the model."""
+    _add_fields(model, samples)
+    observations = Observations(parse_model({"fields": model["fields"]}), samples)
+    known = {stack for role in model["tensors"] for stack in stacks_of(role)}
+    stacks = [stack for stack in dict.fromkeys(s for role in roles for s in stacks_of(role)) if stack not in known]
+    model["counts"].update(_counts(observations, stacks, model["fields"]))
+    for role in roles:
+        shape = [_size(observations, role, axis, model) for axis in range(observations.rank(role))]
+        presence = _presence(observations, role, model)
+        model["tensors"][role] = {"shape": None if observations.has_other_ranks(role) else shape, **presence}
+
+
+def add_seen_sizes(model: Json, samples: Sequence[Sample]) -> None:
+    """Where an axis has no formula, give it at least the size that it has in each of these samples."""
+    observations = Observations(parse_model({"fields": model["fields"]}), samples)
+    for role, entry in model["tensors"].items():
+        if not entry["shape"] or observations.rank(role) != len(entry["shape"]):
+            continue
+        for axis, size in enumerate(entry["shape"]):
+            rows = observations.sizes(role, axis)
+            if size is None and not rows[0].numbers:
+                entry["shape"][axis] = _for_seen_sizes(observations, {row.sample: row.seen for row in rows}, model)
+
+
+def _classes(sample: Sample) -> list[str]:
+    names = sample.config.get("architectures")
+    return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
+
+
+def _common_prefix(sample: Sample) -> str:
+    """The first step of the names of the layers, if it is also that of an embedding."""
+    steps = {stacks_of(role)[0].partition(".")[0] for role in sample.roles if stacks_of(role)}
+    outside = {role.partition(".")[0] for role in sample.roles if not stacks_of(role) and EMBEDDING.search(role)}
+    return f"{steps.pop()}." if len(steps) == 1 and steps <= outside else ""
+
+
+def _assumptions(samples: Sequence[Sample]) -> Json:
+    """The options whose effect no sample shows. A config with another value is not judged."""
+    assumes: Json = {}
+    for key in dict.fromkeys(key for each in samples for key in each.flat):
+        values = [each.flat.get(key) for each in samples]
+        if _HARMLESS.search(key) or _TIE.search(key) or keys_of({key: 0}, *table.SIZES, *table.PER_LAYER):
+            continue
+        # A factor of 1 or a count of 0 leaves no trace in a shape.
+        is_plain_number = any(type(value) is int and value > 1 for value in values)
+        is_plain_float = any(type(value) is float for value in values) and not _MULTIPLIER.search(key)
+        if not is_plain_number and not is_plain_float and not any(_is_bias_flag(key, value) for value in values):
+            assumes[key] = [value for position, value in enumerate(values) if value not in values[:position]]
+    return assumes if samples[0].config_name in (None, GGUF_METADATA) else assumes | ASSUMED_EMPTY
+
+
+def _is_bias_flag(key: str, value: Any) -> bool:
+    return "bias" in key and type(value) is bool
+
+
+def _add_fields(model: Json, samples: Sequence[Sample]) -> None:
+    """Declare every field that a formula might use. Those that none does are dropped before the contract is written."""
+    fields = model["fields"]
+    aliases = {alias for field in fields.values() for alias in field.get("aliases", ())}
+    for each in samples:
+        for key, value in each.flat.items():
+            if type(value) in (int, bool) and key not in aliases:
+                fields.setdefault(key, {"type": "flag" if type(value) is bool else "number"})
+        for key in per_layer_keys(each.flat):
+            if isinstance(each.flat[key][0], str):
+                field = fields.setdefault(key, {"type": "list"})
+                field["values"] = list(dict.fromkeys([*field.get("values", ()), *map(str, each.flat[key])]))
+        if stated(each.config, GGUF_TOKENS) is not ABSENT:
+            fields[GGUF_TOKENS] = {"type": "list"}
+    flat, is_gguf = samples[0].flat, samples[0].config_name == GGUF_METADATA
+    for heads in keys_of(flat, table.HEADS):
+        scope = scope_of(heads, table.HEADS) or ""
+        hidden = size_key(flat, table.HIDDEN, scope)
+        if not hidden or not is_size(flat[heads]):
+            continue
+        implied = {table.KV_HEADS: heads, table.HEAD_SIZE: f"{hidden} / {heads}"}
+        for field, default in implied.items():
+            # Another checkpoint may well state what these leave to the usual default.
+            key = next(iter(keys_of(fields, field, scope=scope)), scope + field.names[-1 if is_gguf else 0])
+            if any(each.flat.get(key) is None for each in samples):
+                fields.setdefault(key, {"type": "number"}).setdefault("default", default)
+        for key in keys_of(flat, table.FEED_FORWARD, scope=scope):
+            if flat[key] is None:
+                fields.setdefault(key, {"type": "number"})
+
+
+def _counts(observations: Observations, stacks: list[str], fields: Json) -> Json:
+    """The field that counts each list. One that fits several lists goes to the one that it names, or the largest."""
+    numbers = [key for key, field in fields.items() if field["type"] in ("size", "number")]
+    sizes = Counter(stack for role in observations.roles() for stack in stacks_of(role)[-1:])
+    counts: Json = {}
+    for stack in sorted(stacks, key=lambda stack: -sizes[stack]):
+        rows = observations.counts(stack)
+        seen = [row.seen for row in rows]
+        fitting = [key for key in numbers if observations.evaluate(key, rows) == seen]
+        if len(set(seen)) == 1:
+            is_experts = "expert" in stack.rpartition("}")[0].rpartition("}")[2] or stack.count("{") > 1
+            fitting = [key for key in fitting if _COUNT_WORDS.search(key) and ("expert" in key) == is_experts]
+            fitting = [key for key in fitting if counts_modules(key)] or fitting
+            named = [key for key in fitting if _part_of(key) and _part_of(key) == _part_of(stack)]
+            plain = [key for key in fitting if _part_of(key) in (None, "text") and key not in counts.values()]
+            fitting = named or ([] if _part_of(stack) in ("vis", "audio") and len(stacks) > 1 else plain)
+            fitting = keys_of(dict.fromkeys(fitting), *LAYER_COUNTS, table.EXPERTS) or fitting
+        if len(fitting) == 1:
+            counts[stack] = fitting[0]
+            _mark_as_size(fields, fitting[0])
+    return counts
+
+
+def _mark_as_size(fields: Json, key: str) -> None:
+    """A field that alone sizes or counts something is a whole number, though 0 and -1 may have a meaning."""
+    if fields[key]["type"] == "number":
+        fields[key] = {**fields[key], "type": "size", "min": fields[key].get("min", -1)}
+
+
+def _part_of(name: str) -> str | None:
+    return next((part for part in reversed(_PARTS) if re.search(rf"(^|[._])({_PARTS[part]})", name)), None)
+
+
+def _size(observations: Observations, role: str, axis: int, model: Json) -> Any:
+    rows = observations.sizes(role, axis)
+    if rows[0].numbers or not observations.samples[0].flat:
+        return _size_by_layer(observations, rows, model)
+    sizes = plausible_sizes(observations, rows, role, model)
+    used = dict.fromkeys(name for size in sizes for name in parse_formula(str(size)).names)
+    for key in used if len(sizes) == 1 else keys_of(used, *table.SIZES):
+        _mark_as_size(model["fields"], key)
+    if sizes:
+        return sizes[0] if len(sizes) == 1 else sizes
+    if ADAPTER.search(role):
+        return None  # it depends on the model that is adapted, which the config does not describe
+    return _for_seen_sizes(observations, {row.sample: row.seen for row in rows}, model)
+
+
+def _size_by_layer(observations: Observations, rows: Sequence[Row], model: Json) -> str | None:
+    """A size that differs from layer to layer: an entry of a list in the config, or else as it was seen."""
+    if not rows[0].numbers:
+        return None
+    for key, value in observations.samples[rows[0].sample].flat.items():
+        lists = [observations.samples[row.sample].flat.get(key) for row in rows]
+        entries = [each[row.numbers[0] :][:1] for each, row in zip(lists, rows, strict=True) if isinstance(each, list)]
+        if isinstance(value, list) and entries == [[row.seen] for row in rows]:
+            model["fields"][key] = {**model["fields"].get(key, {}), "type": "list"}
+            model.get("assumes", {}).pop(key, None)
+            return f"{key}[i]"
+    by_sample: dict[int, dict[int, int]] = {}
+    for row in rows:
+        if by_sample.setdefault(row.sample, {}).setdefault(row.numbers[0], row.seen) != row.seen:
+            return None
+    lists_seen = {number: [sizes.get(n, 0) for n in range(max(sizes) + 1)] for number, sizes in by_sample.items()}
+    return _for_seen_sizes(observations, {number: f"{sizes}[i]" for number, sizes in lists_seen.items()}, model)
+
+
+def _for_seen_sizes(observations: Observations, results: dict[int, Any], model: Json) -> str | None:
+    """A formula that has each result only for the very sizes of its sample, and is unknown for any others."""
+    branches: dict[str, Any] = {}
+    for number, result in results.items():
+        values = {key: observations.values[number].get(key) for key in observations.values[number].model.fields}
+        flat = observations.samples[number].flat
+        values = {key: value for key, value in values.items() if key in flat or value is not UNKNOWN}
+        sizes = {key: value for key, value in values.items() if _is_literal(value) and not _HARMLESS.search(key)}
+        sizes = {key: value for key, value in sizes.items() if key in flattened(sizes) and key != "num_labels"}
+        if not any(map(is_size, sizes.values())):
+            return None
+        test = " and ".join(f"{key} == {value!r}" for key, value in sizes.items())
+        terms = model.setdefault("terms", {})
+        name = next((name for name, text in terms.items() if text == test), f"seen_sizes_{len(terms) + 1}")
+        terms[name] = test
+        if branches.setdefault(name, result) != result:
+            return None
+    return " else ".join([*(f"{result} if {name}" for name, result in branches.items()), "unknown"])
+
+
+def _is_literal(value: Any) -> bool:
+    return all(map(_is_literal, value)) if isinstance(value, list) else type(value) in (int, float, bool, str)
+
+
+def _presence(observations: Observations, role: str, model: Json) -> Json:
+    """The keys ``when`` and ``required`` of a role, where it needs them."""
+    fields, samples = model["fields"], observations.samples
+    rows = observations.presence(role, model["counts"])
+    flags = [key for key, field in fields.items() if field["type"] == "flag"]
+    if all(row.seen for row in rows):
+        switches = {key: {each.flat.get(key) for each in samples} - {None} for key in flags if "bias" in key}
+        tests = [key if True in seen else f"not {key}" for key, seen in switches.items() if len(seen) == 1]
+        when = " and ".join(tests) if role.endswith("bias") else ""
+        return {"when": when} if when else {}
+    lists = [key for key, field in fields.items() if field["type"] == "list" and "values" in field]
+    pairs = [pair for pair in candidate_tests(fields, flags + lists, len(stacks_of(role))) if "i ==" not in pair[0]]
+    if stacks_of(role):
+        pairs += [(f"i >= {key}", f"i < {key}") for key in fields if "dense" in key and key not in flags + lists]
+    condition = fit_condition(observations, rows, pairs)
+    if condition and "unknown" not in condition and (stacks_of(role) or "bias" in role):
+        return {"when": condition}
+    if len(stacks_of(role)) != 1 or not all(role in each.roles for each in samples):
+        return {"required": False}
+    layers = {number: f"i in {sorted(n for (n,) in each.roles[role])}" for number, each in enumerate(samples)}
+    return {"when": _for_seen_sizes(observations, layers, model) or "unknown"}
+
+
+def _add_heads(model: Json, samples: Sequence[Sample]) -> None:
+    """Let an output head be tied to the embedding, and let another class lack a task head or a pooler."""
+    tensors, fields, prefix = model["tensors"], model["fields"], model["prefix"]
+    outside = [role for role in tensors if not stacks_of(role)]
+    heads = [role for role in outside if HEAD.search(role) and not EMBEDDING.search(role)]
+    flags = [key for key, field in fields.items() if field["type"] == "flag" and _TIE.search(key)]
+    for head in heads:
+        holder = next(each for each in samples if head in each.roles)
+        for embedding in (role for role in outside if EMBEDDING.search(role)):
+            if holder.roles.get(embedding) != holder.roles[head]:
+                continue
+            # Leaving the head out is how a GGUF file says that it is tied.
+            is_always = holder.config_name == GGUF_METADATA or ((head, embedding) in holder.ties and not flags)
+            if not flags and not is_always:
+                fields["tie_word_embeddings"] = {"type": "flag", "default": False}
+            condition = is_always or " or ".join(flags or ["tie_word_embeddings"])
+            tensors[head].setdefault("tied_to", {})[embedding] = condition
+            lacking = [each for each in samples if head not in each.roles]
+            if is_always or all(any(each.flat.get(flag) for flag in flags) for each in lacking):
+                tensors[head].pop("required", None)
+            if holder.config_name != GGUF_METADATA:
+                tensors[embedding].setdefault("tied_to", {})[head] = condition
+    task_heads = [role for role in outside if role in heads or not role.startswith(prefix)]
+    modules = Counter(role.partition(".")[0] + "." for role in task_heads if not role.startswith(prefix))
+    poolers = {role[: role.index("pooler.")] + "pooler." for role in outside if "pooler." in role}
+    model["optional"] = sorted({module for module, count in modules.items() if count > 1} | poolers)
+    for role in task_heads if model["architectures"] else ():
+        fields["architectures"] = {"type": "list"}
+        classes = list(dict.fromkeys(name for each in samples if role in each.roles for name in _classes(each)[:1]))
+        tensors[role].setdefault("when", f"architectures[0] in {classes!r}")

@@ -1,0 +1,420 @@
+"""Build an architecture under many configs, to find which fields shape which tensors.
+
+The survey changes one field at a time, so that a changed tensor names its cause. A change that brings other tensors,
+such as a flag for a gated layer, starts another round from there. Configs with many random changes come last.
+"""
+
+import random
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from pytest_ckptguard.errors import CheckpointError
+from pytest_ckptguard.learn import variations
+from pytest_ckptguard.learn.architecture import Architecture
+from pytest_ckptguard.learn.configs import Config, changed, counts_modules, flattened, is_size, keys_of, per_layer_keys
+from pytest_ckptguard.learn.samples import Sample
+from pytest_ckptguard.model import config_fields as table
+from pytest_ckptguard.validator.contract_config import ABSENT, stated
+
+LABELS = "num_labels"
+_MAX_BASES = 8
+_MAX_WORDS = 10
+_RANDOM_CONFIGS = 28
+_UNKNOWN_WORD = "no_such_word"
+
+
+class Subject(NamedTuple):
+    """Something that a field may change."""
+
+    kind: str  # "presence", "shape", "count" or "ties"
+    name: str = ""  # a role, or a numbered list
+    axis: int = 0
+
+
+class Survey:
+    """What transformers built, and what each field was seen to do."""
+
+    def __init__(self, architecture: Architecture, config: Config) -> None:
+        self.architecture = architecture
+        self.rng = random.Random(0)
+        self.samples: list[Sample] = []
+        self.causes: dict[Subject, set[str]] = defaultdict(set)
+        self.relevant: dict[str, Sample] = {}  # the fields that change a tensor, each with a model where it does
+        self.types: dict[str, str] = {}  # of every field that is varied
+        self.words: dict[str, list[str]] = {}  # the values that were built, for a word or a list of words
+        self.minimum: dict[str, int] = {}
+        self.meaningful_nulls: set[str] = set()  # the fields for which null selects other tensors
+        self.fixed: dict[str, list[Any]] = {}  # the fields that could not be varied, with the values that are safe
+        self.aliases: dict[str, str] = {}
+        self._varied: set[str] = set()
+        self._pending: list[Sample] = []
+        self.start = self._first_sample(config)
+        self.base = self.start
+        self.bases: list[Sample] = []
+
+    def run(self) -> None:
+        self._add_undeclared_keys()
+        self._fill_nulls()
+        self._vary_options(self.base, may_advance=True)
+        self.base = self._vary_numbers(self.base)
+        self.bases.append(self.base)
+        self._vary_options(self.base, may_advance=False)
+        self._try_limits()
+        explored = set(self.base.roles)
+        settings = {frozenset((key, self.base.flat.get(key)) for key in self._shaping_options())}
+        while self._pending and len(self.bases) < _MAX_BASES:
+            variant = self._pending.pop(0)
+            options = frozenset((key, variant.flat.get(key)) for key in self._shaping_options())
+            if variant.roles.keys() - explored or options not in settings:
+                explored |= variant.roles.keys()
+                settings.add(options)
+                self.bases.append(variant)
+                self._vary_numbers(variant)
+                self._vary_options(variant, may_advance=False)
+                self._try_limits()
+        for key, kind in self.types.items():
+            if kind in ("number", "numbers") and key not in self._varied:
+                self.fixed[key] = [self.base.flat.get(key), None]
+        self.samples += self.random_samples(_RANDOM_CONFIGS)
+        self.samples += self._edge_samples()
+
+    def random_samples(self, count: int, architecture: Architecture | None = None) -> list[Sample]:
+        """Models with many fields changed at once. Where transformers refuses one, fewer are changed."""
+        samples = []
+        for number in range(count):
+            base = self.bases[number % len(self.bases)]
+            for share in (1.0, 1.0, 0.7, 0.5, 0.3, 0.2, 0.1):
+                built = (architecture or self.architecture).build(changed(base.config, self._random(base, share)))
+                if built:
+                    samples.append(built)
+                    break
+        return samples
+
+    def _shaping_options(self) -> set[str]:
+        """The flags and words that change the shape of a tensor, and not only whether it exists."""
+        keys = {key for subject, keys in self.causes.items() if subject.kind in ("shape", "count") for key in keys}
+        return {key for key in keys if self.types.get(key) in ("flag", "word")}
+
+    def _first_sample(self, config: Config) -> Sample:
+        saved = self.architecture.saved_config(config)
+        if saved is None:
+            raise CheckpointError(f"transformers refuses its config ({self.architecture.last_error})")
+        self.aliases = self.architecture.aliases(config)
+        unsaved = {key: value for key, value in flattened(config).items() if stated(saved, key) is ABSENT}
+        for key, value in unsaved.items():
+            is_alias = key in self.aliases or (is_size(value) and self._find_alias(saved, key))
+            if not is_alias and "." not in key and "rope" not in key:
+                saved[key] = value
+        if any(isinstance(value, str) for key, value in config.items() if key in per_layer_keys(config)):
+            # The list that transformers makes of a pattern would take the pattern's place.
+            saved = changed(saved, {key: ABSENT for key in keys_of(saved, *table.PER_LAYER) if key not in config})
+        saved = changed(saved, {"id2label": ABSENT, "label2id": ABSENT, LABELS: 3, **_token_ids(saved)})
+        sample = self.architecture.build(changed(saved, variations.shrunk(saved))) or self.architecture.build(saved)
+        if sample is None:
+            raise CheckpointError(f"transformers cannot build it ({self.architecture.last_error})")
+        for key, value in sample.flat.items():
+            kind = _type_of(key, value, sample.flat)
+            if kind:
+                self.types[key] = kind
+            elif "." in key and key.endswith(".model_type"):
+                self.fixed[key] = [value, None]
+        self.samples.append(sample)
+        return sample
+
+    def _find_alias(self, config: Config, key: str) -> bool:
+        """Whether a key is another name of a field, which then goes into ``aliases``."""
+        flat = flattened(config)
+        scope = key[: key.rfind(".") + 1]
+        for value in (5040, 6, True, False, 0.37):
+            saved = flattened(self.architecture.saved_config(changed(config, {key: value})) or {})
+            if key in saved:
+                return False
+            for name in saved:
+                if repr(saved[name]) == repr(value) != repr(flat.get(name)) and name.startswith(scope):
+                    self.aliases[key] = name
+                    return True
+        return False
+
+    def _add_undeclared_keys(self) -> None:
+        for key in self.architecture.undeclared_keys(self.base.config):
+            is_known = key in self.aliases or stated(self.base.config, key) is not ABSENT
+            if (
+                not is_known
+                and flattened({key: 0})
+                and "rope" not in key
+                and not self._find_alias(self.base.config, key)
+            ):
+                self.types[key] = "null"
+
+    def _fill_nulls(self) -> None:
+        """Find the type of each field that has no value, and give a value to those that change a tensor."""
+        for key in [key for key, kind in self.types.items() if kind == "null"]:
+            before = self.base
+            as_number = self._vary(before, key, variations.other_values(key, None, before.flat, self.rng))
+            as_flag = None if as_number and _same(as_number, before) else self._step(before, {key: True})
+            if as_flag and (as_number is None or _same(as_number, as_flag)):
+                self.types[key] = "flag"
+                self.base = self._step(before, {key: False}) or before
+            elif as_number:
+                self.types[key] = "number"
+                if key in self.relevant:
+                    self.base = as_number
+                if self._is_null_a_kind(before, key, as_number):
+                    self.meaningful_nulls.add(key)
+                    self._pending.append(before)
+            else:
+                del self.types[key]
+                words = self.architecture.words_near(before.config, key.rpartition(".")[2])[:3]
+                others = [self.architecture.build(changed(before.config, {key: v})) for v in (0.5, "tanh", *words)]
+                is_harmless = any(others) and all(_same(other, before) for other in others if other)
+                if not is_harmless and "rope" not in key:
+                    self.fixed[key] = [None]
+
+    def _vary_options(self, base: Sample, may_advance: bool) -> None:
+        """Flip each flag and try each word. With ``may_advance``, keep a change that only adds tensors."""
+        flags = [key for key, kind in self.types.items() if kind == "flag"]
+        if not may_advance:
+            flags = self._suspects(base, {key: not base.flat.get(key) for key in flags})
+        trials: list[Config] = [{key: not base.flat.get(key)} for key in flags]
+        for key, kind in self.types.items():
+            if kind in ("word", "words") and key not in self.words:
+                self._try_words(base, key)
+            if kind == "word" and key in self.relevant:
+                trials += [{key: word} for word in self.words[key] if word != base.flat[key]]
+            elif kind == "words" and key in self.relevant and not may_advance:
+                trials += [{key: _ending_with(base.flat[key], word)} for word in self.words[key]]
+        for changes in trials:
+            after = self._step(base, changes)
+            if after is None or _same(after, base):
+                continue
+            if not may_advance:
+                self._pending.append(after)
+            elif after.roles.keys() > base.roles.keys() and _agree(after, base):
+                self.base = base = after
+
+    def _try_words(self, base: Sample, key: str) -> None:
+        value, name = base.flat[key], key.rpartition(".")[2]
+        if self.types[key] == "word":
+            own, candidates = [value], self.architecture.words_near(base.config, name)[:_MAX_WORDS]
+        elif isinstance(value, str):
+            own, candidates = list(value), [w for w in self.architecture.words_near(base.config, "") if len(w) == 1]
+        else:
+            own, candidates = value, self.architecture.layer_kinds(base.config)
+            candidates += self.architecture.value_in_effect({}, key) or []
+        self.words[key] = list(dict.fromkeys(own))
+        unknown = "?" if self.types[key] == "words" and isinstance(value, str) else _UNKNOWN_WORD
+        for word in dict.fromkeys([unknown, *candidates]):
+            if word in self.words[key]:
+                continue
+            changes = {key: word if self.types[key] == "word" else _ending_with(value, word)}
+            if word == unknown:
+                built = self.architecture.build(changed(base.config, changes))
+                if built and not _same(built, base):
+                    self.relevant.setdefault(key, base)
+            elif self._step(base, changes):
+                self.words[key].append(word)
+        if self.types[key] == "words":
+            self._step(base, {key: value[::-1]})
+
+    def _vary_numbers(self, base: Sample) -> Sample:
+        """Give each number another value in turn, and return a model in which no two sizes are equal by habit."""
+        keys = [key for key, kind in self.types.items() if kind in ("number", "numbers") and key not in self.fixed]
+        if self.bases:
+            idle = [key for key in keys if key not in self.relevant and key in self._varied]
+            doubled = {key: (base.flat.get(key) or 3) * 2 for key in idle if self.types[key] == "number"}
+            keys = [key for key in keys if key in self.relevant] + self._suspects(base, doubled)
+        for key in keys:
+            value = base.flat.get(key)
+            if value is None and key in self.minimum:
+                continue
+            after = self._vary(base, key, variations.other_values(key, value, base.flat, self.rng))
+            after = after or self._vary_in_pairs(base, key)
+            if type(value) is float:
+                self._step(base, {key: 0.0})
+            if after is None or _same(after, base):
+                continue
+            if value is None and self._is_null_a_kind(base, key, after):
+                self.meaningful_nulls.add(key)
+            if after.roles.keys() > base.roles.keys() and not self.bases:
+                return self._vary_numbers(after)
+            if after.roles.keys() == base.roles.keys():
+                base = after
+            elif after.roles.keys() - base.roles.keys():
+                self._pending.append(after)
+        self._vary_lengths(base)
+        return base
+
+    def _suspects(self, base: Sample, changes: Config) -> list[str]:
+        """Which of these fields need a trial of their own. Those that have changed nothing so far get one for all."""
+        idle = {key: value for key, value in changes.items() if key not in self.relevant}
+        built = self.architecture.build(changed(base.config, idle)) if idle else base
+        return [key for key in changes if key not in idle] if built and _same(built, base) else list(changes)
+
+    def _vary(self, base: Sample, key: str, values: Iterable[Any]) -> Sample | None:
+        """The first of the values that transformers takes, alone or with the sizes that must fit it."""
+        for value in values:
+            if value == base.flat.get(key):
+                continue
+            alone = {key: value}
+            fitted = variations.repaired(base.flat, alone, self.rng)
+            after = self._step(base, alone)
+            if fitted != alone and fitted[key] != base.flat.get(key):
+                after = self._step(base, fitted)
+            if after:
+                self._varied.add(key)
+                return after
+        return None
+
+    def _vary_in_pairs(self, base: Sample, key: str) -> Sample | None:
+        """Double a size together with another, for a model that holds the two to a ratio or to a product."""
+        if not is_size(base.flat.get(key)):
+            return None
+        for other, value in base.flat.items():
+            if other != key and self.types.get(other) == "number" and is_size(value):
+                for partner in (value * 2, value // 2):
+                    after = self._step(base, {key: base.flat[key] * 2, other: partner}) if partner else None
+                    if after:
+                        self._varied.add(key)
+                        return after
+        return None
+
+    def _vary_lengths(self, base: Sample) -> None:
+        """Lengthen the lists that no field counts, such as the depths of a model's stages."""
+        counted = {key for key, count in per_layer_keys(base.flat).items() if count}
+        by_length: dict[int, Config] = defaultdict(dict)
+        for key, value in base.flat.items():
+            if self.types.get(key) in ("numbers", "words") and key in self.relevant and key not in counted:
+                by_length[len(value)][key] = value
+        for lists in by_length.values():
+            lists = {key: value for key, value in lists.items() if not variations.lists_layers(key, value)}
+            longer = self._step(base, {key: value + value[-1:] for key, value in lists.items()}) if lists else None
+            if longer:
+                self._step(longer, {key: value + value[:1] * 2 for key, value in lists.items()})
+
+    def _try_limits(self) -> None:
+        """Try the values that often mean "none" or "as the hidden size": 0, -1, null and that size."""
+        for key in [key for key in self.relevant if self.types.get(key) == "number" and key not in self.minimum]:
+            base = self.relevant[key] if self.bases[-1].flat.get(key) is None else self.bases[-1]
+            value = base.flat.get(key)
+            self.minimum[key] = -1
+            if type(value) is float or keys_of({key: value}, table.HIDDEN, table.LAYERS, table.VOCABULARY):
+                continue
+            if keys_of({key: value}, table.HEAD_SIZE):
+                self.minimum[key] = 1  # some models take 0 for null, but no writer means that
+                continue
+            trials = {
+                limit: self._step(base, {key: limit}) for limit in (0, -1, 1, *[2] * (key in self.meaningful_nulls))
+            }
+            self.minimum[key] = -1 if trials[-1] else 0 if trials[0] else 1
+            hidden = keys_of(base.flat, table.HIDDEN, scope=key[: key.rfind(".") + 1])
+            if hidden and (value or 0) > 8 and not counts_modules(key):
+                self._step(base, {key: base.flat[hidden[0]]})
+            null = self.architecture.build(changed(base.config, {key: None}))
+            if null and self._is_null_a_kind(null, key, base):
+                self.meaningful_nulls.add(key)
+                self._pending += filter(None, [self._step(base, {key: None})])
+            self._pending += [each for each in trials.values() if each and each.roles.keys() - base.roles.keys()]
+
+    def _is_null_a_kind(self, null: Sample, key: str, other: Sample) -> bool:
+        """Whether null selects other tensors than a number does, and does not just stand for the hidden size."""
+        if null.roles.keys() == other.roles.keys():
+            return False
+        hidden = keys_of(null.flat, table.HIDDEN, scope=key[: key.rfind(".") + 1])
+        as_hidden = self.architecture.build(changed(null.config, {key: null.flat[hidden[0]]})) if hidden else None
+        return as_hidden is None or not _same(as_hidden, null) or _agree(null, other)
+
+    def _edge_samples(self) -> Iterator[Sample]:
+        """A deep model, one with the sizes that are published, and one in which all widths are equal."""
+        flat = self.base.flat
+        widths = [key for key in self.relevant if self.types.get(key) in ("number", "numbers")]
+        equal = {key: _each(flat[key], lambda size: 48 if type(size) is int and size > 8 else size) for key in widths}
+        usual = flattened(self.architecture.saved_config({}) or {})
+        published = {key: usual[key] for key in widths if usual.get(key) is not None and not counts_modules(key)}
+        for changes in (variations.shrunk(self.base.config, layers=13), equal, published):
+            changes = variations.repaired(flat, variations.with_lists_resized(flat, changes), self.rng)
+            yield from filter(None, [self.architecture.build(changed(self.base.config, changes))])
+
+    def _random(self, base: Sample, share: float) -> Config:
+        changes: Config = {}
+        for key, kind in self.types.items():
+            value = base.flat.get(key)
+            if key in self.fixed or value is None or (key != LABELS and self.rng.random() > share):
+                continue
+            if kind == "flag" and key in self.relevant:
+                changes[key] = self.rng.random() < 0.5
+            elif kind == "word" and key in self.relevant:
+                changes[key] = self.rng.choice(self.words[key])
+            elif kind == "words":
+                entries = self.rng.choices(self.words[key], k=len(value))
+                changes[key] = "".join(entries) if isinstance(value, str) else entries
+            elif kind in ("number", "numbers") and (key in self.relevant or key == LABELS or share == 1):
+                values = list(variations.other_values(key, value, base.flat, self.rng))
+                changes[key] = values[0] if share == 1 or len(values) == 1 else values[1]
+        return variations.repaired(base.flat, variations.with_lists_resized(base.flat, changes), self.rng)
+
+    def _step(self, before: Sample, changes: Config) -> Sample | None:
+        """Build a model with these changes, and note what they did."""
+        after = self.architecture.build(changed(before.config, variations.with_lists_resized(before.flat, changes)))
+        if after is None:
+            return None
+        self.samples.append(after)
+        for subject in _differences(before, after):
+            self.causes[subject].update(changes)
+            for key in changes:
+                self.relevant.setdefault(key, after)
+        return after
+
+
+def _type_of(key: str, value: Any, flat: Config) -> str | None:
+    if key.endswith("model_type") or ".rope_type" in key:
+        return None
+    if key in per_layer_keys(flat) and isinstance(value[0], str):
+        return "words"
+    if variations.is_number_list(value):
+        return "numbers"
+    return {bool: "flag", int: "number", float: "number", str: "word", type(None): "null"}.get(type(value))
+
+
+def _token_ids(config: Config, parent: str = "") -> Config:
+    """Changes that keep the special tokens inside a vocabulary of any size."""
+    changes: Config = {}
+    for key, value in config.items():
+        if isinstance(value, dict):
+            changes.update(_token_ids(value, f"{parent}{key}."))
+        elif key.endswith("_token_id") and is_size(value):
+            changes[parent + key] = 0
+    return changes
+
+
+def _ending_with(entries: Any, word: str) -> Any:
+    return entries[:-1] + (word if isinstance(entries, str) else [word])
+
+
+def _each(value: Any, change: Any) -> Any:
+    return [change(entry) for entry in value] if isinstance(value, list) else change(value)
+
+
+def _same(one: Sample, other: Sample) -> bool:
+    return one.roles == other.roles and one.ties == other.ties
+
+
+def _agree(one: Sample, other: Sample) -> bool:
+    """Whether the tensors that both models have are of the same shapes."""
+    return not any(subject.kind == "shape" for subject in _differences(one, other))
+
+
+def _differences(before: Sample, after: Sample) -> Iterator[Subject]:
+    if before.ties != after.ties:
+        yield Subject("ties")
+    for role in before.roles.keys() | after.roles.keys():
+        old, new = before.roles.get(role, {}), after.roles.get(role, {})
+        if old.keys() != new.keys():
+            yield Subject("presence", role)
+        for shapes in {(old[numbers], new[numbers]) for numbers in old.keys() & new.keys()}:
+            axes = range(max(map(len, shapes)))
+            yield from (Subject("shape", role, n) for n in axes if shapes[0][n : n + 1] != shapes[1][n : n + 1])
+    for stack in before.counts.keys() & after.counts.keys():
+        lengths = before.counts[stack], after.counts[stack]
+        if any(lengths[0][outer] != lengths[1][outer] for outer in lengths[0].keys() & lengths[1].keys()):
+            yield Subject("count", stack)
