@@ -7,8 +7,6 @@ import textwrap
 import pytest
 from example_runs import EXAMPLES, ROOT, copy_of, run_pytest, run_python
 
-from pytest_ckptguard.faults.groups import DEFAULT_GROUPS
-
 FAMILIES = {"bert", "gpt2", "llama", "nemotron_h"}
 OVERSIZED = "tensor-shape/grow-first:embed.weight"
 
@@ -16,23 +14,37 @@ OVERSIZED = "tensor-shape/grow-first:embed.weight"
 def test_model_zoo_passes_every_case_from_the_repository_root(tmp_path):
     run = run_pytest(ROOT, tmp_path, "-p", "ckptguard", "examples/model_zoo", "-rp")
     assert run.code == 0, run.output
-    assert run.verdicts() - {"skipped"} == {"rejected", "loaded"}
-    groups = {*DEFAULT_GROUPS, "valid", "tensor-dtype", "tensor-values", "unmerged_adapter"}
-    assert {(case["family"], case["group"], case["mode"]) for case in run.report["cases"]} == {
+    assert {"rejected", "loaded"} <= run.verdicts() <= {"rejected", "loaded", "declined", "skipped"}
+    groups = ["tensor-shape", "tensor-missing", "config", "file", "header", "index", "valid", "forms"]
+    groups += ["tensor-dtype", "tensor-values", "unmerged_adapter"]
+    assert {(case["family"], case["group"], case["mode"]) for case in run.report["cases"]} >= {
         (family, group, mode) for family in FAMILIES for group in groups for mode in ("normal", "optimized")
     }
-    assert {item["outcome"] for item in run.report["items"]} == {"passed"}
+    assert run.verdicts(group="references") == {"loaded"}
+    assert {item["outcome"] for item in run.report["items"]} - {"skipped"} == {"passed"}
     assert "Source guard: no findings" in run.output
     assert re.search(r"PASSED \S+test_an_oversized_embedding_is_named\[llama\]\[-O\]", run.output)
 
 
-def test_model_zoo_fails_in_its_own_folder_without_its_shape_check(tmp_path):
+def test_model_zoo_goes_from_gaps_to_none_by_the_steps_of_its_readme(tmp_path):
     zoo = copy_of("model_zoo", tmp_path)
-    source = zoo / "src" / "zoo" / "weights.py"
-    source.write_text(source.read_text().replace("array.shape != shape", "False"))
-    run = run_pytest(zoo, tmp_path, "-k", "bert and tensor-shape", "--ckptguard-mode=normal", autoload=True)
-    assert run.code == 1
-    assert run.verdicts() == {"accepted"}
+    source = zoo / "src" / "zoo" / "__init__.py"
+    guarded = source.read_text()
+    [line] = re.findall("```python\n(.*?)```", (zoo / "README.md").read_text("utf-8"), re.DOTALL)
+    source.write_text(guarded.replace(line, ""))
+    shutil.rmtree(zoo / "src" / "zoo" / "contracts")
+    selection = ("-k", "bert and (tensor-shape or config or references)", "--ckptguard-mode=normal")
+    first = run_pytest(zoo, tmp_path, *selection, autoload=True)
+    assert first.code == 1
+    assert "accepted" in first.verdicts()
+
+    for command in (["learn", "--no-transformers", "bert"], ["vendor", "src/zoo/_validator"]):
+        done = run_python(zoo, "-m", "pytest_ckptguard", *command)
+        assert done.returncode == 0, done.stdout
+    source.write_text(guarded.replace("pytest_ckptguard.validator", "zoo._validator"))
+    last = run_pytest(zoo, tmp_path, *selection)
+    assert last.code == 0, last.output
+    assert last.verdicts() - {"skipped"} == {"rejected", "loaded"}
 
 
 def test_sharded_index_passes_every_case(tmp_path):

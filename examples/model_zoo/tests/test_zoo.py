@@ -25,7 +25,7 @@ def test_stricter_rules(family, checkpoint):
 @pytest.mark.parametrize("family", ["llama"])
 def test_an_oversized_embedding_is_named(family, valid_checkpoint, tmp_path):
     valid_checkpoint.tensors["model.embed_tokens.weight"] = np.ones((40, 16), np.float32)
-    with pytest.raises(zoo.CheckpointError, match=r"embed_tokens.*\(40, 16\).*\(37, 16\)"):
+    with pytest.raises(ValueError, match=r"embed_tokens.*\(40, 16\).*\(37, 16\)"):
         zoo.load(family, valid_checkpoint.write(tmp_path))
 
 

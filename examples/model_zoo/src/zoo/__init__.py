@@ -1,22 +1,18 @@
-"""Load a Hugging Face checkpoint into numpy arrays, or raise CheckpointError."""
+"""Load a Hugging Face checkpoint into numpy arrays, or raise a ValueError."""
 
 import importlib
+import json
 from pathlib import Path
 
-from zoo.config import Config
-from zoo.errors import CheckpointError
-from zoo.files import read_json, read_tensors
+from pytest_ckptguard.validator import validate
+from zoo.files import read_tensors
 from zoo.weights import Weights
 
-__all__ = ["CheckpointError", "load"]
+CONTRACTS = Path(__file__).parent / "contracts"
 
 
 def load(family, folder):
+    validate(folder, CONTRACTS / f"{family}.json", strict=True)
     loader = importlib.import_module(f"zoo.families.{family}.loader")
-    config = Config(read_json(Path(folder, "config.json")))
-    if (model_type := config.text("model_type")) != family:
-        raise CheckpointError(f"config.json: model_type is {model_type!r}, not {family!r}")
-    weights = Weights(read_tensors(Path(folder)))
-    model = loader.load(config, weights)
-    weights.refuse_leftovers()
-    return model
+    config = json.loads(Path(folder, "config.json").read_bytes())
+    return loader.load(config, Weights(read_tensors(Path(folder))))

@@ -1,29 +1,28 @@
-"""The tensors of a checkpoint, checked as they are taken."""
+"""The tensors of a checkpoint, with this project's own rules: those that the headers cannot show, or only it has."""
 
 import numpy as np
-
-from zoo.errors import CheckpointError
 
 
 class Weights:
     def __init__(self, tensors):
-        self._left = dict(tensors)
+        for name in tensors:
+            if "lora_" in name:
+                raise ValueError(f"{name} belongs to an adapter, which must be merged first")
+        self._tensors = tensors
 
-    def take(self, name, *shape, sized_by="the config"):
-        if name not in self._left:
-            raise CheckpointError(f"{name} is missing")
-        array = self._left.pop(name)
-        if array.shape != shape:
-            raise CheckpointError(f"{name} has the shape {array.shape}, but {shape} follows from {sized_by}")
-        if not np.isfinite(array).all():
-            raise CheckpointError(f"{name} holds NaN or infinity")
+    def __contains__(self, name):
+        return name in self._tensors
+
+    def without_prefix(self, prefix):
+        """A model that is saved with a task head has a prefix to the names of its body."""
+        return Weights({name.removeprefix(prefix): array for name, array in self._tensors.items()})
+
+    def take(self, name):
+        array = self._tensors[name]
+        if array.dtype.kind != "f" or not np.isfinite(array).all():
+            raise ValueError(f"{name} must hold finite floats")
         return array.astype(np.float32)
 
-    def with_bias(self, prefix, *shape):
+    def with_bias(self, prefix):
         """A linear layer or a norm."""
-        return self.take(f"{prefix}.weight", *shape), self.take(f"{prefix}.bias", shape[0])
-
-    def refuse_leftovers(self):
-        """Without this, a config with too few layers would load as a smaller model."""
-        if self._left:
-            raise CheckpointError(f"the config has no place for {', '.join(sorted(self._left))}")
+        return self.take(f"{prefix}.weight"), self.take(f"{prefix}.bias")

@@ -1,31 +1,28 @@
 """An encoder: three embeddings, a bias on everything, and a pooler in place of an output head."""
 
-EMBEDDINGS = {"word": "vocab_size", "position": "max_position_embeddings", "token_type": "type_vocab_size"}
+LAYER = {
+    "query": "attention.self.query",
+    "key": "attention.self.key",
+    "value": "attention.self.value",
+    "output": "attention.output.dense",
+    "attention_norm": "attention.output.LayerNorm",
+    "up": "intermediate.dense",
+    "down": "output.dense",
+    "mlp_norm": "output.LayerNorm",
+}
 
 
 def load(config, weights):
-    hidden = config.size("hidden_size")
+    weights = weights.without_prefix("bert.")
     return {
-        "heads": config.divisor("num_attention_heads", of="hidden_size"),
+        "heads": config["num_attention_heads"],
         "embeddings": {
-            kind: weights.take(f"embeddings.{kind}_embeddings.weight", config.size(rows), hidden)
-            for kind, rows in EMBEDDINGS.items()
+            kind: weights.take(f"embeddings.{kind}_embeddings.weight") for kind in ("word", "position", "token_type")
         },
-        "embedding_norm": weights.with_bias("embeddings.LayerNorm", hidden),
-        "layers": [_layer(config, weights, f"encoder.layer.{n}") for n in range(config.size("num_hidden_layers"))],
-        "pooler": weights.with_bias("pooler.dense", hidden, hidden),
-    }
-
-
-def _layer(config, weights, prefix):
-    hidden, inner = config.size("hidden_size"), config.size("intermediate_size")
-    return {
-        "query": weights.with_bias(f"{prefix}.attention.self.query", hidden, hidden),
-        "key": weights.with_bias(f"{prefix}.attention.self.key", hidden, hidden),
-        "value": weights.with_bias(f"{prefix}.attention.self.value", hidden, hidden),
-        "output": weights.with_bias(f"{prefix}.attention.output.dense", hidden, hidden),
-        "attention_norm": weights.with_bias(f"{prefix}.attention.output.LayerNorm", hidden),
-        "up": weights.with_bias(f"{prefix}.intermediate.dense", inner, hidden),
-        "down": weights.with_bias(f"{prefix}.output.dense", hidden, inner),
-        "mlp_norm": weights.with_bias(f"{prefix}.output.LayerNorm", hidden),
+        "embedding_norm": weights.with_bias("embeddings.LayerNorm"),
+        "layers": [
+            {part: weights.with_bias(f"encoder.layer.{n}.{name}") for part, name in LAYER.items()}
+            for n in range(config["num_hidden_layers"])
+        ],
+        "pooler": weights.with_bias("pooler.dense"),
     }

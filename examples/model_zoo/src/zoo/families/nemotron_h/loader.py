@@ -1,54 +1,38 @@
 """A hybrid: each letter of a pattern makes one layer a Mamba, attention or MLP layer."""
 
 from zoo.attention import load_attention
-from zoo.errors import CheckpointError
 
 
 def load(config, weights):
-    vocabulary, hidden = config.size("vocab_size"), config.size("hidden_size")
+    pattern = config["hybrid_override_pattern"]
+    if set(pattern) - MIXERS.keys():  # the architecture also has layers of experts
+        raise ValueError(f"hybrid_override_pattern is {pattern!r}, and this loader has only {', '.join(MIXERS)}")
     return {
-        "embedding": weights.take("backbone.embeddings.weight", vocabulary, hidden),
+        "embedding": weights.take("backbone.embeddings.weight"),
         "layers": [
             {
-                "norm": weights.take(f"backbone.layers.{n}.norm.weight", hidden),
+                "norm": weights.take(f"backbone.layers.{n}.norm.weight"),
                 **MIXERS[letter](config, weights, f"backbone.layers.{n}.mixer"),
             }
-            for n, letter in enumerate(_pattern(config))
+            for n, letter in enumerate(pattern)
         ],
-        "norm": weights.take("backbone.norm_f.weight", hidden),
-        "head": weights.take("lm_head.weight", vocabulary, hidden),
+        "norm": weights.take("backbone.norm_f.weight"),
+        "head": weights.take("lm_head.weight"),
     }
 
 
-def _pattern(config):
-    pattern, layers = config.text("hybrid_override_pattern"), config.size("num_hidden_layers")
-    if len(pattern) != layers or set(pattern) - MIXERS.keys():
-        raise CheckpointError(
-            f"config.json: hybrid_override_pattern must have one of {', '.join(MIXERS)} "
-            f"for each of num_hidden_layers ({layers}), and is {pattern!r}"
-        )
-    return pattern
-
-
 def _mamba(config, weights, prefix):
-    hidden, heads = config.size("hidden_size"), config.size("mamba_num_heads")
-    inner = heads * config.size("mamba_head_dim")
-    channels = inner + 2 * config.divisor("n_groups", of="mamba_num_heads") * config.size("ssm_state_size")
     return {
-        "input": weights.take(f"{prefix}.in_proj.weight", inner + channels + heads, hidden),
-        "convolution": weights.with_bias(f"{prefix}.conv1d", channels, 1, config.size("conv_kernel")),
-        **{name: weights.take(f"{prefix}.{name}", heads) for name in ("A_log", "D", "dt_bias")},
-        "gated_norm": weights.take(f"{prefix}.norm.weight", inner),
-        "output": weights.take(f"{prefix}.out_proj.weight", hidden, inner),
+        "input": weights.take(f"{prefix}.in_proj.weight"),
+        "convolution": weights.with_bias(f"{prefix}.conv1d"),
+        **{name: weights.take(f"{prefix}.{name}") for name in ("A_log", "D", "dt_bias")},
+        "gated_norm": weights.take(f"{prefix}.norm.weight"),
+        "output": weights.take(f"{prefix}.out_proj.weight"),
     }
 
 
 def _mlp(config, weights, prefix):
-    hidden, inner = config.size("hidden_size"), config.size("intermediate_size")
-    return {
-        "up": weights.take(f"{prefix}.up_proj.weight", inner, hidden),
-        "down": weights.take(f"{prefix}.down_proj.weight", hidden, inner),
-    }
+    return {name: weights.take(f"{prefix}.{name}_proj.weight") for name in ("up", "down")}
 
 
 MIXERS = {"M": _mamba, "*": load_attention, "-": _mlp}
