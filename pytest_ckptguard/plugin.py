@@ -1,5 +1,6 @@
 """The pytest plugin. Every run in the environment loads this module, so it imports the rest only once it is needed."""
 
+import os
 import sys
 from collections.abc import Generator
 from pathlib import Path
@@ -7,15 +8,14 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_ckptguard.errors import CkptguardError
 from pytest_ckptguard.markers import CHECKPOINT_MARKERS, MALFORMED, OPTIMIZED_MODE, SOURCE_GUARD, VALID
-from pytest_ckptguard.settings.locate import OWN_FILE, PYPROJECT, find_settings_file, holds_settings
 
 if TYPE_CHECKING:
     from pytest_ckptguard.collection.run_config import RunConfig
     from pytest_ckptguard.formats.checkpoint import Checkpoint
 
 _WORKER = "ckptguard-worker"
+_SETTINGS_FILES = ("ckptguard.toml", "pyproject.toml")
 
 _MARKERS = (
     f"{OPTIMIZED_MODE}: run this test a second time, as <id>[-O], in a python -O process.",
@@ -59,17 +59,39 @@ def pytest_configure(config: pytest.Config) -> None:
         config.addinivalue_line("markers", marker)
     if config.getoption("help", False) or config.getoption("version", 0):
         return
-    paths = config.args if config.args_source == config.ArgsSource.ARGS else ()
-    try:
-        file = find_settings_file((Path(path.partition("::")[0]) for path in paths), config.invocation_params.dir)
-    except CkptguardError as error:
-        raise pytest.UsageError(str(error)) from None
+    file = _find_settings(config)
     config.stash[_STARTER] = starter = _Starter(config, file)
     config.pluginmanager.register(starter, "ckptguard-starter")
     has_flag = any(value for name, value in vars(config.option).items() if name.startswith("ckptguard_"))
     is_xdist_controller = config.pluginmanager.has_plugin("dsession") or config.getoption("tx", None)
     if file or has_flag or starter.worker or is_xdist_controller:  # the last collects nothing, and gets every report
         starter.start()
+
+
+def _find_settings(config: pytest.Config) -> Path | None:
+    here = config.invocation_params.dir
+    arguments = config.args if config.args_source == config.ArgsSource.ARGS else ()
+    paths = [Path(os.path.abspath(here / argument.partition("::")[0])) for argument in arguments]
+    folders = {folder for start in (here, *paths) for folder in (start, *start.parents)}
+    if not any(_may_hold_settings(os.path.join(folder, name)) for folder in folders for name in _SETTINGS_FILES):
+        return None
+    from pytest_ckptguard.errors import CkptguardError
+    from pytest_ckptguard.settings.locate import find_settings_file
+
+    try:
+        return find_settings_file(paths, here)
+    except CkptguardError as error:
+        raise pytest.UsageError(str(error)) from None
+
+
+def _may_hold_settings(file: str) -> bool:
+    """Rule out most files at less cost than that of importing the code which reads settings."""
+    try:
+        return os.path.lexists(file) and (
+            not file.endswith("pyproject.toml") or b"ckptguard" in Path(file).read_bytes().replace(b"\0", b"").lower()
+        )
+    except OSError:
+        return True
 
 
 class _Starter:
@@ -91,6 +113,7 @@ class _Starter:
             spare_from_rewriting(self._config, "pytest_ckptguard")
             from pytest_ckptguard.collection.run_config import RunConfig
             from pytest_ckptguard.collection.safeguards import Safeguards
+            from pytest_ckptguard.errors import CkptguardError
 
             try:
                 self._run = RunConfig(self._config, self._settings_file, self._other_settings)
@@ -124,8 +147,10 @@ class _Starter:
 
     def pytest_collect_file(self, file_path: Path) -> None:
         """Note the settings files below this run's own, which it must not leave out in silence."""
-        if file_path.name not in (OWN_FILE, PYPROJECT) or self.worker:
+        if file_path.name not in _SETTINGS_FILES or self.worker or not _may_hold_settings(str(file_path)):
             return
+        from pytest_ckptguard.settings.locate import holds_settings
+
         is_own_or_above = self._settings_file and file_path.parent in self._settings_file.parents
         if not is_own_or_above and holds_settings(file_path):
             self._other_settings.add(file_path)

@@ -18,6 +18,7 @@ from pytest_ckptguard.engine.runner import CaseRunner, FormNotTaken, JudgedCase,
 from pytest_ckptguard.engine.selection import CaseSelection
 from pytest_ckptguard.engine.verdicts import must_load
 from pytest_ckptguard.faults.case import Plan
+from pytest_ckptguard.faults.groups import GROUPS
 from pytest_ckptguard.parts.discovery import Discovery
 from pytest_ckptguard.patterns import matches
 from pytest_ckptguard.protocol.messages import CheckpointRequest, Findings
@@ -102,6 +103,7 @@ class Examination:
         absent = [case for case in recorded if case not in ids] if not run.case_patterns else []
         untested = [case for case in absent if case in selection.untested_ids]
         discovery, result = selection.discovery, self._facts.result
+        is_valid_group = not spec.is_fixture and GROUPS[spec.group].is_valid
         used = {name: "" for part in discovery.parts for name in part.listed_names}
         formats = (part.layout.format for part in discovery.parts)
         tensors = {(each.case.part, each.case.tensor) for each in judged if each.case.tensor}
@@ -112,7 +114,8 @@ class Examination:
             ignored=[pattern for pattern in run.settings.ignore_for(spec.family) if selection.has_match(pattern)],
             chosen_by=[pattern for pattern in run.case_patterns if any(matches(pattern, case) for case in ids)],
             unmatched=[pattern for pattern in spec.cases if not selection.has_match(pattern)],
-            parts=used | discovery.reasons,
+            parts={} if is_valid_group else used | discovery.reasons,
+            shards=[name for part in discovery.parts for name in part.listed_names[1:]],
             cases_by_part=Counter(each.case.damages for each in judged),
             unparsed={stored.file.name: stored.why_unparsed for stored in formats if stored.why_unparsed},
             tensors_tried=len(tensors),

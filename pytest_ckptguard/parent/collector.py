@@ -9,26 +9,26 @@ from typing import Any
 import pytest
 
 from pytest_ckptguard import pytest_internals
-from pytest_ckptguard.baseline import FORM_VERDICTS, Baseline, BaselineKey
+from pytest_ckptguard.baseline import Baseline, BaselineKey
 from pytest_ckptguard.collection.run_config import RunConfig
 from pytest_ckptguard.errors import CkptguardError
-from pytest_ckptguard.faults.groups import BOTH_MODES, FORMS_GROUP
+from pytest_ckptguard.faults.groups import BOTH_MODES
 from pytest_ckptguard.files import display_path
 from pytest_ckptguard.parent import unchecked
+from pytest_ckptguard.parent.baseline_update import update_baseline
+from pytest_ckptguard.parent.collected import CollectedItems, CollectionLog
 from pytest_ckptguard.parent.conclusions import run_for_commands
 from pytest_ckptguard.parent.modes import ModeComparison
 from pytest_ckptguard.parent.outputs import require_unread
 from pytest_ckptguard.parent.records import GuardRecord, ItemRecord, detach
-from pytest_ckptguard.parent.stale_settings import CollectedItems, CollectionLog, StaleSettingsCheck
+from pytest_ckptguard.parent.stale_settings import StaleSettingsCheck
 from pytest_ckptguard.results import BAD_VERDICTS, Check, Run
-from pytest_ckptguard.text import counted, printable
+from pytest_ckptguard.text import printable
 
 # The ends of the ids of the failures that are logged when the run ends, and that have no test of their own.
 LATE_FAILURES = ("::settings", f"-{BOTH_MODES}]")
 _ENDED_IN_ORDER = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
 _COLLECTED = "ckptguard_collected"  # in what an xdist worker hands to the controller
-_MAX_FAILURES_SHOWN = 5
-_MAX_FAILURES_LISTED = 30
 
 
 class ResultCollector:
@@ -40,7 +40,7 @@ class ResultCollector:
         self._log = log
         self._modes = modes
         self._collected = CollectedItems()
-        self._records: dict[str, ItemRecord] = {}  # by node id
+        self.records: dict[str, ItemRecord] = {}  # by node id
         self._guard: GuardRecord | None = None
         self._result: Run | None = None
         self._written: list[str] = []
@@ -65,14 +65,14 @@ class ResultCollector:
         if isinstance(record, GuardRecord):
             self._guard = record
         elif record and not self._run.is_xdist_worker:
-            self._records[report.nodeid] = record
+            self.records[report.nodeid] = record
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         run = self._run
         if run.is_xdist_worker or run.lists_only:
             return
-        records = sorted(self._records.values(), key=lambda record: (record.key, record.result.test))
+        records = sorted(self.records.values(), key=lambda record: (record.key, record.result.test))
         is_complete = session.exitstatus in _ENDED_IN_ORDER and not (session.shouldfail or session.shouldstop)
         check = StaleSettingsCheck(run, self._baseline, self._collected, records, is_complete)
         problems = list(check.problems())
@@ -95,45 +95,8 @@ class ResultCollector:
             file = display_path(run.settings.file, run.config.rootpath) if run.settings.file else "ckptguard"
             self._fail(session, f"{file}::settings", "\n".join(map(printable, problems)))
 
-    # The outermost wrapper: around pytest's own lists of failures, and before its last line.
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> Generator[None]:
-        self._brief = self._failures_to_leave_out()
-        self._show_failures = pytest_internals.hide_failures(terminalreporter, self._brief)
-        try:
-            yield
-        finally:
-            self._show_failures()
-        lines = self._summary()
-        if lines:
-            terminalreporter.section("ckptguard")
-            for line in lines:
-                terminalreporter.line(line)
-
-    # Inside pytest's own wrapper: after its sections of failures, and before its list of them, a line each.
-    @pytest.hookimpl(specname="pytest_terminal_summary")
-    def pytest_terminal_summary_between(self, terminalreporter: pytest.TerminalReporter) -> None:
-        if len(self._brief) <= _MAX_FAILURES_LISTED:
-            self._show_failures()
-        else:
-            failed = counted(len(self._brief), "failed checkpoint test")
-            terminalreporter.line(f"ckptguard: {failed} are summed up below, and -v shows each of them.")
-
-    def _failures_to_leave_out(self) -> set[str]:
-        """Name the failed items that the summary stands for: those with gaps, and those that repeat a reason."""
-        brief: set[str] = set()
-        reasons: set[str | None] = set()
-        for nodeid, record in self._records.items():
-            if record.result.outcome != "failed" or record.shows_detail:
-                continue
-            has_gaps = record.findings and any(case.gap and not case.known for case in record.findings.cases)
-            if has_gaps or record.result.reason in reasons or len(reasons) == _MAX_FAILURES_SHOWN:
-                brief.add(nodeid)
-            else:
-                reasons.add(record.result.reason)
-        return brief
-
-    def _summary(self) -> list[str]:
+    def summary(self) -> list[str]:
+        """Return the lines for the terminal, once the run has ended."""
         result, lines = self._result, list(self._notes)
         # The guard's own failure says all that there is to say of it.
         if result and (result.items or result.problems or result.coverage_ran):
@@ -183,13 +146,7 @@ class ResultCollector:
             self._notes.append("Nothing was checked, so the baseline is as it was")
             return False
         try:
-            with Baseline.updating(path) as baseline:
-                if guard and guard.is_whole:
-                    baseline.replace_findings(guard.findings)
-                for key in stale:
-                    baseline.gaps.pop(key, None)
-                for record in records:
-                    baseline.gaps[record.key] = _updated(baseline.gaps.get(record.key, {}), record)
+            update_baseline(path, guard, records, stale)
         except CkptguardError as error:
             problems.append(str(error))
             return False
@@ -198,7 +155,7 @@ class ResultCollector:
 
     def _write_reports(self, result: Run, problems: list[str]) -> None:
         """Write each report file. A failure to do so is added to ``problems``."""
-        sources = {record.findings.source for record in self._records.values() if record.findings}
+        sources = {record.findings.source for record in self.records.values() if record.findings}
         for file in self._run.report_files:
             from pytest_ckptguard.reports.write import write_report
 
@@ -213,6 +170,7 @@ class ResultCollector:
     def _fail(self, session: pytest.Session, nodeid: str, text: str) -> None:
         """Log a failed test, so that neither the last line nor a JUnit file is green."""
         file, _, name = nodeid.partition("::")
+        session.testscollected += 1
         for when, failure in (("setup", None), ("call", text), ("teardown", None)):
             outcome = "failed" if failure else "passed"
             report = pytest.TestReport(nodeid, (file, 0, name), {}, outcome, failure, when)  # type: ignore[arg-type]
@@ -223,17 +181,3 @@ class ResultCollector:
     def _shown(self, path: Path) -> str:
         shown = display_path(path, self._run.config.invocation_params.dir)
         return printable(os.path.normpath(path) if shown.startswith("../") else shown)
-
-
-def _updated(entries: dict[str, str], record: ItemRecord) -> dict[str, str]:
-    """Return an item's entries in the baseline after this run. Forms are recorded whether or not they are gaps."""
-    if record.findings is None:
-        return entries
-    gone = {*record.fixed, *record.findings.withdrawn}
-    updated = {case: verdict for case, verdict in entries.items() if case not in gone}
-    for case in record.findings.cases:
-        if case.group == FORMS_GROUP and not case.gap and case.verdict in (*FORM_VERDICTS, "loaded-unchecked"):
-            updated[case.case] = "declined" if case.verdict == "declined" else "loaded"
-        elif case.gap and not case.known:
-            updated[case.case] = case.verdict
-    return updated

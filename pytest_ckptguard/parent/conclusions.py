@@ -62,14 +62,8 @@ class ItemConclusions:
         known = {case: verdict for case, verdict in known.items() if case not in excused}
         cases = [case._replace(test=item.nodeid) for case in findings.cases]  # a worker's id may differ
         cases, fixed = compare_with_baseline(cases, known, is_whole=not self._run.case_patterns)
-        if self._run.updates_baseline:  # a form that is no longer taken is then on record as declined
-            failing = self._run.settings.failing_verdicts
-            cases = [case._replace(gap=case.verdict in failing) for case in cases]
-        elif self._record.key.group == FORMS_GROUP:  # what is on record of a form is no debt that could go stale
-            is_declined_ok = "declined" not in self._run.settings.failing_verdicts
-            fixed = [
-                case for case in fixed if known[case] != "loaded" and not (known[case] == "declined" and is_declined_ok)
-            ]
+        if self._record.key.group == FORMS_GROUP:
+            cases, fixed = self._with_recorded_forms(cases, fixed, known)
         self._record = self._record._replace(findings=findings._replace(cases=cases), fixed=fixed)
 
         new = [case for case in cases if case.gap and not case.known]
@@ -121,6 +115,18 @@ class ItemConclusions:
     def _commands(self) -> Run:
         return run_for_commands(self._run, Run())
 
+    def _with_recorded_forms(
+        self, cases: list[CaseResult], fixed: list[str], known: Mapping[str, str]
+    ) -> tuple[list[CaseResult], list[str]]:
+        """Make a gap of each form that the baseline knows as loaded, and that is declined now."""
+        if self._run.updates_baseline:
+            return cases, fixed
+        for index, case in enumerate(cases):
+            if case.verdict == "declined" and known.get(case.case) == "loaded":
+                cases[index] = case._replace(gap=True, detail="this form loaded when the baseline was recorded")
+        # What is on record of a form is no debt that could go stale, unless it is a gap.
+        return cases, [case for case in fixed if known[case] in self._run.settings.failing_verdicts]
+
     def _describe(self, gaps: Sequence[CaseResult], in_full: bool) -> list[tuple[str, str]]:
         """Return the title of each cause of these gaps, with its whole text if that is wanted."""
         from pytest_ckptguard.reports.causes import group_by_cause
@@ -147,8 +153,6 @@ def compare_with_baseline(
     unused = set() if is_whole else {_target(case) for case, verdict in known.items() if verdict == "unused"}
     marked = []
     for case in cases:
-        if case.verdict == "declined" and known.get(case.case) == "loaded":
-            case = case._replace(gap=True, detail="this form loaded when the baseline was recorded")
         is_known = known.get(case.case) == case.verdict or (case.verdict == "unused" and _target(case.case) in unused)
         marked.append(case._replace(known=True) if case.gap and is_known else case)
     by_id = {case.case: case for case in marked}

@@ -13,13 +13,14 @@ from pytest_ckptguard.baseline import Baseline
 from pytest_ckptguard.collection.run_config import HOW_STARTED, RunConfig
 from pytest_ckptguard.errors import SettingsError
 from pytest_ckptguard.files import display_path
+from pytest_ckptguard.parent.collected import CollectionLog
 from pytest_ckptguard.parent.collector import LATE_FAILURES, ResultCollector
 from pytest_ckptguard.parent.conclusions import ItemConclusions
 from pytest_ckptguard.parent.guard_item import GuardCollection
 from pytest_ckptguard.parent.modes import ModeComparison
 from pytest_ckptguard.parent.outputs import check_outputs
 from pytest_ckptguard.parent.scheduler import Scheduler
-from pytest_ckptguard.parent.stale_settings import CollectionLog
+from pytest_ckptguard.parent.terminal import TerminalSummary
 from pytest_ckptguard.results import MODES, NORMAL
 
 
@@ -36,13 +37,8 @@ def start_parent(run: RunConfig, first_path: Sequence[str]) -> ItemConclusions:
     baseline = Baseline.read(run.settings.baseline_path, allow_conflicts=run.updates_baseline)
     conclusions, log = ItemConclusions(run, baseline), CollectionLog(run)
     collector = ResultCollector(run, baseline, log, ModeComparison(run, baseline, first_path))
-    for plugin in (
-        Header(run),
-        Scheduler(run, first_path, conclusions),
-        GuardCollection(run, baseline),
-        log,
-        collector,
-    ):
+    scheduler, guard = Scheduler(run, first_path, conclusions), GuardCollection(run, baseline)
+    for plugin in (Header(run), scheduler, guard, log, collector, TerminalSummary(collector)):
         run.config.pluginmanager.register(plugin, f"ckptguard-{type(plugin).__name__}")
     _interrupt_on_sigterm(run.config)
     return conclusions

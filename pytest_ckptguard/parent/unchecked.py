@@ -9,7 +9,8 @@ from pytest_ckptguard.results import DEFAULT_FAMILY, PartResult
 from pytest_ckptguard.text import counted
 
 _MAX_NAMED = 3
-_NO_CASE = "no case of this run damages it; the test's groups have none for it, or another shard stands for it"
+_NO_CASE = "none of the groups that ran has one for it"
+_LIKE_ANOTHER = "another shard stands for it; --ckptguard-exhaustive damages each"
 
 
 def part_results(records: Sequence[ItemRecord]) -> list[PartResult]:
@@ -20,12 +21,12 @@ def part_results(records: Sequence[ItemRecord]) -> list[PartResult]:
         findings = record.findings or Findings()
         for name, reason in findings.parts.items():
             part = (record.function_id, record.key.family, name)
-            reasons[part] = reasons.get(part) or reason
+            reasons[part] = reason or (_LIKE_ANOTHER if name in findings.shards else _NO_CASE)
             counts.setdefault(record.key.mode, Counter())[part] += findings.cases_by_part.get(name, 0)
     results = []
     for part, reason in sorted(reasons.items()):
         cases = max(count[part] for count in counts.values())
-        results.append(PartResult(*part, cases, None if cases else reason or _NO_CASE))
+        results.append(PartResult(*part, cases, None if cases else reason))
     return results
 
 

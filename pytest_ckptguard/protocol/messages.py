@@ -174,6 +174,7 @@ class Findings(NamedTuple):
     unmatched: Sequence[str] = ()  # the patterns of the marker's `cases` that match nothing in this group
     source: Path | None = None  # the user's valid checkpoint
     parts: Mapping[str, str] = {}  # each file and state dict, with the reason if it is left alone
+    shards: Sequence[str] = ()  # the files among them that an index lists
     cases_by_part: Mapping[str, int] = {}
     unparsed: Mapping[str, str] = {}  # the files that we cannot read, with the reason
     tensors_tried: int = 0

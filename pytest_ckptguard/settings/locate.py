@@ -1,4 +1,4 @@
-"""Find the settings file. Every pytest run does this, so it imports little and parses only what it must."""
+"""Find the settings file, and read its table."""
 
 import os
 import sys
@@ -14,7 +14,7 @@ PYPROJECT = "pyproject.toml"
 
 
 def find_settings_file(paths: Iterable[Path], working_folder: Path) -> Path | None:
-    """The nearest file with settings above ``paths``, else above the working folder."""
+    """Return the nearest file with settings above ``paths``, else above the working folder."""
     starts = {Path(os.path.abspath(working_folder / path)) for path in paths}
     folders = {start if os.path.isdir(start) else start.parent for start in starts}
     found = sorted({file for folder in folders if (file := _nearest(folder))})
@@ -34,7 +34,7 @@ def holds_settings(file: Path) -> bool:
 
 
 def read_table(file: Path) -> Any:
-    """The raw settings in ``file``; None for a pyproject.toml that has none."""
+    """Return the raw settings in ``file``, or None for a pyproject.toml that has none."""
     try:
         data = file.read_bytes()
         if file.name == PYPROJECT and b"ckptguard" not in data.replace(b"\0", b"").lower():

@@ -16,7 +16,7 @@ Parser = Callable[[str, Any], Any]
 
 
 def load_settings(paths: Iterable[Path], working_folder: Path) -> Settings:
-    """The settings that govern ``paths``; the defaults where there is no file."""
+    """Read the settings that govern ``paths``, or give the defaults where there is no file."""
     file = find_settings_file(paths, working_folder)
     return read_settings(file) if file else Settings(root=working_folder)
 
@@ -37,7 +37,7 @@ def read_settings(file: Path) -> Settings:
 
 
 def closest(word: str, choices: Iterable[str]) -> str:
-    """The end of a message about an unknown name."""
+    """Return the end of a message about an unknown name, which suggests a known one."""
     import difflib
 
     matches = difflib.get_close_matches(word, list(choices), n=1, cutoff=0)

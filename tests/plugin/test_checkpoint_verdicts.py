@@ -242,8 +242,8 @@ def test_pytest_timeout_does_not_strike_a_case(project):
 def test_xdist_gives_the_same_report(project):
     small_zoo.create(project, "malformed_checkpoints", "boundary = 'src'", families=("ant", "bee"))
     small_zoo.check_shapes_with(project, "assert actual == shape")
-    serial = project.run_with_report(plugins=["ckptguard", "xdist"])
-    parallel = project.run_with_report("-n2", plugins=["ckptguard", "xdist"])
+    serial = project.run_with_report("-v", plugins=["ckptguard", "xdist"])
+    parallel = project.run_with_report("-v", "-n2", plugins=["ckptguard", "xdist"])
     assert (serial.code, serial.outcomes) == (parallel.code, parallel.outcomes)
     assert serial.report == parallel.report
     without_xdists_line = {

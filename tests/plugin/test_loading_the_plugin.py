@@ -31,7 +31,7 @@ def test_unused_it_changes_nothing_and_imports_nothing_heavy(project):
         import sys
 
         def test_a():
-            assert not {"numpy", "libcst", "coverage", "psutil", "pytest_ckptguard.worker"} & set(sys.modules)
+            assert not {"numpy", "libcst", "coverage", "psutil", "pytest_ckptguard.settings"} & set(sys.modules)
     """})  # fmt: skip
     results = [project.run("-v", plugins=plugins) for plugins in ([], ["ckptguard"])]
     without, loaded = (re.sub(r"plugins: .*\n|=* 1 passed in .*", "", result.output) for result in results)

@@ -58,7 +58,10 @@ def test_every_case_id_is_still_tested_unless_it_was_withdrawn(run):
     released = {(family, case) for ids in (stored, variants) for family in ids for case in ids[family]}
     tested = {(case["family"], case["case"]) for case in run[1]["cases"]}
     assert tested <= released
-    assert {case.partition(":")[0] for _, case in released - tested} == {"header/member-twice", "header/tensor-count-low"}
+    assert {case.partition(":")[0] for _, case in released - tested} == {
+        "header/member-twice",
+        "header/tensor-count-low",
+    }
 
 
 def test_the_report_has_its_keys(run):
