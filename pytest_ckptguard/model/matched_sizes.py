@@ -42,11 +42,11 @@ _LONGEST_LIST = 16
 
 
 def match_sizes(
-    config: Config, models: Sequence[Mapping[str, Shape]], known: Sequence[Setting], any_name: bool
+    config: Config, models: Sequence[Mapping[str, Shape]], known: Sequence[Setting], is_own: bool
 ) -> list[Setting]:
     """The integers of ``config`` that the shapes of ``models`` confirm, other than the ``known`` settings.
 
-    With ``any_name``, a key need not sound like a size.
+    ``is_own`` tells that this is the config of a model. There, a key need not sound like a size.
     """
     axes: dict[int, list[str]] = defaultdict(list)
     depths: dict[int, list[str]] = defaultdict(list)
@@ -65,9 +65,11 @@ def match_sizes(
         key = _key(path)
         if path in stated or value < 2 or (has_known and key in _KNOWN_NAMES):
             continue
+        if not is_own and _words(key) & _SIZE_WORDS == {"size"}:
+            continue  # outside a model's config, this is more often the size of a picture
         if _words(key) & _DEPTH_WORDS and not _is_named_as_size(path):
             counts[value].append(path)
-        elif _is_named_as_size(path) or (any_name and not has_known and value >= _SMALLEST_UNNAMED):
+        elif _is_named_as_size(path) or (is_own and not has_known and value >= _SMALLEST_UNNAMED):
             sizes[value].append(path)
     settings: list[Setting] = []
     for value, paths in sizes.items():

@@ -101,7 +101,7 @@ class ModelStructure:
     def matched_sizes(self) -> list[Setting]:
         """Further integers of the config that match a shape. A loader may have no use for one of them."""
         models = [_weight_shapes(stored) for stored in self._described]
-        return match_sizes(self.config, models, self.settings, any_name=bool(self.tensors)) if models else []
+        return match_sizes(self.config, models, self.settings, is_own=bool(self.tensors)) if models else []
 
     def targets(self, exhaustive: bool, is_fit: Callable[[str], bool] = lambda _: True) -> list[str]:
         """The tensors to damage: all that a loader must read, or the last of each role."""

@@ -69,7 +69,7 @@ def test_a_config_of_two_models_and_one_in_another_folder_are_matched_too(tmp_pa
         "gan.json": {"generator": {"width": 20}, "critic": {"width": 9}},
         "generator.safetensors": WEIGHTS,
         "critic.safetensors": arrays(fc__weight=(1, 9)),
-        "pooling/config.json": {"embedding_dimension": 12, "lucky": 20},
+        "pooling/config.json": {"embedding_dimension": 12, "lucky": 20, "size": 9},
     }
     run = run_on(tmp_path, files)
     assert matched(run, "gan.json") == ["generator.width", "critic.width"]
