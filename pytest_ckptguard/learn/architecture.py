@@ -157,8 +157,12 @@ class Architecture:
         """The kinds of layer that the code of this model names, with their older names."""
         module = importlib.import_module("transformers.configuration_utils")
         quoted = set(self.words_near(config, ""))
-        kinds = [kind for kind in getattr(module, "ALLOWED_LAYER_TYPES", ()) if kind in quoted]
+        kinds = [kind for kind in self.all_layer_kinds if kind in quoted]
         return kinds + [old for old, new in getattr(module, "_LEGACY_LAYER_TYPE_REMAP", {}).items() if new in kinds]
+
+    @cached_property
+    def all_layer_kinds(self) -> list[str]:
+        return list(getattr(importlib.import_module("transformers.configuration_utils"), "ALLOWED_LAYER_TYPES", ()))
 
     @cached_property
     def activations(self) -> list[str]:

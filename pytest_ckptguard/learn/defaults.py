@@ -35,7 +35,7 @@ def add_defaults(model: Json, survey: Survey) -> None:
             field["if_null"] = _as_entry(null)
         pending += [name for name in parse_formula(default).names if name not in pending]
     fields["id2label"] = {"type": "list", "default": "['LABEL_0', 'LABEL_1']"}
-    fields[LABELS].update(default="len(id2label)", aliases=[f"_{LABELS}"])
+    fields[LABELS]["default"] = "len(id2label)"
 
 
 class _Search:

@@ -34,6 +34,7 @@ _HARMLESS = re.compile(
     r"rope|rotary|window|scal(e|ing)|softcap|alpha|model_type|pretraining_tp|inference_mode|revision|^_(?!class_name)"
 )
 _MULTIPLIER = re.compile(r"ratio|factor|mult|pct|expan")
+_OWN_HEAD_SIZE = re.compile(r"head|att|kv|(^|_)([qkv]|key|value)($|_)")
 _COUNT_WORDS = re.compile(r"layer|block|depth|expert|stage")
 _PARTS = {"enc": "enc", "dec": "dec", "vis": "vis|image|img|vit", "audio": "audio|speech", "text": "text|language"}
 
@@ -49,7 +50,7 @@ def learn_samples(samples: Sequence[Sample]) -> Json:
         "architectures": list(dict.fromkeys(classes)),
         "assumes": _assumptions(samples),
         "fields": fields,
-        "rules": rules,
+        "rules": [_unless_head_size(rule, fields) for rule in rules if _may_hold(rule, first)],
         "prefix": _common_prefix(first),
         "optional": [],
         "counts": {},
@@ -63,6 +64,8 @@ def learn_samples(samples: Sequence[Sample]) -> Json:
 
 def add_roles(model: Json, samples: Sequence[Sample], roles: Sequence[str]) -> None:
     """Describe these roles of the samples in the model."""
+    if not roles:
+        return
     _add_fields(model, samples)
     observations = Observations(parse_model({"fields": model["fields"]}), samples)
     known = {stack for role in model["tensors"] for stack in stacks_of(role)}
@@ -84,6 +87,23 @@ def add_seen_sizes(model: Json, samples: Sequence[Sample]) -> None:
             rows = observations.sizes(role, axis)
             if size is None and not rows[0].numbers:
                 entry["shape"][axis] = _for_seen_sizes(observations, {row.sample: row.seen for row in rows}, model)
+
+
+def _may_hold(rule: str, sample: Sample) -> bool:
+    """The heads need not divide the hidden size where a field of the project's own may give their size."""
+    own = [key for key, value in sample.flat.items() if is_size(value) and not keys_of({key: 0}, *table.SIZES)]
+    is_about_hidden = keys_of(dict.fromkeys(parse_formula(rule).names), table.HIDDEN)
+    return not is_about_hidden or not any(_OWN_HEAD_SIZE.search(key) for key in own)
+
+
+def _unless_head_size(rule: str, fields: Json) -> str:
+    """Nor need they in another checkpoint that states a head size."""
+    scope = scope_of(parse_formula(rule).names[0], table.HIDDEN)
+    if scope is None:
+        return rule
+    aliases = [scope + name for name in table.HEAD_SIZE.names]
+    fields[f"{scope}stated_head_size"] = {"type": "number", "aliases": aliases, "default": 0}
+    return f"{rule} or {scope}stated_head_size > 0"
 
 
 def _classes(sample: Sample) -> list[str]:

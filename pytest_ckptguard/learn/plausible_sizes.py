@@ -26,6 +26,7 @@ def plausible_sizes(observations: Observations, rows: Sequence[Row], role: str, 
     flat = observations.samples[rows[0].sample].flat
     fields = model["fields"]
     numbers = [key for key in fields if fields[key]["type"] in ("size", "number") and key not in model["assumes"]]
+    numbers = [key for key in numbers if not key.endswith("stated_head_size")]
     numbers = [key for key in numbers if scope_of(key, *LAYER_COUNTS) is None and not isinstance(flat.get(key), float)]
 
     def fitting(texts: Iterator[str] | list[str]) -> list[Any]:

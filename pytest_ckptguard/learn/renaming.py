@@ -50,17 +50,18 @@ def renamed(model: Json, samples: Sequence[Sample]) -> Json:
     result["optional"] = [group if len(group) > 1 else group[0] for group in groups]
     result["prefix"] = prefix
     if samples[0].config.get("model_type") not in (None, *model["model_types"]):
-        _make_foreign(result, samples[0].config["model_type"])
+        _make_foreign(result, samples[0])
     add_seen_sizes(result, [sample for sample in samples if not sample.is_quantised])
     roles = [role for sample in samples if not sample.is_quantised for role in sample.unknown_roles(result)]
     add_roles(result, samples, list(dict.fromkeys(roles)))
     return result
 
 
-def _make_foreign(model: Json, model_type: str) -> None:
-    """Another model type has defaults of its own; only those that follow from other fields carry over."""
-    model["model_types"] = [model_type]
-    for field in model["fields"].values():
+def _make_foreign(model: Json, sample: Sample) -> None:
+    """Another model type has defaults of its own. Those stay that follow from other fields or that the sample uses."""
+    model["model_types"] = [sample.config["model_type"]]
+    for name, field in model["fields"].items():
+        is_stated = any(sample.flat.get(key) is not None for key in (name, *field.get("aliases", ())))
         for key in ("default", "if_null"):
-            if key in field and not parse_formula(str(field[key])).names:
+            if is_stated and key in field and not parse_formula(str(field[key])).names:
                 del field[key]

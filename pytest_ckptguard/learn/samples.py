@@ -12,14 +12,13 @@ from pytest_ckptguard.learn.configs import Config, Json, flattened
 from pytest_ckptguard.model.tensor_names import EMBEDDING, HEAD, is_buffer, place_of
 from pytest_ckptguard.snapshots import is_snapshot, read_snapshot
 from pytest_ckptguard.validator import CheckpointInfo, MalformedCheckpoint, Unchecked, Weights, validate
-from pytest_ckptguard.validator.contract import gguf_config, violations
+from pytest_ckptguard.validator.contract import MODEL_CONFIGS, gguf_config, violations
 from pytest_ckptguard.validator.contract_config import ConfigValues, Violation
 from pytest_ckptguard.validator.contract_format import GGUF_METADATA, INDICES, Model, parse_model, stacks_of
 from pytest_ckptguard.validator.contract_tensors import TensorCheck
 
 Shape = tuple[int, ...]
 Numbers = tuple[int, ...]
-_CONFIG_NAMES = ("config.json", "adapter_config.json", "params.json")
 _COMPARED_BYTES = 4096
 
 
@@ -119,7 +118,7 @@ def samples_of(source: str, info: CheckpointInfo, root: Path | None) -> list[Sam
     main = [weights for weights in info.weights.values() if weights.is_main]
     for weights in main or info.weights.values():
         folder = posixpath.dirname(weights.file)
-        candidates = [posixpath.join(place, name) for place in (folder, "") for name in _CONFIG_NAMES]
+        candidates = [posixpath.join(place, name) for place in (folder, "") for name in MODEL_CONFIGS]
         config_name = next((name for name in candidates if name in info.configs), None)
         config = info.configs[config_name] if config_name else {}
         if weights.format == "gguf":

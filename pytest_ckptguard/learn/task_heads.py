@@ -119,12 +119,15 @@ def _optional_heads(heads: dict[str, dict[str, Json]], samples: Sequence[Sample]
     A head that may be stored as a single tensor is left out: without that tensor, it is damaged as often as absent.
     """
     tied = {name for sample in samples for pair in sample.ties for name in pair}
-    groups = set()
+    groups, needed = set(), set()
     for name in {name for entries in heads.values() for name in entries}:
         roles = [role for role, entries in heads.items() if name in entries]
+        modules = {"".join(role.partition(".")[:2]) for role in roles}
         if sum(role not in tied and "when" not in heads[role][name] for role in roles) > 1:
-            groups.add(tuple(sorted({"".join(role.partition(".")[:2]) for role in roles})))
-    return [list(group) for group in sorted(groups)]
+            groups.add(frozenset(modules))
+        else:
+            needed |= modules
+    return sorted(sorted(group) for group in {group - needed for group in groups} if group)
 
 
 def _head_entry(observations: Observations, role: str, model: Json, survey: Survey) -> Json:

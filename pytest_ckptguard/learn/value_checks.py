@@ -16,7 +16,7 @@ _ROPE_SETTING = re.compile(r"((?:\w+\.)*?)(rope_theta$|rope_parameters\.|rope_sc
 _ACTIVE_EXPERTS = re.compile(r"(^|\.)(num_experts_per_tok(en)?|expert_used_count)$")
 _NEED_A_FACTOR = ["linear", "dynamic", "llama3"]
 # Published configs have these too, for code of their own or for earlier versions of transformers.
-_OTHER_ACTIVATIONS = ("geglu", "gegelu", "identity", "reglu", "squared_relu", "swiglu")
+_OTHER_ACTIVATIONS = ("geglu", "gegelu", "identity", "none", "reglu", "squared_relu", "swiglu")
 _OTHER_ROPE_TYPES = ("axial", "deepseek_yarn", "mrope", "none", "ntk", "su", "xdrope")
 _GGUF_ROPE_TYPE = "rope.scaling.type"
 _GGUF_ROPE_TYPES = ["none", "linear", "yarn", "longrope"]
@@ -45,7 +45,7 @@ def add_number_checks(model: Json, samples: Sequence[Sample]) -> None:
 
 
 def add_word_checks(model: Json, sample: Sample, architecture: Architecture) -> None:
-    """Refuse an activation or a kind of RoPE that transformers does not have."""
+    """Refuse an activation, a kind of layer or a kind of RoPE that transformers does not have."""
     fields = model["fields"]
     values = dict(_leaves(sample.config))
     for key, value in values.items():
@@ -54,6 +54,13 @@ def add_word_checks(model: Json, sample: Sample, architecture: Architecture) -> 
             others = () if key in json.dumps(model["tensors"]) else _OTHER_ACTIVATIONS
             words = sorted({*architecture.activations, *others, *fields.get(key, {}).get("values", ())})
             fields[key] = {**fields.get(key, {}), "type": "word", "values": words, "closed": True}
+    for key in keys_of(fields, *table.PER_LAYER):
+        if (
+            isinstance(sample.flat.get(key), list)
+            and "values" in fields[key]
+            and key not in json.dumps(model["tensors"])
+        ):
+            fields[key]["values"] = list(dict.fromkeys([*fields[key]["values"], *architecture.all_layer_kinds]))
     kinds = [*architecture.rope_types, *_OTHER_ROPE_TYPES]
     for scope in dict.fromkeys(match[1] for match in map(_ROPE_SETTING.match, values) if match):
         spellings = [

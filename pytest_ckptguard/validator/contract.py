@@ -15,6 +15,7 @@ from .info import CheckpointInfo, Unchecked, Weights
 __all__ = ["Contract", "ContractError", "ContractSource", "check_contract", "read_contract"]
 
 ContractSource = str | os.PathLike[str] | Contract | Mapping[str, Any]
+MODEL_CONFIGS = ("config.json", "adapter_config.json", "params.json")
 _GGUF_ARCHITECTURE = "general.architecture"
 
 
@@ -39,12 +40,21 @@ def check_contract(info: CheckpointInfo, contract: ContractSource, strict: bool 
             covered.update(weights.file for weights in weight_sets)
             for weights in weight_sets:
                 _check_part(info, candidates, file, config, weights, strict)
-    files = [model.config for model in models if model.config not in (None, GGUF_METADATA)]
-    if not covered and files and info.is_folder and not any(w.format == "gguf" for w in info.weights.values()):
-        raise MalformedCheckpoint(f"{files[0]}: the file is absent, and the contract needs it")
     for weights in info.weights.values():
-        if weights.file not in covered and weights.tensors:
-            info.unchecked.append(Unchecked(weights.file, "the contract describes no model for this file"))
+        if weights.file not in covered:
+            _require_config(info, models, weights, is_alone=not covered)
+            if weights.tensors:
+                info.unchecked.append(Unchecked(weights.file, "the contract describes no model for this file"))
+
+
+def _require_config(info: CheckpointInfo, models: tuple[Model, ...], weights: Weights, is_alone: bool) -> None:
+    """Refuse weights whose config is absent, unless another kind of config shows that they are another kind of model."""
+    folder = posixpath.dirname(weights.file)
+    files = [model.config for model in models if model.config and model.config != GGUF_METADATA]
+    expected = [file for file in files if posixpath.dirname(file) == folder or is_alone]
+    has_config = any(posixpath.join(folder, name) in info.configs for name in MODEL_CONFIGS)
+    if expected and info.is_folder and weights.is_main and weights.format != "gguf" and not has_config:
+        raise MalformedCheckpoint(f"{expected[0]}: the file is absent, and the contract needs it", is_absent=True)
 
 
 def gguf_config(metadata: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,8 +1,9 @@
 import json
 import random
+from pathlib import Path
 
 import pytest
-from contract_samples import decoder, decoder_contract, info_of, write
+from contract_samples import decoder, decoder_contract, info_of, unchecked, write
 
 from pytest_ckptguard.validator import ContractError, MalformedCheckpoint, read_contract, validate
 from pytest_ckptguard.validator.contract import check_contract
@@ -158,3 +159,10 @@ def test_any_json_in_a_contract_or_a_config_gives_a_result_or_one_of_the_two_err
         except (ContractError, MalformedCheckpoint) as error:
             outcomes.add(type(error))
     assert outcomes == {None, ContractError, MalformedCheckpoint}
+
+
+def test_the_example_in_the_manual_is_a_contract():
+    manual = (Path(__file__).parents[2] / "docs" / "contracts.md").read_text("utf-8")
+    contract = json.loads(manual.partition("```json")[2].partition("```")[0])
+    config = {"model_type": "decoder", "n_embd": 6, "heads": 2, "layers": 1}
+    assert unchecked(contract, config, {"layers.0.up.weight": (24, 6)}) == set()

@@ -40,7 +40,10 @@ def test_one_checkpoint_whose_sizes_coincide_gives_a_contract_for_others(sizes):
 def test_a_size_that_the_sample_left_to_its_default_may_be_stated():
     config, shapes = decoder(groups=4)
     contract = learned_from((without(config, "head_dim", "num_key"), shapes)).document
-    assert unchecked(contract, *decoder(groups=1, head_size=10)) == set()
+    assert unchecked(contract, *decoder(hidden=18, groups=1, head_size=10)) == set()
+    assert "does not hold" in refusal(
+        contract, {**without(config, "head_dim", "num_key"), "num_attention_heads": 5}, shapes
+    )
 
 
 def test_a_size_with_no_plausible_formula_is_known_only_for_the_sizes_that_were_seen():

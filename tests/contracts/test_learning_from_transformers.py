@@ -1,0 +1,96 @@
+"""Contracts are judged on what ``save_pretrained`` writes for configs that they were not learned from."""
+
+import functools
+import json
+import re
+import tempfile
+from pathlib import Path
+
+import pytest
+from contract_samples import learned_from, refusal, unchecked, without
+
+from pytest_ckptguard.formats.from_transformers import save_tiny_model
+from pytest_ckptguard.validator import validate
+from pytest_ckptguard.validator.contract import as_contract
+
+pytest.importorskip("torch")
+pytest.importorskip("transformers")
+
+
+def saved(model_type, **overrides):
+    with tempfile.TemporaryDirectory() as folder:
+        save_tiny_model(Path(folder), model_type, overrides)
+        info = validate(folder)
+    return info.configs["config.json"], {name: tensor.shape for name, tensor in info.tensors.items()}
+
+
+@functools.cache
+def contract_of(model_type):
+    return learned_from(saved(model_type), use_transformers=True).document
+
+
+def test_formulas_conditions_and_defaults_are_the_models_own():
+    model = contract_of("gpt2")["models"]["gpt2"]
+    assert model["tensors"]["transformer.h.{i}.attn.c_attn.weight"] == {"shape": ["n_embd", "3 * n_embd"]}
+    assert model["tensors"]["transformer.h.{i}.ln_cross_attn.bias"]["when"] == "add_cross_attention"
+    assert model["tensors"]["lm_head.weight"]["tied_to"] == {"transformer.wte.weight": "tie_word_embeddings"}
+    assert model["fields"]["n_inner"]["default"] == "4 * n_embd"
+    assert model["rules"] == ["n_embd % n_head == 0"]
+    assert model["counts"] == {"transformer.h.{i}": "n_layer"}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "overrides"),
+    [
+        ("gpt2", {"n_inner": None, "n_layer": 1, "tie_word_embeddings": False, "add_cross_attention": True}),
+        ("bert", {"architectures": ["BertModel"], "hidden_size": 40, "type_vocab_size": 1}),
+        ("bert", {"architectures": ["BertForTokenClassification"], "id2label": dict(enumerate("abcde"))}),
+        ("deepseek_v2", {"q_lora_rank": None, "first_k_dense_replace": 2, "n_shared_experts": 3}),
+        ("deepseek_v2", {"first_k_dense_replace": 0, "num_hidden_layers": 1, "n_routed_experts": 11}),
+    ],
+)
+def test_another_config_is_accepted_and_each_damage_to_it_is_refused(model_type, overrides):
+    contract, (config, shapes) = as_contract(contract_of(model_type)), saved(model_type, **overrides)
+    assert unchecked(contract, config, shapes) == set()
+    for name, shape in shapes.items():
+        assert name in refusal(contract, config, {**shapes, name: (*shape[:-1], shape[-1] + 1)})
+        assert name in refusal(contract, config, {other: shapes[other] for other in shapes if other != name})
+    layers = "n_layer" if model_type == "gpt2" else "num_hidden_layers"
+    assert layers in refusal(contract, {**config, layers: config[layers] + 1}, shapes)
+
+
+def test_the_forms_of_older_checkpoints_are_accepted():
+    config, shapes = saved("bert")
+    old = {name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): s for name, s in shapes.items()}
+    bare = {name.removeprefix("bert."): shape for name, shape in without(shapes, "cls.").items()}
+    for form in (old, bare, without(shapes, "cls.")):
+        assert unchecked(contract_of("bert"), without(config, "tie_", "add_cross", "is_decoder"), form) == set()
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"hidden_act": "silu_"},
+        {"rope_scaling": {"type": "yarn_"}},
+        {"rms_norm_eps": -1.0},
+        {"num_experts_per_tok": 99},
+        {"intermediate_size": 28.5},
+    ],
+)
+def test_a_value_that_no_reader_takes_is_refused(changes):
+    config, shapes = saved("deepseek_v2")
+    assert next(iter(changes)) in refusal(contract_of("deepseek_v2"), config | changes, shapes)
+
+
+def test_a_known_class_under_another_type_and_other_names_is_learned():
+    def repackaged(**overrides):
+        config, shapes = saved("gpt2", **overrides)
+        shapes = {re.sub(r"^transformer\.", "speech.lm.", name): shape for name, shape in shapes.items()}
+        return {**config, "model_type": "talker"}, {**shapes, "speech.gate.weight": (config["n_embd"],)}
+
+    contract = learned_from(repackaged(), use_transformers=True).document
+    config, shapes = repackaged(n_embd=48, n_inner=None, n_layer=1)
+    assert unchecked(contract, config, shapes) == set()
+    for name in ("speech.gate.weight", "speech.lm.h.0.attn.c_attn.bias"):
+        assert f"{name} is missing" in refusal(contract, config, without(shapes, name))
+    assert "50257" not in json.dumps(contract), "the defaults of transformers' own type do not hold for another"
