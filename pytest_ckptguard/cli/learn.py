@@ -115,7 +115,7 @@ def _learn_family(settings: Settings, family: str, learner: Learner, fixture: Fi
         write_atomically(path, rendered(merged.document).encode())
     return [
         f"{'no change to' if is_unchanged else 'wrote'} {name}, with {summary(merged.document)}",
-        *(f"learned from {source}" for source in learned.sources),
+        *(f"learned from {source}" for source in dict.fromkeys(learned.sources)),
         *notes,
         *learned.notes,
         *(f"kept your edit: {place}" for place in merged.kept),

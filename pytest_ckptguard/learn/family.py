@@ -77,7 +77,7 @@ class Learner:
         learned.sources.append(counted(len(usable), "checkpoint") + " alone")
         if not any(sample.roles for sample in samples):
             learned.notes.append(
-                f"the validator cannot list the tensors of {first.weights.file}; only its config counts"
+                f"the validator cannot list the tensors of {first.weights.file}, so none is checked"
             )
         return [learn_samples(usable)]
 

@@ -180,6 +180,7 @@ def _counts(observations: Observations, stacks: list[str], fields: Json) -> Json
         if len(set(seen)) == 1:
             is_experts = "expert" in stack.rpartition("}")[0].rpartition("}")[2] or stack.count("{") > 1
             fitting = [key for key in fitting if _COUNT_WORDS.search(key) and ("expert" in key) == is_experts]
+            fitting = [key for key in fitting if "per_" not in key]
             fitting = [key for key in fitting if counts_modules(key)] or fitting
             named = [key for key in fitting if _part_of(key) and _part_of(key) == _part_of(stack)]
             plain = [key for key in fitting if _part_of(key) in (None, "text") and key not in counts.values()]

@@ -17,6 +17,7 @@ from pytest_ckptguard.model.config_ties import GGUF_TOKENS
 from pytest_ckptguard.model.tensor_names import ADAPTER
 
 _SMALL = 8  # up to here, a size is as likely to be a constant of the code as a field that happens to equal it
+_LARGEST_CONSTANT = 4  # a larger size that no field equals may well be a sum of some
 _FUSED = re.compile(r"qkv|c_attn|query_key_value|in_proj|w_pack", re.IGNORECASE)
 
 
@@ -35,6 +36,8 @@ def plausible_sizes(observations: Observations, rows: Sequence[Row], role: str, 
     has_varied = len(set(seen)) > 1
     is_small = not has_varied and seen[0] <= _SMALL
     named = fitting(_named_formulas(role, numbers, fields, flat))
+    if ADAPTER.search(role):
+        return named
     unnamed = fitting([key for key in numbers if not keys_of({key: 0}, *table.SIZES)])
     if named:
         # A count of heads is no evidence against a constant, as the name of an embedding or of a kernel is.
@@ -43,7 +46,7 @@ def plausible_sizes(observations: Observations, rows: Sequence[Row], role: str, 
     bare = fitting(numbers)
     if has_varied:
         return bare or fitting(_products(numbers)) or fitting(_sums(numbers))
-    if is_small:
+    if is_small and (bare or seen[0] <= _LARGEST_CONSTANT):
         simple = [text for text in fitting(_products(numbers)) if seen[0] > 1 and not re.search(r"\+|/ 2|\*.*\*", text)]
         return [seen[0], *bare, *simple]
     large = [key for key in numbers if is_size(flat.get(key)) and flat[key] > _SMALL]

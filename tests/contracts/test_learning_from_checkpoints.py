@@ -60,6 +60,15 @@ def test_a_reference_with_other_sizes_settles_the_formula():
     assert unchecked(contract, *mixer(width=30, state=1, depth=4)) == set()
 
 
+def test_an_adapter_is_held_to_its_rank_and_not_to_the_model_that_it_adapts():
+    def adapter(rank, hidden):
+        return {"r": rank}, {"h.0.q.lora_A.weight": (rank, hidden), "h.0.q.lora_B.weight": (hidden, rank)}
+
+    contract = learned_from(adapter(2, 4)).document
+    assert unchecked(contract, *adapter(16, 768)) == adapter(16, 768)[1].keys()
+    assert "(r, any) is (8, any)" in refusal(contract, {"r": 8}, adapter(16, 768)[1])
+
+
 def test_an_option_that_no_sample_varies_is_assumed_to_stay():
     learned = learned_from(mixer(gated=False))
     assert "fields that must keep their values for any tensor to be checked: gated" in learned.notes
