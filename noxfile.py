@@ -10,13 +10,14 @@ nox.options.error_on_missing_interpreters = True
 ROOT = Path(__file__).parent
 
 
-@nox.session(python="3.10")
+@nox.session(python="3.10", venv_backend="uv")
 def oldest(session):
-    session.install(".[test]", "pytest==8.4.*")
+    """The lowest version that pyproject.toml allows of Python and of every dependency."""
+    session.install("--resolution=lowest-direct", ".[test,onnx]")
     session.run("pytest", "-n", "auto", *session.posargs)
 
 
-@nox.session(python="3.15")
+@nox.session(python="3.15", venv_backend="uv")
 def newest(session):
     session.install(".[test]", "pytest>=9")
     session.run("pytest", "-n", "auto", *session.posargs)

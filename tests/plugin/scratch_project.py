@@ -48,6 +48,7 @@ class Project:
             "PYTHONPATH": str(Path(__file__).parent),
             "OUTCOME_LOG": str(self._log),
             "COLUMNS": "120",
+            "OPENBLAS_NUM_THREADS": "1",  # numpy would start a thread for each core in every process
             **dict.fromkeys(("TMPDIR", "TEMP"), str(self.temporary)),
             **(env or {}),
         }
