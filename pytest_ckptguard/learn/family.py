@@ -76,9 +76,7 @@ class Learner:
         usable = [sample for sample in samples if not sample.is_quantised] or samples
         learned.sources.append(counted(len(usable), "checkpoint") + " alone")
         if not any(sample.roles for sample in samples):
-            learned.notes.append(
-                f"the validator cannot list the tensors of {first.weights.file}, so none is checked"
-            )
+            learned.notes.append(f"the validator cannot list the tensors of {first.weights.file}, so none is checked")
         return [learn_samples(usable)]
 
     def _from_transformers(self, samples: list[Sample], learned: Learned) -> list[Json]:
