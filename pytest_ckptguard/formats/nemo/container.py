@@ -12,8 +12,6 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-import yaml
-
 from pytest_ckptguard.errors import CheckpointError
 from pytest_ckptguard.formats.base import HEAD_SIZE, Config, Extent, Format, Unparsed
 from pytest_ckptguard.formats.content import Changes, read_all
@@ -114,6 +112,8 @@ class NemoContainer(Format):
         return gzipped(archive) if self.is_gzipped else archive
 
     def _read_config(self, data: bytes) -> Config:
+        import yaml  # slow to import, and every worker imports this module
+
         try:
             config = yaml.safe_load(data)
         except yaml.constructor.ConstructorError as error:
@@ -151,6 +151,8 @@ def gzipped(data: bytes, level: int = 1) -> bytes:
 
 def dump_yaml(config: object, flow_style: bool = False) -> bytes:
     """The config as YAML, with its keys in their order."""
+    import yaml
+
     try:
         return yaml.safe_dump(config, sort_keys=False, allow_unicode=True, default_flow_style=flow_style).encode()
     except yaml.YAMLError as error:
