@@ -13,6 +13,7 @@ from pytest_ckptguard.results import (
     MODES,
     OPTIONAL_VERDICTS,
     CaseResult,
+    Check,
     ItemResult,
     Run,
 )
@@ -179,9 +180,10 @@ def _coverage(run: Run) -> Iterator[Section]:
         return
     # The checks of families that did not run cannot have fired, and would bury those that could.
     traced = {*run.traced_files, *(check.path for check in run.checks if check.fired)}
-    reached = sorted(check for check in run.checks if check.path in traced)
+    checks = _nearest_first(run)
+    reached = [check for check in checks if check.path in traced]
     idle = [Row(f"{check.path}:{check.line}", "") for check in reached if not check.fired]
-    others = [Row(f"{check.path}:{check.line}", "") for check in sorted(run.checks) if check.path not in traced]
+    others = [Row(f"{check.path}:{check.line}", "") for check in checks if check.path not in traced]
     if idle:
         title = f"No case set off {len(idle):,} of the {counted(len(reached), 'check')} in the files that ran"
         yield Section(title, idle, terminal_rows=15)
@@ -195,6 +197,15 @@ def _coverage(run: Run) -> Iterator[Section]:
         yield Section(f"{counted(len(outside), 'assert')} ran during a load outside the boundary", outside, 15)
     else:
         yield Section("No assert ran during a load outside the boundary")
+
+
+def _nearest_first(run: Run) -> list[Check]:
+    """Begin with the files of the families that ran: a registry imports the others too, so theirs run as well."""
+    names = {case.family for case in run.cases}
+    own = {check.path for check in run.checks if check.fired}
+    own |= {(case.where or case.site or "").rpartition(":")[0] for case in run.cases}
+    own |= {check.path for check in run.checks if names.intersection(check.path.removesuffix(".py").split("/"))}
+    return sorted(run.checks, key=lambda check: (check.path not in own, check))
 
 
 def _unchecked(run: Run) -> Iterator[Row]:

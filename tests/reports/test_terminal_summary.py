@@ -220,6 +220,13 @@ def test_coverage_lists_idle_checks_and_outside_asserts():
     assert text.endswith("1 assert ran during a load outside the boundary:\nutil.py:9")
 
 
+def test_coverage_begins_with_the_family_that_ran_though_others_were_imported():
+    files = ["zoo/bert/io.py", "zoo/common.py", "zoo/llama/io.py"]
+    run = run_of(both("rejected", site="zoo/common.py:9"), coverage_ran=True, traced_files=files)
+    text = summary(run._replace(checks=[Check(path, 1, fired=False) for path in files]))
+    assert "that ran:\nzoo/common.py:1\nzoo/llama/io.py:1\nzoo/bert/io.py:1\n" in text
+
+
 def test_the_next_commands_work_from_where_pytest_started():
     run = day_one_run()._replace(command="pytest -q", test_prefix="my zoo/", settings_folder="my zoo")
     assert next_command(run) == ["ckptguard", "fix", "my zoo"]
