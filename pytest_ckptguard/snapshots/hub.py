@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 from pytest_ckptguard.errors import CheckpointError
 from pytest_ckptguard.formats.base import import_extra
@@ -129,7 +130,7 @@ class _Repository:
         return data
 
     def _url(self, file: str) -> str:
-        return str(self._hub.hf_hub_url(self._name, file, revision=self.commit))
+        return f"{self._endpoint}/{self._name}/resolve/{quote(self.commit, safe='')}/{quote(file)}"
 
     def _size(self, file: str) -> int:
         """A mirror of the Hub may list files without their sizes."""

@@ -170,6 +170,8 @@ class _FolderReader:
         self._read_all_weights(known, is_main and not is_pipeline)
         if folder in self._components:
             self._check_component(folder, files, folders, bool(ranks))
+        elif is_main and not ranks and self._modules.issuperset([folder, *folders]):
+            self._refuse_config_alone(folder, names.MODULE_LIST)
         if is_pipeline and is_main:
             self._components.update(components)
             for component in components:
@@ -186,9 +188,15 @@ class _FolderReader:
             raise MalformedCheckpoint(f"{folder} is empty, but {names.PIPELINE_INDEX} names it", is_absent=True)
         if any(names.is_usual(posixpath.basename(name)) for name in files):
             file_size(self.root, config)
-        elif config in files and not has_weights and not folders and configs.describes_model(self.info.configs[config]):
+        elif not has_weights and not folders:
+            self._refuse_config_alone(folder, names.PIPELINE_INDEX)
+
+    def _refuse_config_alone(self, folder: str, listed_in: str) -> None:
+        """Refuse a folder that has no weights, if its config is that of a model."""
+        if configs.describes_model(self.info.configs.get(posixpath.join(folder, names.MODEL_CONFIG), {})):
             raise MalformedCheckpoint(
-                f"{folder} has {names.MODEL_CONFIG} and no file of weights, but {names.PIPELINE_INDEX} names it",
+                f"{folder or self.root} has {names.MODEL_CONFIG} and no file of weights, such as model.safetensors, "
+                f"but {listed_in} names it",
                 is_absent=True,
             )
 

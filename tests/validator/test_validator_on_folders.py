@@ -121,6 +121,10 @@ MALFORMED = {
     "a damaged component": ({**PIPELINE, VAE: CUT}, f"{VAE}: the data of a ends at byte"),
     "a component with no weights": ({**PIPELINE, VAE: None}, "vae has config.json and no file of weights"),
     "a component with no config": ({**PIPELINE, "vae/config.json": None}, "vae/config.json does not exist"),
+    "modules with no main model": (
+        {**MODULES, "config.json": {"architectures": []}, "model.safetensors": None, "2_Dense/model.safetensors": CUT},
+        "has config.json and no file of weights",
+    ),
     "a damaged module": ({**MODULES, "2_Dense/model.safetensors": CUT}, "2_Dense/model.safetensors"),
     "an unknown format that was not pulled": ({"config.json": CONFIG, "model.engine": POINTER}, "model.engine"),
 }
