@@ -59,7 +59,6 @@ class Architecture:
         self.prefix = ""  # put before each saved name
         self.builds = 0
         self.last_error = ""
-        self.dispensable: set[str] = set()  # the roles that transformers itself does not miss
 
     def relatives(self) -> list["Architecture"]:
         """The other classes that take the same config: the bare model, and the models with other task heads."""
@@ -83,16 +82,15 @@ class Architecture:
             return None
         tensors = {self.prefix + name: tensor for name, tensor in saved.items() if hasattr(tensor, "shape")}
         spare = [*(model._keys_to_ignore_on_load_missing or ()), *(model._keys_to_ignore_on_save or ())]
-        for name in tensors if spare else ():
-            if any(re.search(pattern, name) for pattern in spare):
-                self.dispensable.add(split_name(name)[0])
+        dispensable = {split_name(name)[0] for pattern in spare for name in tensors if re.search(pattern, name)}
         same = defaultdict(list)
         for name, tensor in tensors.items():
             same[id(tensor)].append(name)
         ties = frozenset((one, other) for names in same.values() for one in names for other in names if one != other)
         shapes = {name: TensorInfo(_FILE, "float32", tuple(tensor.shape), 0, 0) for name, tensor in tensors.items()}
         weights = Weights(_FILE, "safetensors", (_FILE,), shapes)
-        return Sample(f"a generated {self.name}", {**config, "architectures": [self.name]}, weights, ties=ties)
+        config = {**config, "architectures": [self.name]}
+        return Sample(f"a generated {self.name}", config, weights, ties=ties, dispensable=frozenset(dispensable))
 
     def body_prefix(self, config: Config) -> str | None:
         """What the saved names of the bare model begin with inside this class; None if this is the bare model."""

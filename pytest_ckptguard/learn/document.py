@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pytest_ckptguard.learn.configs import Json
+from pytest_ckptguard.learn.conventions import ASSUMED_EMPTY
 from pytest_ckptguard.text import counted
 from pytest_ckptguard.validator.contract_format import Model, parse_model
 from pytest_ckptguard.validator.formula import Formula
@@ -38,7 +39,7 @@ def unconstrained(model: Json) -> Iterator[str]:
     shapes = {role: json.dumps(entry.get("shape")) for role, entry in model.get("tensors", {}).items()}
     pinned = [role for role, text in shapes.items() if "seen_sizes" in text]
     stacks = {role[: role.rindex("}") + 1] for role in shapes if "}" in role}
-    assumed = [key for key in parsed.assumes if key not in ("pruned_heads", "per_layer_config")]
+    assumed = [key for key in parsed.assumes if key not in ASSUMED_EMPTY]
     kinds = {
         "shapes that are not fully known": [
             role for role, text in shapes.items() if ("null" in text or "unknown" in text) and role not in pinned
@@ -51,7 +52,7 @@ def unconstrained(model: Json) -> Iterator[str]:
             role for role, entry in parsed.tensors.items() if not entry.required or "unknown" in entry.when.text
         ],
         "lists that no field counts": sorted(stacks - parsed.counts.keys()),
-        "fields that must keep their values for any tensor to be checked": assumed,
+        "fields that must keep a known value for any tensor to be checked": assumed,
     }
     for kind, names in kinds.items():
         if names:

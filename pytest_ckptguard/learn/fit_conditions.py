@@ -1,8 +1,9 @@
 """Find a condition under which a tensor is sure to exist."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
-from itertools import combinations
+from itertools import combinations, product
 from math import log
 from operator import and_, or_
 from typing import NamedTuple
@@ -14,6 +15,8 @@ from pytest_ckptguard.validator.formula import UNKNOWN
 
 _MAX_CLAUSES = 5
 _MAX_TESTS = 6
+# Any other number would fit the index of a layer only by chance.
+_ABOUT_LAYERS = re.compile(r"layer|block|depth|dense|first|last|start|step|freq|period|interval|every|pattern|offset")
 
 
 class Test(NamedTuple):
@@ -42,6 +45,7 @@ def candidate_tests(fields: Json, keys: Iterable[str], depth: int) -> Iterator[t
         elif field["type"] == "list" and indices:
             yield f"i in {key}", f"i not in {key}"
             yield f"{key}[i] > 0", f"{key}[i] <= 0"
+            yield f"i < len({key}) - 1", f"i >= len({key}) - 1"
     for key in numbers:
         if fields[key].get("if_null") == "None":
             yield f"{key} is None", f"{key} is not None"
@@ -51,11 +55,14 @@ def candidate_tests(fields: Json, keys: Iterable[str], depth: int) -> Iterator[t
         yield f"{key} > 1", f"{key} <= 1"
     for index in indices:
         yield f"{index} == 0", f"{index} > 0"
-    for key in numbers if indices else ():
+    for key in filter(_ABOUT_LAYERS.search, numbers) if indices else ():
         yield f"i >= {key}", f"i < {key}"
         yield f"i == {key} - 1", f"i != {key} - 1"
         yield f"(i + 1) % {key} == 0", f"(i + 1) % {key} != 0"
         yield f"i % {key} == 0", f"i % {key} != 0"
+    for period, offset in product(numbers, repeat=2) if indices else ():
+        if "offset" in offset and period != offset and _ABOUT_LAYERS.search(period):
+            yield f"i % {period} == {offset}", f"i % {period} != {offset}"
     for one, other in combinations(numbers, 2):
         yield f"{one} != {other}", f"{one} == {other}"
 
@@ -84,16 +91,22 @@ def fit_condition(observations: Observations, rows: Sequence[Row], pairs: Iterab
     if not absent:
         return None
     tests = evaluate_tests(observations, pairs, rows)
-    text, is_complete = _cover(tests, present, absent)
+    clauses, is_complete = _cover(tests, present, absent)
     if is_complete:
-        return text
+        return _as_text(clauses)
     opposite, is_complete = _cover(tests, absent, present)
     if is_complete:
-        return f"not ({opposite})"
-    return f"{text} or unknown" if text else "unknown"
+        return f"not ({_as_text(opposite)})"
+    # The true cause is not among the tests, so all but the broadest clause may fit by chance.
+    return _as_text([*clauses[:1], [Test("unknown", 0, 0)]])
 
 
-def _cover(tests: list[Test], present: int, absent: int) -> tuple[str, bool]:
+def _as_text(clauses: list[list[Test]]) -> str:
+    texts = [" and ".join(test.text for test in clause) for clause in clauses]
+    return " or ".join(f"({text})" if " and " in text and len(texts) > 1 else text for text in texts)
+
+
+def _cover(tests: list[Test], present: int, absent: int) -> tuple[list[list[Test]], bool]:
     """Alternatives of which none holds in an absent row, and whether they account for every present one."""
     clauses: list[list[Test]] = []
     left = present
@@ -107,9 +120,7 @@ def _cover(tests: list[Test], present: int, absent: int) -> tuple[str, bool]:
         others = reduce(or_, (_possible_in_all(other) for other in clauses if other is not clause), 0)
         if not present & _sure_in_all(clause) & ~others:
             clauses.remove(clause)
-    texts = [" and ".join(test.text for test in clause) for clause in clauses]
-    text = " or ".join(f"({text})" if " and " in text and len(texts) > 1 else text for text in texts)
-    return text, bool(clauses) and not left
+    return clauses, bool(clauses) and not left
 
 
 def bits(flags: Iterable[bool]) -> int:

@@ -18,6 +18,8 @@ _MAX_WEIGHT = 16
 _MAX_BRANCHES = 4
 _MAX_FACTORS = 12
 _SPARE_POINTS = 2  # a formula must fit this many more distinct points than it has terms
+_FEWEST_SAMPLES = 4  # for one branch of a formula
+_POWERS = "[1, 2, 4, 8, 16, 32]"  # many models double their width at each stage
 _DIVISORS = (2, 3, 4, 8, 16)
 
 
@@ -36,7 +38,8 @@ def fit_size(observations: Observations, rows: Sequence[Row], fields: Json, caus
     factors = _factors(observations, rows, fields, keys, depth)
     branches: list[str] = []
     while rows and len(branches) < _MAX_BRANCHES:
-        formula = _polynomial(observations, rows, factors)
+        is_supported = not branches or len({row.sample for row in rows}) >= _FEWEST_SAMPLES
+        formula = _polynomial(observations, rows, factors) if is_supported else None
         if formula:
             return " else ".join([*branches, formula])
         branch = _largest_branch(observations, rows, factors, candidate_tests(fields, keys, depth))
@@ -48,12 +51,12 @@ def fit_size(observations: Observations, rows: Sequence[Row], fields: Json, caus
 
 
 def _factors(observations: Observations, rows: Sequence[Row], fields: Json, keys: list[str], depth: int) -> list[str]:
-    factors = []
+    factors = [f"{_POWERS}[i]"] if depth else []
     for key in keys:
         if fields[key]["type"] in ("size", "number"):
             factors.append(key)
         elif fields[key]["type"] == "list":
-            factors.append(f"len({key})")
+            factors += [f"len({key})", f"{_POWERS}[len({key}) - 1]"]
             if "values" not in fields[key]:
                 places = [*INDICES[:depth], *(["i - 1", "i + 1"] if depth else []), "0", "-1", "1", "2"]
                 factors += [f"{key}[{place}]" for place in places]
@@ -73,7 +76,8 @@ def _largest_branch(
     )
     for text, chosen in options[:60]:
         inside = [row for position, row in enumerate(rows) if chosen >> position & 1]
-        formula = _polynomial(observations, inside, factors) if inside else None
+        is_supported = len({row.sample for row in inside}) >= _FEWEST_SAMPLES
+        formula = _polynomial(observations, inside, factors) if is_supported else None
         if formula:
             return f"{formula} if {text}", [row for position, row in enumerate(rows) if not chosen >> position & 1]
     return None
@@ -114,7 +118,10 @@ def _libraries(plain: list[_Term], points: int) -> Iterator[list[_Term]]:
     cubic = [one, *whole, *pairs, *(_product(*triple) for triple in combinations(whole, 3))]
     yield cubic
     quotients = [_quotient(top, bottom) for top, bottom in permutations(whole, 2) if bottom.values.all()]
-    scaled = [_truncated(term, ratio) for term in whole + quotients for ratio in plain if (ratio.values % 1).any()]
+    powers = [_Term((" * ".join(term.factors),), term.values) for term in pairs if _POWERS in "".join(term.factors)]
+    scaled = [
+        _truncated(term, ratio) for term in whole + quotients + powers for ratio in plain if (ratio.values % 1).any()
+    ]
     rounded = quotients + scaled
     yield [one, *whole, *rounded, *(_product(term, part) for part in rounded for term in whole)]
     rounded += [_quotient(term, _Term((str(n),), n * one.values)) for term in whole for n in _DIVISORS]

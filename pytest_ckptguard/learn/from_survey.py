@@ -8,11 +8,12 @@ from pytest_ckptguard.learn.architecture import Architecture
 from pytest_ckptguard.learn.configs import Json, changed, counts_modules, flattened, keys_of, scope_of
 from pytest_ckptguard.learn.conventions import ASSUMED_EMPTY, usual_fields, usual_rules
 from pytest_ckptguard.learn.defaults import add_defaults
+from pytest_ckptguard.learn.differences import Subject
 from pytest_ckptguard.learn.fit_conditions import candidate_tests, fit_condition
 from pytest_ckptguard.learn.fit_sizes import as_entry, fit_size
 from pytest_ckptguard.learn.rows import Observations, Row
 from pytest_ckptguard.learn.samples import Sample
-from pytest_ckptguard.learn.survey import Subject, Survey
+from pytest_ckptguard.learn.survey import Survey
 from pytest_ckptguard.learn.task_heads import add_task_heads, add_ties, choose_prefix, sample_relatives
 from pytest_ckptguard.learn.weaken import weaken
 from pytest_ckptguard.model import config_fields as table
@@ -85,7 +86,7 @@ def _fit(survey: Survey, sample: Sample, prefix: str) -> Json:
             tensors[role]["when"] = when
         if has_other_ranks and "unknown" in (when or ""):
             tensors[role]["shape"] = None
-        if role in survey.architecture.dispensable:
+        if any(role in each.dispensable for each in survey.samples):
             tensors[role]["required"] = False
     in_use = {key: field for key, field in fields.items() if key in survey.relevant or field["type"] == "size"}
     return {
@@ -108,8 +109,10 @@ def _fields(survey: Survey, sample: Sample) -> Json:
         field = dict(usual.get(key) or renamed.get(key) or {"type": "list" if kind.endswith("s") else kind})
         if kind == "numbers":
             field["type"] = "list"
-        if key in survey.minimum and (field["type"] == "number" or "min" in field):
-            field["min"] = survey.minimum[key]
+        # 0 and -1 mean "none" or "automatic" in some configs, so only the tensors can prove them wrong.
+        is_index = "layer" in key and not counts_modules(key)
+        if field["type"] == "number" and key in survey.relevant and not is_index:
+            field.setdefault("min", min(-1, int(survey.start.flat.get(key) or 0)))
         if "min" in field and scope_of(key, *table.SIZES) is not None:
             field["type"] = "size"
         if key in survey.words:

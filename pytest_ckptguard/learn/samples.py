@@ -31,6 +31,7 @@ class Sample:
     weights: Weights
     config_name: str | None = "config.json"  # as a contract's ``config`` has it
     ties: frozenset[tuple[str, str]] = frozenset()  # the pairs of names that are one tensor, in both orders
+    dispensable: frozenset[str] = frozenset()  # the roles that transformers itself does not miss
 
     @cached_property
     def flat(self) -> Config:

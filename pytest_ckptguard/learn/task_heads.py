@@ -44,7 +44,6 @@ def sample_relatives(survey: Survey) -> list[Sample]:
         others = [flipped] if flipped else [relative.build(changed(survey.base.config, flip)) for flip in flips]
         samples += [first, *filter(None, others), *survey.random_samples(_RANDOM_CONFIGS, relative)]
         survey.architecture.builds += relative.builds
-        survey.architecture.dispensable |= relative.dispensable
     return samples
 
 
@@ -72,7 +71,7 @@ def add_task_heads(model: Json, survey: Survey, relatives: Sequence[Sample]) -> 
         for role in samples[0].roles:
             if stacks_of(role) or (role in tensors and role not in heads):
                 continue
-            entry = _head_entry(observations, role, model, survey)
+            entry = _head_entry(observations, role, model)
             if model["prefix"] and role.startswith(model["prefix"]):  # such as a pooler
                 tensors[role] = entry
                 lacking.update(_lacking_modules([role], body))
@@ -97,7 +96,7 @@ def add_ties(model: Json, samples: Sequence[Sample]) -> None:
             tensors[role]["required"] = False
         elif other in tensors:
             tied = [sample for sample in samples if (one, other) in sample.ties]
-            deciding = [flag for flag in flags if all(sample.flat.get(flag) for sample in tied)]
+            deciding = flags if all(any(map(sample.flat.get, flags)) for sample in tied) else []
             # The flag was always about the output head; older versions tied all other copies whatever it said.
             heads = [not name.startswith(prefix) if prefix else bool(HEAD.search(name)) for name in (one, other)]
             condition = " or ".join(deciding) if deciding and heads[0] != heads[1] else True
@@ -130,7 +129,7 @@ def _optional_heads(heads: dict[str, dict[str, Json]], samples: Sequence[Sample]
     return sorted(sorted(group) for group in {group - needed for group in groups} if group)
 
 
-def _head_entry(observations: Observations, role: str, model: Json, survey: Survey) -> Json:
+def _head_entry(observations: Observations, role: str, model: Json) -> Json:
     """With so few samples, an axis gets only a field, or a formula that another tensor already has."""
     known = [size for entry in model["tensors"].values() for size in entry["shape"] or () if isinstance(size, str)]
     candidates = [text for text in dict.fromkeys([LABELS, *known]) if "[" not in text and "i " not in text]
@@ -149,7 +148,7 @@ def _head_entry(observations: Observations, role: str, model: Json, survey: Surv
             shape.append(seen[0] if seen[0] <= _LARGEST_CONSTANT and not fitting else None)
     entry: Json = {"shape": None if observations.has_other_ranks(role) else shape}
     is_always_there = all(role in sample.roles for sample in observations.samples)
-    if not is_always_there or role in survey.architecture.dispensable:
+    if not is_always_there or any(role in sample.dispensable for sample in observations.samples):
         entry["required"] = False
     return entry
 

@@ -54,7 +54,7 @@ def with_lists_resized(flat: Config, changes: Config) -> Config:
                 continue
             if lengths.get(key) == count or (isinstance(value, list) and _has_entry_for_each(key, value, flat[count])):
                 result[key] = (value * layers)[:layers]
-            elif isinstance(value, list) and _is_run_length_coded(value):
+            elif isinstance(value, list) and is_runs(value):
                 result[key] = [[(value[0][0] * layers)[:layers], 1]]
             elif lists_layers(key, value) and scope is not None:
                 result[key] = [layer for layer in value if layer < layers]
@@ -104,7 +104,7 @@ def other_values(key: str, value: Any, flat: Config, rng: random.Random) -> Iter
 
 
 def is_number_list(value: Any) -> bool:
-    return isinstance(value, list) and all(type(entry) is int for entry in value)
+    return isinstance(value, list) and all(type(entry) in (int, float) for entry in value)
 
 
 def lists_layers(key: str, value: Any) -> bool:
@@ -128,6 +128,6 @@ def _has_entry_for_each(key: str, value: list[Any], layers: Any) -> bool:
     return len(value) == layers and "layer" in key and not lists_layers(key, value) and not isinstance(value[0], list)
 
 
-def _is_run_length_coded(value: list[Any]) -> bool:
+def is_runs(value: list[Any]) -> bool:
     """Whether a list has the form [[["global", "local"], 12]]: patterns of layers, each with its repeats."""
     return all(isinstance(run, list) and len(run) == 2 and isinstance(run[0], list) for run in value)

@@ -48,7 +48,7 @@ def check_contract(info: CheckpointInfo, contract: ContractSource, strict: bool 
 
 
 def _require_config(info: CheckpointInfo, models: tuple[Model, ...], weights: Weights, is_alone: bool) -> None:
-    """Refuse weights whose config is absent, unless another kind of config shows that they are another kind of model."""
+    """Refuse weights whose config is absent, unless another config shows that they are another kind of model."""
     folder = posixpath.dirname(weights.file)
     files = [model.config for model in models if model.config and model.config != GGUF_METADATA]
     expected = [file for file in files if posixpath.dirname(file) == folder or is_alone]

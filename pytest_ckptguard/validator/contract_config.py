@@ -102,9 +102,10 @@ class ConfigValues:
 
     def _field_value(self, name: str) -> Any:
         field = self.model.fields[name]
-        values = list(self._statements(name).values())
+        statements = self._statements(name)
+        values = [statements[name]] if name in statements else list(statements.values())
         if values:
-            # Where two names of one field disagree, readers differ in which they take.
+            # Writers keep the field's own name up to date. Between aliases that disagree, readers differ.
             return _understood(field, values[0]) if values.count(values[0]) == len(values) else UNKNOWN
         if any(stated(self.config, key) is None for key in (name, *field.aliases)):
             return field.if_null.evaluate(self.get)
@@ -128,7 +129,7 @@ class ConfigValues:
             return "type", "which is neither true nor false"
         # A list gives one size for each layer or axis.
         if field.min is not None and not is_sequence:
-            if (field.type == "number" or field.min < 1) and (value == "auto" or value is False):
+            if field.min < 1 and (value == "auto" or value is False):
                 return "", ""
             if type(value) not in (int, float):
                 return "min", "which is not a number"

@@ -34,6 +34,7 @@ def test_each_tensor_is_needed_with_its_shape(name):
         ({"num_hidden_layers": 3}, "like all of model.layers.2, but num_hidden_layers is 3"),
         ({"num_hidden_layers": 10**15}, "like all of model.layers.2"),
         ({"num_hidden_layers": 1}, "is stored, but num_hidden_layers is 1"),
+        ({"hidden_size": 17, "n_embd": 16}, "(vocab_size, hidden_size) is (37, 17)"),
         ({"hidden_size": 0}, "hidden_size is 0, but it must be at least 1"),
         ({"hidden_size": "16"}, 'hidden_size is "16", which is not a number'),
         ({"hidden_size": True}, "hidden_size is true, which is not a number"),

@@ -71,7 +71,7 @@ def test_an_adapter_is_held_to_its_rank_and_not_to_the_model_that_it_adapts():
 
 def test_an_option_that_no_sample_varies_is_assumed_to_stay():
     learned = learned_from(mixer(gated=False))
-    assert "fields that must keep their values for any tensor to be checked: gated" in learned.notes
+    assert "fields that must keep a known value for any tensor to be checked: gated" in learned.notes
     assert unchecked(learned.document, mixer(gated=True)[0], {"table": (24, 2)}) == {None}
 
 
