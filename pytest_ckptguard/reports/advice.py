@@ -40,10 +40,10 @@ def _reference(run: Run, names: set[str]) -> Advice:
         return Advice("Add a reference first: a published model that you load again after every fix.")
     if names <= {case.family for case in run.cases if case.group == REFERENCES_GROUP}:
         return Advice("Add a reference first for any published model that must go on loading and has none yet.")
-    settings = '`references = "references/{family}/*.json"`' + (" and `edition = 2`" if run.edition == 1 else "")
-    folder = f"references/{min(names) if len(names) == 1 else 'FAMILY'}"
+    setting = '`references = "tests/references/{family}/*"`'
+    folder = f"tests/references/{min(names) if len(names) == 1 else 'FAMILY'}"
     return Advice(
-        f"Add a reference first: a published model that must still load after every fix. Set {settings}, and run:",
+        f"Add a reference first: a published model that must still load after every fix. Set {setting}, and run:",
         [f"ckptguard snapshot hf://ORG/NAME {quote(f'{folder}/NAME.json')}"],
     )
 
