@@ -36,6 +36,8 @@ class Case:
     part: str = ""  # the part's name, where the id needs it
     damages: str = ""  # the file or state dict that a malformed case damages, as the report lists it
     needs_evidence: bool = False  # if it loads, it is a gap only where the result differs from the control's
+    # The checkpoint without the damaged field. If the loader refuses that, it uses the field, which is evidence too.
+    without_target: Writer | None = None
     view: CaseWorkspace | None = None  # the workspace as that part sees it, for the probes of ``tensor``
     # The valid checkpoint that this case was made from, where that is not the plan's control. It has other values,
     # such as a RoPE base that is nobody's default, so that a loader cannot pass by luck.

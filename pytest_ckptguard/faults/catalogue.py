@@ -91,7 +91,7 @@ def plan(
     for part in parts if edition >= GROUPS[group].edition else ():
         cases += _part_cases(_view(workspace, part), part, group, exhaustive)
     cases = [case for case in cases if case.edition <= edition]
-    return Plan(cases, workspace.write, why_empty="" if cases else _why_empty(workspace, group))
+    return Plan(cases, workspace.write, why_empty="" if cases else _why_empty(workspace, parts, group))
 
 
 def _whole(workspace: CaseWorkspace) -> Part:
@@ -185,11 +185,11 @@ def _resharded_plan(workspace: CaseWorkspace, parts: Sequence[Part], edition: in
     return Plan(kept, shards.write, why_optional=why)
 
 
-def _why_empty(workspace: CaseWorkspace, group: str) -> str:
+def _why_empty(workspace: CaseWorkspace, parts: Sequence[Part], group: str) -> str:
     layout = workspace.layout
     name, stored = layout.format.file.name, layout.format
-    if group.startswith("config") and layout.config is None:
-        return "the checkpoint has no config"
+    if group.startswith("config") and all(part.layout.config is None for part in parts):
+        return "the checkpoint has no config" if layout.config is None else "the loader uses no config"
     if group.startswith("tensor") and not stored.tensors:
         return f"no tensor can be read from {name} ({stored.name})"
     if group == "index" and stored.shardable:

@@ -90,8 +90,9 @@ def cases(workspace: CaseWorkspace, exhaustive: bool) -> Iterator[Case]:
 def side_cases(workspace: CaseWorkspace, exhaustive: bool) -> Iterator[Case]:
     """The cases of ``config`` that suit any JSON or YAML file, such as a scheduler's or a vocabulary."""
     for setting in workspace.structure.matched_sizes:
+        without_target = workspace.writer(partial(_without_keys, workspace, setting))
         for case in _size_cases(workspace, setting):
-            yield replace(case, edition=2, needs_evidence=True)
+            yield replace(case, edition=2, needs_evidence=True, without_target=without_target)
     layout = workspace.layout
     name = layout.config_file
     if name is None:
@@ -239,6 +240,16 @@ def _case(
 def is_like_transformers(config: Config) -> bool:
     """Whether the config names its fields as transformers does, whoever wrote it."""
     return isinstance(config.get("model_type"), str) or "hidden_size" in config
+
+
+def _without_keys(workspace: CaseWorkspace, setting: Setting) -> Changes:
+    """The config without the keys that state ``setting``. For an entry of a list, the whole list goes."""
+    config = workspace.structure.config
+    for path in setting.values:
+        while path[-1].isdigit():
+            path = path[:-1]
+        config = with_value(config, path, REMOVED)
+    return workspace.layout.with_config(config)
 
 
 def with_value(node: Any, path: KeyPath, value: Any) -> Any:
