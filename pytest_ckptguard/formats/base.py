@@ -134,10 +134,14 @@ class Format(ABC):
         store reshaped tensors last, where that leaves the file valid.
         """
 
-    def reshaped_last(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """``tensors``, with those whose shape has changed at the end."""
+    def stable_order(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """``tensors`` in an order in which little data moves between cases that reshape or remove one of them."""
         same = {name: new for name, new in tensors.items() if new.shape == self.tensors.get(name, new).shape}
-        return {**same, **tensors}
+        if len(same) == len(self.tensors):
+            return dict(tensors)
+        # Only what follows a changed tensor moves, so the largest come first. The widest type keeps all aligned.
+        order = sorted(same, key=lambda name: (-same[name].dtype.itemsize, -same[name].nbytes))
+        return {name: tensors[name] for name in (*order, *tensors)}
 
     def graph_allows(self, name: str, tensor: Tensor) -> bool:
         """True leaves out a tensor case that the file's own graph does not contradict, such as a broadcast bias."""

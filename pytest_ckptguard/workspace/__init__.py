@@ -120,7 +120,7 @@ class CaseWorkspace:
             entries = changes()
             for name in self.layout.names:
                 if name not in entries:
-                    _link_or_copy(self.layout.root / name, _place(root, name))
+                    _symlink_or_copy(self.layout.root / name, _place(root, name))
             for name, entry in entries.items():
                 write_entry(_place(root, name), entry)
             stored = open_format(root / next(name for name, entry in entries.items() if entry is not None))
@@ -147,7 +147,7 @@ def _place(root: Path, name: str) -> Path:
     return path
 
 
-def _link_or_copy(source: Path, path: Path) -> None:
+def _symlink_or_copy(source: Path, path: Path) -> None:
     try:
         path.symlink_to(source)
     except OSError:  # Windows may refuse

@@ -43,7 +43,7 @@ class FtwContainer(Indexed):
         draft.stream.clear()
         draft.tensors.clear()
         position = 0
-        ordered = self.reshaped_last(tensors) if self._keeps_offsets else tensors
+        ordered = self.stable_order(tensors) if self._keeps_offsets else tensors
         for name, tensor in ordered.items():
             if not self.can_store(name, tensor):
                 raise cannot_hold(self.name, name, tensor)

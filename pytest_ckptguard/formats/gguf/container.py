@@ -188,7 +188,7 @@ class GgufContainer(Format):
         last = list(self.parts)[-1]
         changes = {}
         for file, old in self.parts.items():
-            ordered = self.reshaped_last(tensors) if old.header_size else tensors
+            ordered = self.stable_order(tensors) if old.header_size else tensors
             held = (name for name in ordered if homes.get(name, last) == file)
             part = replace(old, records=tuple(self._record(name, tensors[name]) for name in held))
             if file == self.file.name and config is not None:

@@ -36,7 +36,7 @@ class SafetensorsContainer(Format):
         return 2 <= int.from_bytes(head[:8], "little") <= HEADER_LIMIT and head[8:].lstrip().startswith(b"{")
 
     def encode(self, tensors: Mapping[str, Tensor], config: Config | None) -> Changes:
-        ordered = self.reshaped_last(tensors) if self._header_size else tensors
+        ordered = self.stable_order(tensors) if self._header_size else tensors
         return {self.file.name: encode_safetensors(ordered, self.metadata, self._header_size)}
 
     def keep_offsets(self) -> None:
