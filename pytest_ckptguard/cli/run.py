@@ -36,7 +36,7 @@ _MEMORY_PER_MIB = 8  # a loader may widen 4-bit weights to float32
 _MIB_PER_SECOND = 20
 _SECONDS_TO_FINISH = 5
 # pytest's exit status -> ours. Its 4 is wrong usage, and its 5 a run in which no test was left.
-_STATUSES = {0: 0, 2: 130, 4: 2, 5: 2}
+_STATUSES = {0: 0, 4: 2, 5: 2}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
