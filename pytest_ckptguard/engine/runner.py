@@ -96,6 +96,7 @@ class CaseRunner:
         unused = {
             key for key, (case, outcome) in self._first_accepted.items() if outcome.is_same and self._is_unused(case)
         }
+        cases = [replace(case, needs_evidence=False) if self._demands_target(case) else case for case in cases]
         absent = {case.id: self._absent_message(case, plan) for case in cases}
 
         needs_result = bool(unused) or any(map(is_compared, cases))
@@ -189,6 +190,16 @@ class CaseRunner:
         if outcome.is_same is False and self.control_result().value:
             return JudgedCase(case, outcome, judge(case, outcome, Evidence()))
         return None
+
+    def _demands_target(self, case: Case) -> bool:
+        """Tell whether the loader uses a field whose wrong value left no trace: it then fails without the field."""
+        outcome = self._outcomes[case.id]
+        if case.without_target is None or not outcome.returned or outcome.is_same is False:
+            return False
+        name = f"a removal of {case.target} in {case.damages}"
+        if name not in self._facts.probes:
+            self._facts.probes[name] = self._loads.once(name, case.without_target)
+        return bool(self._facts.probes[name].errors)
 
     def _is_unused(self, case: Case) -> bool:
         view, name = case.view or self._workspace, case.tensor or ""

@@ -39,6 +39,3 @@ GROUPS = {
         Group(REFERENCES_GROUP, is_valid=True, edition=2),
     )
 }
-# The malformed groups of the first edition. GROUPS says the same and more.
-DEFAULT_GROUPS = ("tensor-shape", "tensor-missing", "config", "file", "header", "index")
-OPT_IN_GROUPS = ("tensor-dtype", "tensor-values", "config-absent")

@@ -16,6 +16,8 @@ from pytest_ckptguard.markers import SOURCE_GUARD
 from pytest_ckptguard.parent.records import GuardRecord, attach
 from pytest_ckptguard.text import counted, printable
 
+_MAX_LISTED = 15
+
 
 class GuardItem(pytest.Item):
     """The test that scans the boundary, and fails on a finding that the baseline lacks."""
@@ -43,7 +45,11 @@ class GuardItem(pytest.Item):
         ]
         if new or problems:
             head = [f"{counted(len(new), 'finding')} in the boundary"] if new else []
-            raise CkptguardError("\n".join(filter(None, [*head, *map(printable, problems), describe_findings(new)])))
+            shown = new if self.config.get_verbosity() > 0 else new[:_MAX_LISTED]
+            lines = [*head, *map(printable, problems), describe_findings(shown)]
+            if len(shown) < len(new):
+                lines.append(f"`ckptguard check`, or -v, lists the other {len(new) - len(shown):,} too.")
+            raise CkptguardError("\n".join(filter(None, lines)))
         if findings:
             raise pytest.xfail.Exception(counted(len(findings), "known finding"), False)
 

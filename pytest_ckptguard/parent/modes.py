@@ -38,11 +38,17 @@ class ModeComparison:
         for record in records:
             if record.findings and (record.findings.control_digest or record.findings.why_no_digest):
                 pairs.setdefault((record.key.function, record.key.family), {}).setdefault(record.key.mode, record)
-        for (_, family), pair in pairs.items():
+        programs = {
+            record.key.function
+            for record in records
+            if record.findings and any(case.error == "ProgramRefused" for case in record.findings.cases)
+        }
+        for (function, family), pair in pairs.items():
             if self._run.case_patterns or matches_any(self._run.settings.ignore_for(family), SAME_RESULT):
                 continue
             if len(pair) == 1:
-                self.not_compared.setdefault("only one mode ran", set()).add(family)
+                if function not in programs:  # a program has no second mode
+                    self.not_compared.setdefault("only one mode ran", set()).add(family)
                 continue
             difference = self._compare(pair[NORMAL], pair[OPTIMIZED])
             if difference:

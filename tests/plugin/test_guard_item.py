@@ -53,3 +53,10 @@ def test_last_failed_finds_a_guard_whose_settings_lie_above_the_rootdir(guarded)
     guarded.write({"tests/pytest.ini": "[pytest]", "tests/test_a.py": "def test_a(): assert False"})
     guarded.run("tests")
     assert guarded.run("tests", "--lf").named("failed") == {"source_guard", "test_a"}
+
+
+def test_a_long_list_of_findings_is_cut_unless_the_run_is_verbose(project):
+    project.write({"src/zoo.py": "assert zoo\n" * 40, "ckptguard.toml": "boundary = 'src'"})
+    short, whole = (project.run(*flags).texts["source_guard"] for flags in ([], ["-v"]))
+    assert (short.count("src/zoo.py:"), whole.count("src/zoo.py:")) == (15, 40)
+    assert "lists the other 25" in short
