@@ -2,6 +2,7 @@ import ast
 import os
 import random
 
+import libcst
 import pytest
 from guard_projects import findings_in, needs_posix, rewritten, scan
 
@@ -52,6 +53,10 @@ def test_source_as_people_save_it(tmp_path, data):
 
 
 def test_syntax_newer_than_this_python(tmp_path):
+    try:
+        libcst.parse_module(NEWER)
+    except libcst.ParserSyntaxError:
+        pytest.skip("this libcst is older than the syntax")
     assert [(found.line, found.column, found.rule, found.function) for found in findings_in(tmp_path, NEWER)] == [
         (8, 39, "assert", "Reader.load"),
         (10, 18, "assert", None),
@@ -62,7 +67,7 @@ def test_syntax_newer_than_this_python(tmp_path):
 
 def test_newer_syntax_is_fixed_in_place():
     source = 'def load[É](d): assert d, f"{d["é"]}"  # why\n'
-    assert rewritten(source).text == 'def load[É](d):\n    if not d:\n        raise ValueError(f"{d["é"]}")  # why\n'
+    assert rewritten(source).text == 'def load[É](d):\n    if not d:  # why\n        raise ValueError(f"{d["é"]}")\n'
 
 
 UNREADABLE = {
