@@ -19,6 +19,8 @@ from .info import TensorInfo, Unchecked, Weights
 _OLD_ENDINGS = {".weight": ".gamma", ".bias": ".beta"}
 _PLAIN_TYPES = ("float16", "bfloat16", "float32", "float64")
 _DENSEST_PACKING = 32  # weights of one bit each, in an int32
+_LONGEST_GAP = 32  # after so many absent members in a row, a list is taken to have ended
+_USUAL_COUNT = 1024
 _FIRST_NUMBER = re.compile(r"(?<![^._/])\d+(?![^./])")
 
 _Sizes = tuple[list[int] | None, ...]  # for each axis the sizes that it may have, or None for any
@@ -107,31 +109,32 @@ class TensorCheck:
                 for run in self._runs_of(parent)
                 for number, start in enumerate(run.starts)
             ]
-            # An absurd count must not cost time: no more members can be stored than there are tensors.
-            limit = (4 * len(self._weights.tensors) + 100) // max(len(members), 1) + 1
-            self._runs[stack] = [
-                _Run(indices, [f"{start}{number}" for number in range(min(self._count(stack, indices, start), limit))])
-                for indices, start in members
-            ]
+            zeros = dict.fromkeys(INDICES, 0)
+            endings = [_filled(role[len(stack) :], zeros) for role in self._model.tensors if role.startswith(stack)]
+            self._runs[stack] = []
+            for indices, start in members:
+                count = self._members_to_check(self._stated_count(stack, indices), start, endings)
+                self._runs[stack].append(_Run(indices, [f"{start}{number}" for number in range(count)]))
         return self._runs[stack]
 
     def _stated_count(self, stack: str, indices: dict[str, int]) -> int | None:
         formula = self._model.counts.get(stack)
         return _whole(self._values.evaluate(formula, indices)) if formula else None
 
-    def _count(self, stack: str, indices: dict[str, int], start: str) -> int:
-        count = self._stated_count(stack, indices)
-        return self._stored_counts.get(start, 0) if count is None else count
+    def _members_to_check(self, count: int | None, start: str, endings: list[str]) -> int:
+        """As many as the config counts, or else as are stored. An absurd count is cut, so that it costs no time."""
 
-    @cached_property
-    def _stored_counts(self) -> dict[str, int]:
-        """One more than the highest number that follows each beginning of a name."""
-        counts: dict[str, int] = {}
-        for name in self._weights.tensors:
-            for number in re.finditer(r"(?<!\d)\d{1,9}(?![^./])", name):
-                start = name[: number.start()]
-                counts[start] = max(counts.get(start, 0), int(number[0]) + 1)
-        return counts
+        def is_stored(number: int) -> bool:
+            return any(f"{start}{number}{ending}" in self._weights.tensors for ending in endings)
+
+        if count is not None and (count <= _LONGEST_GAP or (count <= _USUAL_COUNT and is_stored(count - 1))):
+            return count
+        stored = number = 0
+        while number < stored + _LONGEST_GAP:
+            if is_stored(number):
+                stored = number + 1
+            number += 1
+        return stored if count is None else min(count, stored + _LONGEST_GAP)
 
     def _claim(self, pattern: str, role: Role) -> None:
         """Take the role's tensors out of ``unknown``, and note those that are absent or have another shape."""
@@ -154,10 +157,10 @@ class TensorCheck:
         tensors = [take(name, None) for name in names]
         belongs = truth(self._values.evaluate(role.when, indices))
         sizes = self._sizes(role, indices)
-        shapes = {tensor.shape if tensor else None for tensor in tensors}
-        if belongs is not False and sizes is not None and None not in sizes and len(shapes) == 1:
-            shape = shapes.pop()
-            if shape is not None and _wrong_axis(shape, sizes) is None:
+        first = tensors[0]
+        if first and belongs is not False and sizes is not None and None not in sizes:
+            shapes = [tensor and tensor.shape for tensor in tensors]
+            if shapes.count(first.shape) == len(shapes) and _wrong_axis(first.shape, sizes) is None:
                 self._found[pattern] += names
                 return
         for number, (name, tensor) in enumerate(zip(names, tensors, strict=True)):

@@ -17,7 +17,8 @@ def renamed(shapes, pattern, replacement):
 
 def test_a_wrong_shape_is_told_with_both_sides():
     assert refusal(CONTRACT, CONFIG, {**SHAPES, UP: (29, 16)}) == (
-        f"model.safetensors: {UP} has the shape (29, 16), but (intermediate_size, hidden_size) is (28, 16) in config.json"
+        f"model.safetensors: {UP} has the shape (29, 16), "
+        "but (intermediate_size, hidden_size) is (28, 16) in config.json"
     )
 
 
@@ -124,6 +125,15 @@ def test_packed_integers_may_have_another_shape_only_in_a_quantised_model():
         unchecked(CONTRACT, CONFIG, shapes, dtypes)
 
 
+@pytest.mark.parametrize("count", [100, None])
+def test_a_long_list_is_checked_to_its_end_whether_or_not_the_config_counts_it(count):
+    config, shapes = decoder(layers=100)
+    config["num_hidden_layers"] = count
+    assert unchecked(CONTRACT, config, shapes) == set()
+    for gone in ("model.layers.50.", "model.layers.99.mlp"):
+        assert gone in refusal(CONTRACT, config, without(shapes, gone))
+
+
 def test_prediction_layers_may_follow_those_that_are_counted():
     left = unchecked(CONTRACT, {**CONFIG, "num_hidden_layers": 1, "num_nextn_predict_layers": 1}, SHAPES)
     assert left == {name for name in SHAPES if ".1." in name}
@@ -160,6 +170,7 @@ def test_experts_are_counted_in_each_layer_of_their_kind():
     assert unchecked(contract, config, shapes) == set()
     assert "h.2.experts.1.weight is missing" in refusal(contract, config, without(shapes, "h.2.experts.1"))
     assert "is stored, but experts is 1" in refusal(contract, {**config, "experts": 1}, shapes)
+    assert "is missing" in refusal(contract, {**config, "layers": 10**12, "experts": 10**12}, shapes)
     assert "h.1.mlp.weight is missing" in refusal(contract, {**config, "dense": 2}, shapes)
 
 
