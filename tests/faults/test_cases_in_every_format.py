@@ -10,6 +10,7 @@ from formats.format_samples import SAMPLES, facts, make, write_gguf
 from pytest_ckptguard.faults.catalogue import plan
 from pytest_ckptguard.faults.groups import GROUPS, VALID_GROUP
 from pytest_ckptguard.faults.probes import changed
+from pytest_ckptguard.faults.withdrawn import withdrawn_ids
 
 
 @pytest.fixture(scope="module", params=SAMPLES)
@@ -91,3 +92,20 @@ def test_the_model_arguments_of_a_torch_file_are_its_config(tmp_path):
     case = cases_of(copy, "config")["config/plus-one:n_layer"]
     saved = outcome(copy, case.write, lambda path: torch.load(path, weights_only=True), tmp_path)
     assert saved["model_args"] == {"n_layer": 2, "labels": {0: "no"}}
+
+
+def test_the_faults_that_numpy_takes_are_withdrawn(tmp_path):
+    copy = copy_of(make("npz", tmp_path), tmp_path)
+    gone = {"header/data-long:head.weight", "header/member-twice:head.weight"}
+    assert gone <= withdrawn_ids(copy, "header") - cases_of(copy, "header", edition=2).keys()
+
+
+@pytest.mark.parametrize("wrap", [lambda t: t, lambda t: (t, t + 1)], ids=["a tensor", "a tuple"])
+def test_a_torch_file_that_holds_no_mapping_gets_variants_of_the_same_value(tmp_path, wrap):
+    torch = pytest.importorskip("torch")
+    saved = wrap(torch.arange(15.0).reshape(3, 5))
+    torch.save(saved, tmp_path / "values.pt")
+    copy = copy_of(tmp_path / "values.pt", tmp_path)
+    assert "header/root-list:values.pt" not in cases_of(copy, "header")
+    for result in outcomes(copy, cases_of(copy, "valid", edition=2).values(), torch.load, tmp_path).values():
+        torch.testing.assert_close(result, saved)

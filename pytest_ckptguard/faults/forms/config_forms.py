@@ -98,7 +98,7 @@ def _rope(config: Config) -> tuple[float, Config] | None:
     others = {key for key in config if "rope" in key or "rotary" in key} - {*_ROPE_KEYS, _FRACTION}
     has_own_keys = bool(others) or (_FRACTION in block and block[_FRACTION] != config.get(_FRACTION))
     # A model that transformers 5 still writes with `rope_theta` does not read `rope_parameters`.
-    stays_flat = "rope_parameters" not in config and str(config.get("transformers_version", "0"))[0] >= "5"
+    stays_flat = "rope_parameters" not in config and str(config.get("transformers_version", "0")) >= "5"
     if not isinstance(theta, int | float) or has_own_keys or stays_flat:
         return None
     scaling = without(block, "rope_theta", _FRACTION, *_TYPE_KEYS)

@@ -13,7 +13,7 @@ from pytest_ckptguard.faults.case import Change, Fault, Restatement
 from pytest_ckptguard.faults.file import spare_weights
 from pytest_ckptguard.faults.forms.torch_file import STORAGES, torch_archive, torch_state_dict
 from pytest_ckptguard.formats.base import Format
-from pytest_ckptguard.formats.content import Changes, Entry, Span
+from pytest_ckptguard.formats.content import CHUNK, Changes, Entry, Piece, Span, first_bytes, pieces, read_all, sliced
 from pytest_ckptguard.formats.gguf import Gguf
 from pytest_ckptguard.formats.gguf.container import SPLIT_KEYS, GgufFile, Pair, Record, u32
 from pytest_ckptguard.formats.json_text import Json, dump
@@ -67,7 +67,19 @@ class Weights(NamedTuple):
 
     def other_model(self) -> Entry:
         """One file with the same names and other values."""
-        return encode_shard(self.container, {name: changed_tensor(tensor) for name, tensor in self.tensors.items()})
+        return encode_shard(self.container, {name: _other_values(tensor) for name, tensor in self.tensors.items()})
+
+
+def _other_values(tensor: Tensor) -> Tensor:
+    """The tensor with other values in its first MiB. To change all of a large one would cost more than the case."""
+    if tensor.nbytes <= CHUNK:
+        return changed_tensor(tensor)
+
+    def content() -> list[Piece]:
+        start = read_all(first_bytes(changed_tensor(tensor).content(), CHUNK))
+        return [start, *sliced(pieces(tensor.content()), CHUNK, tensor.nbytes)]
+
+    return replace(tensor, content=content)
 
 
 def _form(name: str, summary: str, changes: Callable[[Weights], Iterator[Change]]) -> Fault:
@@ -131,7 +143,7 @@ def _overlay(weights: Weights) -> Iterator[Change]:
     def files() -> Changes:
         weight_map = weights.halves()
         first = min(weight_map.values())
-        held = {name: t if weight_map[name] == first else changed_tensor(t) for name, t in weights.tensors.items()}
+        held = {name: t if weight_map[name] == first else _other_values(t) for name, t in weights.tensors.items()}
         return {**weights.shards(weight_map), first: encode_shard(weights.container, held)}
 
     yield weights.replaced_by(files)

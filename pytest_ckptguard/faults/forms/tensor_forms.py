@@ -55,9 +55,11 @@ def _blocks(tensor: Tensor) -> Iterator[Array]:
 
 def _rounded(values: Array) -> Array:
     """The nearest values toward zero that both 16-bit floats hold exactly."""
-    within = np.clip(values, -(2.0**15), 2.0**15).astype(np.float32)
-    truncated = (within.view(np.uint32) & 0xFFFF0000).view(np.float32)
-    return np.where(np.abs(truncated) < 2.0**-14, np.float32(0), truncated)
+    rounded: Array = np.clip(values, -(2.0**15), 2.0**15).astype(np.float32, copy=False)
+    bits = rounded.view(np.uint32)  # changed in place, as a real model has many values
+    bits &= 0xFFFF0000
+    bits[np.abs(rounded) < 2.0**-14] = 0
+    return rounded
 
 
 def _other_dtypes(workspace: CaseWorkspace) -> Iterator[Change]:
