@@ -310,6 +310,6 @@ def _add_heads(model: Json, samples: Sequence[Sample]) -> None:
     poolers = {role[: role.index("pooler.")] + "pooler." for role in outside if "pooler." in role}
     model["optional"] = sorted({module for module, count in modules.items() if count > 1} | poolers)
     for role in task_heads if model["architectures"] else ():
-        fields["architectures"] = {"type": "list"}
-        classes = list(dict.fromkeys(name for each in samples if role in each.roles for name in _classes(each)[:1]))
-        tensors[role].setdefault("when", f"architectures[0] in {classes!r}")
+        fields["architectures"] = {"type": "list", "default": "['']"}
+        classes = dict.fromkeys([*_classes(each), ""][0] for each in samples if role in each.roles)
+        tensors[role].setdefault("when", f"architectures[0] in {list(classes)!r}")

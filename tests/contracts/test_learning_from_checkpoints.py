@@ -69,6 +69,13 @@ def test_an_adapter_is_held_to_its_rank_and_not_to_the_model_that_it_adapts():
     assert "(r, any) is (8, any)" in refusal(contract, {"r": 8}, adapter(16, 768)[1])
 
 
+def test_a_tied_reference_leaves_an_untied_head_needed():
+    config, shapes = decoder()
+    del config["architectures"]
+    contract = learned_from((config, shapes), decoder(hidden=40, tie_word_embeddings=True)).document
+    assert "lm_head.weight is missing" in refusal(contract, config, without(shapes, "lm_head"))
+
+
 def test_an_option_that_no_sample_varies_is_assumed_to_stay():
     learned = learned_from(mixer(gated=False))
     assert "fields that must keep a known value for any tensor to be checked: gated" in learned.notes
