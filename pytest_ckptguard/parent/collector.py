@@ -99,7 +99,8 @@ class ResultCollector:
         """Return the lines for the terminal, once the run has ended."""
         result, lines = self._result, list(self._notes)
         # The guard's own failure says all that there is to say of it.
-        if result and (result.items or result.problems or result.coverage_ran):
+        was_cut_short = result and not result.complete and self._collected.keys
+        if result and (result.items or result.problems or result.coverage_ran or was_cut_short):
             from pytest_ckptguard.reports.terminal import summary_lines
 
             lines += summary_lines(result, self._run.config.get_terminal_writer().fullwidth)
