@@ -155,6 +155,11 @@ class CaseRunner:
                 self._own_controls[case.control] = self._loads.control(name, case.control, self._read_control)
             control, expected = self._own_controls[case.control]
             if not control.returned:
+                # A form that is refused is declined, whatever its control does. Only a load needs the comparison.
+                if must_load(case):
+                    outcome = self._loads.once(case.id, case.write, case)
+                    if not outcome.returned:
+                        return outcome
                 why = control.errors[0].name if control.errors else control.detail
                 return Outcome(
                     "unbuilt", detail=f"the loader does not take the checkpoint that it is made from ({why})"

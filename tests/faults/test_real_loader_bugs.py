@@ -198,3 +198,13 @@ def test_a_scheduler_that_falls_back_to_a_default_is_caught(tmp_path, is_checked
     (models["pipeline"] / "scheduler_config.json").write_text('{"beta_schedule": "linear"}')
     found = run(models, tmp_path, "pipeline", load, "config-values", only=["*/unknown-schedule:*"])
     assert found == {"config-values/unknown-schedule:scheduler_config.json::beta_schedule": verdict}
+
+
+def test_a_form_is_declined_even_if_its_own_control_is_refused_too(models, tmp_path):
+    def load(folder):
+        if "rope_parameters" in json.loads((folder / "config.json").read_bytes()):
+            raise ValueError("rope_parameters is not supported")
+        return DecoderLoader()(folder)
+
+    found = run(models, tmp_path, "plain", load, "forms", only=["forms/rope-theta:*"])
+    assert found == {"forms/rope-theta:top-level": "skipped", "forms/rope-theta:rope_parameters": "declined"}
