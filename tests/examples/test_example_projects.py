@@ -51,7 +51,7 @@ def test_sharded_index_passes_every_case(tmp_path):
     run = run_pytest(copy_of("sharded_index", tmp_path), tmp_path)
     assert run.code == 0, run.output
     assert run.verdicts() - {"skipped"} == {"rejected", "loaded"}
-    assert run.every("group") == {"tensor-shape", "tensor-missing", "file", "index", "valid"}
+    assert run.every("group") == {"tensor-shape", "tensor-missing", "file", "index", "valid", "contents"}
     assert run.every("mode") == {"normal", "optimized"}
 
 

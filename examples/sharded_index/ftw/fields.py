@@ -15,11 +15,12 @@ class FormatError(ValueError):
 
 
 def read_json(path):
-    """Python's parser takes NaN and repeated keys, neither of which is JSON that readers agree on."""
+    """Python's parser takes NaN, huge integers and repeated keys, on none of which readers agree."""
     try:
         return json.loads(
             path.read_bytes().decode("utf-8"),
             object_pairs_hook=_without_repeats,
+            parse_int=_within_64_bits,
             parse_float=_finite,
             parse_constant=_finite,
         )
@@ -34,6 +35,13 @@ def _without_repeats(pairs):
             raise ValueError(f"the key {key!r} is repeated")
         members[key] = value
     return members
+
+
+def _within_64_bits(text):
+    number = int(text)
+    if not -MAX_INTEGER - 1 <= number <= MAX_INTEGER:
+        raise ValueError(f"{text} does not fit in 64 bits")
+    return number
 
 
 def _finite(text):

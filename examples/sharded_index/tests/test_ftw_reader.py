@@ -37,9 +37,15 @@ def test_a_damaged_checkpoint_is_refused_at_open(checkpoint):
 
 
 @pytest.mark.malformed_checkpoints(groups=["tensor-shape", "tensor-missing"])
-@pytest.mark.valid_variants
+@pytest.mark.valid_variants(groups=["valid"])
 def test_the_model_loads(checkpoint):
     return ftw.load_weights(checkpoint, SHAPES)
+
+
+@pytest.mark.valid_variants(groups=["contents"])
+def test_any_valid_checkpoint_is_read(checkpoint):
+    reader = ftw.Reader(checkpoint)
+    return [reader.read(name) for name in reader.tensors]
 
 
 @pytest.mark.optimized_mode
