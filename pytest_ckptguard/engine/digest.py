@@ -193,7 +193,9 @@ class _Walk:
             return b""
         if summary:
             self.summaries.append(summary)
-        kind = data.dtype.type if isinstance(value, np.ndarray) else getattr(value, "dtype", None)
+        # By its plain name: a loader may return torch's tensors for one container, and numpy's for another.
+        dtype = getattr(value, "dtype", None)
+        kind = data.dtype.type.__name__ if isinstance(value, np.ndarray) else str(dtype).removeprefix("torch.")
         found.update(f"{kind}{tuple(getattr(value, 'shape', ()))}".encode())
         return found.digest()
 

@@ -101,3 +101,9 @@ def test_slots_are_read_and_an_opaque_part_spoils_the_whole():
 def test_a_result_past_a_limit_names_the_limit():
     assert "1,000,000 members" in digests.digest(iter(int, 1)).why_unread
     assert digest([0.5] * 1_100_000) != digest([0.25] * 1_100_000)
+
+
+def test_the_same_values_in_torch_and_in_numpy_are_one_result():
+    torch = pytest.importorskip("torch")
+    array = np.arange(6, dtype=np.float32).reshape(2, 3)
+    assert digest(torch.from_numpy(array)) == digest(array) != digest(torch.from_numpy(array).view(torch.int32))

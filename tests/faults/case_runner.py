@@ -1,12 +1,12 @@
 """Running cases as a worker does, without pytest in between."""
 
-import shutil
 import tempfile
 from pathlib import Path
 
 from pytest_ckptguard.errors import CannotBuild
 from pytest_ckptguard.faults.catalogue import plan
 from pytest_ckptguard.formats.checkpoint import Checkpoint
+from pytest_ckptguard.scratch import remove_tree
 from pytest_ckptguard.workspace import CaseWorkspace
 
 
@@ -40,7 +40,7 @@ def outcome(copy, write, load, tmp_path):
             return error
     finally:
         copy.restore()
-        shutil.rmtree(folder)
+        remove_tree(folder)
 
 
 def outcomes(copy, cases, load, tmp_path):
