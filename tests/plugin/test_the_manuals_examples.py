@@ -5,6 +5,7 @@ import pytest
 
 from pytest_ckptguard.baseline import Baseline
 from pytest_ckptguard.settings.parse import KEYS, read_settings
+from pytest_ckptguard.settings.values import Settings
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -24,10 +25,11 @@ def test_the_tests_of_a_page_pass(project, page, tests):
 
 @pytest.mark.parametrize("page", ["README.md", "docs/adopting.md", "docs/settings.md", "docs/guard.md"])
 def test_the_settings_of_a_page_are_valid(tmp_path, page):
-    [text] = blocks(page, "toml")
-    (tmp_path / "pyproject.toml").write_text(text)
-    settings = read_settings(tmp_path / "pyproject.toml")
-    assert settings.boundary or settings.per_family
+    texts = blocks(page, "toml")
+    assert texts
+    for text in texts:
+        (tmp_path / "pyproject.toml").write_text(text)
+        assert read_settings(tmp_path / "pyproject.toml") != Settings(tmp_path, tmp_path / "pyproject.toml")
 
 
 def test_the_baseline_is_shown_as_it_is_written(tmp_path):
