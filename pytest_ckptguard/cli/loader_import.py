@@ -45,7 +45,7 @@ def find_loader(text: str, errors: Sequence[str], scratch: Path, environment: Ma
         sources = (here / name for name in SOURCE_FOLDERS)
         folders = [here, *(top for top in sources if (top / package).is_dir() or (top / f"{package}.py").is_file())]
     if not all(name.isidentifier() for name in f"{module}.{function}".split(".")):
-        raise SettingsError(f"--loader must be MODULE:FUNCTION, such as zoo.llama:load, not {text!r}")
+        raise SettingsError(f"--loader must be MODULE:FUNCTION, such as zoo.models:load, not {text!r}")
 
     answer = scratch / "loader.json"
     question = json.dumps([Loader(module, function, list(map(str, folders))), errors, str(answer)])

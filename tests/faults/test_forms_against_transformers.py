@@ -8,8 +8,7 @@ from case_runner import cases_of, copy_of, outcome
 
 from pytest_ckptguard import Checkpoint
 from pytest_ckptguard.faults.catalogue import plan
-from pytest_ckptguard.faults.forms.config_forms import DEFAULTS
-from pytest_ckptguard.faults.forms.tensor_forms import PREFIXES
+from pytest_ckptguard.model.transformers_source import DERIVED, base_model_prefix, config_defaults
 from pytest_ckptguard.parts.discovery import discover
 
 torch = pytest.importorskip("torch")
@@ -82,18 +81,30 @@ def test_no_fault_of_the_values_leaves_the_model_as_it_was(tmp_path):
     assert "same" not in found.values()
 
 
-@pytest.mark.parametrize("model_type", DEFAULTS)
-def test_the_defaults_are_those_of_transformers(model_type):
-    config = transformers.AutoConfig.for_model(model_type, hidden_size=48, num_attention_heads=6)
-    derived = {"head_dim": 8, "num_key_value_heads": 6}
-    for key, default in DEFAULTS[model_type].items():
-        rope = getattr(config, "rope_parameters", None) or {}
-        assert (rope[key] if key in rope else getattr(config, key)) == derived.get(key, default), key
+def test_the_defaults_that_are_read_from_the_source_are_those_of_transformers():
+    known = {name: config_defaults(name) for name in transformers.CONFIG_MAPPING.keys() if config_defaults(name)}  # noqa: SIM118
+    assert len(known) > 200
+    assert known["llama"].keys() >= {"head_dim", "num_key_value_heads", "rope_theta", "tie_word_embeddings"}
+    wrong, unbuilt = [], []
+    for name, defaults in known.items():
+        try:
+            config = transformers.AutoConfig.for_model(name)
+        except Exception:  # a few types refuse their own defaults
+            unbuilt.append(name)
+            continue
+        for key, default in defaults.items():
+            if default == DERIVED:
+                heads = config.num_attention_heads
+                default = config.hidden_size // heads if key == "head_dim" else heads
+            if (config.rope_parameters.get(key) if key == "rope_theta" else getattr(config, key)) != default:
+                wrong.append((name, key))
+    assert (wrong, len(unbuilt) < 20) == ([], True)
 
 
-def test_the_prefixes_are_those_of_transformers():
-    models = {name: transformers.MODEL_MAPPING[transformers.CONFIG_MAPPING[name]] for name in PREFIXES}
-    assert {name: model.base_model_prefix for name, model in models.items()} == PREFIXES
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "bert", "distilbert", "vit", "bart", "gpt_neox"])
+def test_the_prefix_that_is_read_from_the_source_is_that_of_transformers(model_type):
+    model = transformers.MODEL_MAPPING[transformers.CONFIG_MAPPING[model_type]]
+    assert base_model_prefix(model_type) == model.base_model_prefix
 
 
 def test_peft_computes_the_same_for_every_form_of_an_adapter(tmp_path):

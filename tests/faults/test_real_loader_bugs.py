@@ -1,5 +1,6 @@
 """Each case of the second edition catches a loader with its bug, and accuses no loader that is right."""
 
+import importlib.util
 import json
 from functools import partial
 
@@ -120,6 +121,8 @@ def test_every_new_fault_of_any_format_is_proved():
 
 @pytest.mark.parametrize(("case", "model", "bug", "verdict"), BUGS)
 def test_a_case_tells_its_bug_from_a_right_loader(models, tmp_path, case, model, bug, verdict):
+    if case == "forms/default-omitted:rope_theta" and not importlib.util.find_spec("transformers"):
+        pytest.skip("only transformers says what the default is")
     judge = partial(run, models, tmp_path, model, group=case.partition("/")[0], only=[case])
     assert list(judge(loader_of(model, bug)).values()) == [verdict]
     may_load = case.startswith(("forms", "config-values/tied-head-differs"))

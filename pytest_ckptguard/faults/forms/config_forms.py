@@ -14,6 +14,7 @@ from pytest_ckptguard.formats.gguf.container import Pair, u32
 from pytest_ckptguard.formats.json_text import dump, without
 from pytest_ckptguard.formats.tensor import Tensor
 from pytest_ckptguard.model import config_fields
+from pytest_ckptguard.model.transformers_source import DERIVED, config_defaults
 from pytest_ckptguard.validator.gguf_types import UINT32, UINT64
 from pytest_ckptguard.workspace import CaseWorkspace, Writer
 
@@ -25,17 +26,6 @@ _FRACTION = "partial_rotary_factor"
 _ODD_THETA = 137.0  # nobody's default
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 _BOOKKEEPING = ("transformers_version", "_name_or_path", "initializer_range", *_DTYPE_KEYS)
-_DERIVED = "derived"  # the default follows from the hidden size and the heads
-_USUAL = {TIE_FLAG: False, "rope_theta": 10000.0, "hidden_act": "silu", "attention_bias": False}
-# What transformers assumes for a key that is left out. It differs between models, so only these types get such a form.
-DEFAULTS: dict[str, dict[str, Any]] = {
-    "llama": {**_USUAL, "mlp_bias": False, "head_dim": _DERIVED, "num_key_value_heads": _DERIVED},
-    "mistral": {**without(_USUAL, "attention_bias"), "head_dim": _DERIVED},
-    "qwen2": without(_USUAL, "attention_bias"),
-    "qwen3": _USUAL,
-    **{name: {TIE_FLAG: True, "rope_theta": 10000.0} for name in ("gemma", "gemma2")},
-    **{name: {TIE_FLAG: True} for name in ("gemma3_text", "gpt2", "opt", "bert", "roberta")},
-}
 
 
 def restating(
@@ -202,7 +192,7 @@ def _whole_floats(workspace: CaseWorkspace) -> Iterator[Change]:
 
 def _default_omitted(workspace: CaseWorkspace) -> Iterator[Change]:
     config = _transformers_config(workspace)
-    defaults = DEFAULTS.get(str(config.get("model_type")), {})
+    defaults = config_defaults(str(config.get("model_type"))) or {}
     # Inside a model of several models, the outer one may decide the tie.
     for key, default in (defaults if config is workspace.structure.config else without(defaults, TIE_FLAG)).items():
         if key == "rope_theta" and _rope(config) == (default, {}):
@@ -229,14 +219,14 @@ def _derivable(workspace: CaseWorkspace) -> Iterator[tuple[str, Control | None, 
     hidden, heads = (settings.get(field) for field in (config_fields.HIDDEN, config_fields.HEADS))
     if not (hidden and heads and type(heads.value) is int) or _own_config(workspace) is not config:
         return
-    known = DEFAULTS.get(str(config.get("model_type")))
+    known = config_defaults(str(config.get("model_type")))
     # A config that transformers did not write follows the usual rule, as GGUF's specification demands too.
     is_usual = known is None and "transformers_version" not in config
     for field in (config_fields.HEAD_SIZE, config_fields.KV_HEADS):
         setting = settings.get(field)
         if not (setting and setting.is_confirmed and len(setting.values) == 1):
             continue
-        if not (is_usual or (known or {}).get(setting.name) == _DERIVED):
+        if not (is_usual or (known or {}).get(setting.name) == DERIVED):
             continue
         if setting.value == (heads.value if field is config_fields.KV_HEADS else hidden.value / heads.value):
             yield setting.name, None, None

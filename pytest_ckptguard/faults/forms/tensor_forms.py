@@ -17,6 +17,7 @@ from pytest_ckptguard.formats.pytorch.container import TorchSaved
 from pytest_ckptguard.formats.tensor import Array, Tensor, dtype_named
 from pytest_ckptguard.model.config_fields import HEAD_SIZE, HEADS, HIDDEN
 from pytest_ckptguard.model.tensor_names import is_buffer
+from pytest_ckptguard.model.transformers_source import base_model_prefix
 from pytest_ckptguard.workspace import CaseWorkspace
 
 _DTYPES = ("float32", "bfloat16", "float16", "float64")
@@ -24,10 +25,6 @@ _OLD_NORM_NAMES = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "Lay
 _OLD_WEIGHT_NORM_NAMES = {
     "parametrizations.weight.original0": "weight_g",
     "parametrizations.weight.original1": "weight_v",
-}
-# What transformers puts before the names of a base model's tensors once it has a head.
-PREFIXES = {"llama": "model", "mistral": "model", "qwen2": "model", "qwen3": "model", "gpt2": "transformer"} | {
-    name: name for name in ("bert", "roberta", "distilbert", "electra", "albert", "mpnet", "vit")
 }
 _BASE_MODULES = ("embed", "encoder.", "pooler.", "layer", "norm.", "transformer.", "h.", "wte.", "wpe.", "ln_f.")
 _WRITTEN_BY_A_LIBRARY = {"transformers_version", "_diffusers_version", "peft_type"}
@@ -107,11 +104,12 @@ def _other_prefix(workspace: CaseWorkspace) -> Iterator[Change]:
     if has_parts or not is_like_transformers(config):
         return
     kind = str(config.get("model_type"))
-    for prefix in dict.fromkeys([PREFIXES[kind]] if kind in PREFIXES else [kind, "bert", "model", "transformer"]):
+    known = base_model_prefix(kind)
+    for prefix in [known] if known else dict.fromkeys([kind, "model", "transformer"]):
         inside = [name for name in names if name.startswith(f"{prefix}.")]
         if 2 * len(inside) > len(names):
             yield from _renamed(workspace, partial(re.sub, rf"^{re.escape(prefix)}\.", ""), "removed")
-        elif kind in PREFIXES and not inside and all(name.startswith(_BASE_MODULES) for name in names):
+        elif known and not inside and all(name.startswith(_BASE_MODULES) for name in names):
             yield from _renamed(workspace, f"{prefix}.".__add__, "added")
 
 
@@ -242,7 +240,7 @@ def _other_scalars(workspace: CaseWorkspace) -> Iterator[Change]:
 
 FORMS = (
     Fault("dtype", "the weights are in another float type, which holds their values exactly", _other_dtypes, 2),
-    Fault("prefix", "the base model's prefix, such as `bert.`, is removed or added", _other_prefix, 2),
+    Fault("prefix", "the base model's prefix, such as `model.`, is removed or added", _other_prefix, 2),
     Fault("wrapped", "the names begin with `module.` or `_orig_mod.`, or lie under `state_dict`", _wrapped, 2),
     Fault(
         "norm-names",
