@@ -67,8 +67,12 @@ class _Search:
         values = list(effects.values())
         if all(value is None for value in values):
             return "None" if self._key in self._survey.meaningful_nulls else self._from_shapes(configs)
-        if values.count(values[0]) == len(values) and (len(values) > 2 or self._fields[self._key]["type"] == "size"):
-            return _UNKNOWN if "length" in self._fields[self._key] else repr(values[0])
+        if values.count(values[0]) == len(values):
+            # With few samples left, transformers has refused the others, and a constant may be a coincidence.
+            is_constant = len(values) > 2 or architecture.declares_default(self._survey.base.config, self._key)
+            return repr(values[0]) if is_constant and "length" not in self._fields[self._key] else _UNKNOWN
+        if len(values) <= 2:
+            return _UNKNOWN
         for text in self._candidates():
             if all(self._value(text, sample) == value for sample, value in effects.items()):
                 return text

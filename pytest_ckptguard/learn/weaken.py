@@ -18,11 +18,23 @@ def weaken(model: Json, samples: Sequence[Sample], ignore: Sequence[str] = ()) -
     for sample in samples:
         violations = sample.judged_by(parsed)[0]
         while violations and not any(violation.section in ignore for violation in violations):
-            _give_up(model, violations[0], sample)
+            if not _drop_wrong_default(model, sample):
+                _give_up(model, violations[0], sample)
             notes.append(f"{sample.source} is valid, so this is not checked: {violations[0].message}")
             parsed = parse_model(model)
             violations = sample.judged_by(parsed)[0]
     return notes
+
+
+def _drop_wrong_default(model: Json, sample: Sample) -> bool:
+    """Take out a default, if the model accepts the sample without it. That loses less than a tensor's check."""
+    for name, field in model["fields"].items():
+        if "default" in field and sample.flat.get(name) is None:
+            plain = {key: value for key, value in field.items() if key not in ("default", "if_null")}
+            if not sample.judged_by({**model, "fields": {**model["fields"], name: plain}})[0]:
+                model["fields"][name] = plain
+                return True
+    return False
 
 
 def _give_up(model: Json, violation: Violation, sample: Sample) -> None:

@@ -2,9 +2,11 @@ import json
 
 import numpy as np
 import pytest
-from contract_samples import decoder, learned_from, refusal, unchecked, without, write
+from contract_samples import decoder, decoder_contract, info_of, learned_from, refusal, unchecked, without, write
 
 from pytest_ckptguard.cli import main
+from pytest_ckptguard.learn.samples import samples_of
+from pytest_ckptguard.learn.weaken import weaken
 from pytest_ckptguard.snapshots import take_snapshot
 from pytest_ckptguard.validator import MalformedCheckpoint, validate
 
@@ -74,6 +76,15 @@ def test_a_tied_reference_leaves_an_untied_head_needed():
     del config["architectures"]
     contract = learned_from((config, shapes), decoder(hidden=40, tie_word_embeddings=True)).document
     assert "lm_head.weight is missing" in refusal(contract, config, without(shapes, "lm_head"))
+
+
+def test_a_default_that_a_valid_model_belies_is_dropped_before_any_shape():
+    model = decoder_contract()["models"]["parrot"]
+    config, shapes = decoder()
+    [note] = weaken(model, samples_of("old", info_of(without(config, "intermediate"), shapes), None))
+    assert "leaves intermediate_size to the default" in note
+    assert model["fields"]["intermediate_size"] == {"type": "size"}
+    assert model["tensors"] == decoder_contract()["models"]["parrot"]["tensors"]
 
 
 def test_an_option_that_no_sample_varies_is_assumed_to_stay():
