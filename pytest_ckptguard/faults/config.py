@@ -17,7 +17,7 @@ from pytest_ckptguard.formats.json_text import with_duplicate, without
 from pytest_ckptguard.formats.layout import read_config
 from pytest_ckptguard.formats.tensor import Tensor
 from pytest_ckptguard.model.config_fields import NOT_A_SIZE
-from pytest_ckptguard.model.config_ties import Grouping, KeyPath, Setting
+from pytest_ckptguard.model.config_sizes import Grouping, KeyPath, Setting
 from pytest_ckptguard.workspace import CaseWorkspace
 
 UNKNOWN = "ckptguard_unknown"

@@ -14,7 +14,7 @@ from pytest_ckptguard.formats.base import Config
 from pytest_ckptguard.formats.gguf import ARCHITECTURE
 from pytest_ckptguard.formats.json_text import without
 from pytest_ckptguard.model.config_fields import EXPERTS
-from pytest_ckptguard.model.config_ties import KeyPath
+from pytest_ckptguard.model.config_sizes import KeyPath
 from pytest_ckptguard.model.tensor_names import is_buffer
 from pytest_ckptguard.parts.probes import changed_tensor
 from pytest_ckptguard.workspace import CaseWorkspace

@@ -11,7 +11,7 @@ from pytest_ckptguard.formats.base import Config
 from pytest_ckptguard.formats.content import first_bytes
 from pytest_ckptguard.formats.tensor import Shape, Tensor
 from pytest_ckptguard.model.config_fields import EXPERTS
-from pytest_ckptguard.model.config_ties import layers_by_stack
+from pytest_ckptguard.model.config_sizes import layers_by_stack
 from pytest_ckptguard.model.tensor_names import spoken_names
 from pytest_ckptguard.workspace import CaseWorkspace, Writer
 

@@ -15,7 +15,7 @@ from pytest_ckptguard.formats.base import Config
 from pytest_ckptguard.formats.content import Changes
 from pytest_ckptguard.formats.json_text import Json, dump
 from pytest_ckptguard.model.config_fields import VOCABULARY
-from pytest_ckptguard.model.config_ties import GGUF_TOKENS
+from pytest_ckptguard.model.config_sizes import GGUF_TOKENS
 from pytest_ckptguard.workspace import CaseWorkspace
 
 _TOKEN = "<ckptguard-{}>"

@@ -3,7 +3,7 @@
 from pytest_ckptguard.faults.table import faults_of
 from pytest_ckptguard.formats.gguf import ARCHITECTURE, Gguf
 from pytest_ckptguard.formats.npz import Npz
-from pytest_ckptguard.model.config_ties import GGUF_TOKENS
+from pytest_ckptguard.model.config_sizes import GGUF_TOKENS
 from pytest_ckptguard.model.structure import ModelStructure
 from pytest_ckptguard.model.tensor_names import is_buffer
 from pytest_ckptguard.workspace import CaseWorkspace

@@ -22,7 +22,7 @@ from pytest_ckptguard.learn.plausible_sizes import plausible_sizes
 from pytest_ckptguard.learn.rows import Observations, Row
 from pytest_ckptguard.learn.samples import Sample
 from pytest_ckptguard.model import config_fields as table
-from pytest_ckptguard.model.config_ties import GGUF_TOKENS
+from pytest_ckptguard.model.config_sizes import GGUF_TOKENS
 from pytest_ckptguard.model.tensor_names import ADAPTER, EMBEDDING, HEAD
 from pytest_ckptguard.validator.contract_config import ABSENT, stated
 from pytest_ckptguard.validator.contract_format import GGUF_METADATA, parse_model, stacks_of

@@ -15,7 +15,7 @@ from pytest_ckptguard.formats.base import Config
 from pytest_ckptguard.formats.tensor import Shape
 from pytest_ckptguard.model import config_fields as fields
 from pytest_ckptguard.model.config_fields import Field
-from pytest_ckptguard.model.config_ties import KeyPath, Setting, layers_by_stack
+from pytest_ckptguard.model.config_sizes import KeyPath, Setting, layers_by_stack
 from pytest_ckptguard.model.tensor_names import place_of
 
 

@@ -8,7 +8,7 @@ from pytest_ckptguard.formats.gguf import ARCHITECTURE
 from pytest_ckptguard.formats.layout import Layout
 from pytest_ckptguard.formats.tensor import Shape
 from pytest_ckptguard.model.config_fields import VOCABULARY
-from pytest_ckptguard.model.config_ties import (
+from pytest_ckptguard.model.config_sizes import (
     GGUF_PREDICTION_LAYERS,
     GGUF_TOKENS,
     Setting,

@@ -110,5 +110,6 @@ def test_the_workflows_command_writes_both_reports(tmp_path):
 
 @pytest.mark.skipif(not shutil.which("actionlint"), reason="needs actionlint on PATH")
 def test_the_workflow_passes_actionlint():
-    done = subprocess.run(["actionlint", EXAMPLES / "github-actions.yml"], capture_output=True, text=True)
+    workflows = [EXAMPLES / "github-actions.yml", ROOT / ".github/workflows/tests.yml"]
+    done = subprocess.run(["actionlint", *workflows], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
