@@ -48,7 +48,9 @@ def escaped(document: object) -> bytes:
 
 def ones(shape: Shape, dtype: str = "float32") -> Tensor:
     """A tensor whose bytes are made only when they are read."""
-    return Tensor(dtype_named(dtype), shape, lambda: np.ones(math.prod(shape), dtype_named(dtype)).tobytes())
+    # A complex number is written as its two floats, since numpy aborts under Wine when it makes one.
+    parts, stored = (2, "float32") if dtype == "complex64" else (1, dtype)
+    return Tensor(dtype_named(dtype), shape, lambda: np.ones(parts * math.prod(shape), dtype_named(stored)).tobytes())
 
 
 def _adding(name: str, summary: str, choices: Callable[[], dict[str, dict[str, Tensor]]]) -> Rule:

@@ -57,10 +57,12 @@ def parse_safetensors(stream: BinaryIO, size: int, name: str) -> Header:
     document = parse_object(text, place, unique_keys=False)
     metadata = _metadata(document, name)
     data_start = 8 + len(data)
-    tensors = _in_data_order(_tensors(document, name, data_start), name, data_start, size)
+    tensors, data_end = _tensors(document, name, data_start)
+    if data_end != size:  # writers list the tensors in the order of their data
+        tensors = _in_data_order(tensors, name, data_start, size)
     # A tensor has five strings: its name, three keys and its dtype.
     strings = 5 * len(tensors) + (METADATA in document) + 2 * len(metadata or ())
-    if may_repeat_keys(data, strings) or "\\ud" in text or "\\uD" in text:
+    if may_repeat_keys(data, strings) or ("\\" in text and "\\ud" in text.lower()):
         _check_text(text, place)
     return Header(document, metadata, tensors, data_start)
 
@@ -111,28 +113,39 @@ def _metadata(document: Json, file: str) -> dict[str, str] | None:
     return metadata
 
 
-def _tensors(document: Json, file: str, data_start: int) -> dict[str, TensorInfo]:
-    """This loop is most of the validator's time, so it only finds a fault, and ``_entry_fault`` describes it."""
+def _tensors(document: Json, file: str, data_start: int) -> tuple[dict[str, TensorInfo], int | None]:
+    """Return the tensors, and where their data ends if it follows their order with no gap.
+
+    This loop is most of the validator's time. So it only finds a fault, which ``_entry_fault`` describes, and it counts
+    the elements of each shape once. A shape with a float, or with a size that a boolean equals, is always counted.
+    """
     tensors = {}
-    shapes: dict[tuple[int, ...], tuple[int, ...]] = {}  # equal shapes share one tuple, to save memory
+    shapes: dict[tuple[int, ...], tuple[tuple[int, ...], int]] = {}
+    position, is_in_order = 0, True
     for name, entry in document.items():
         if name == METADATA:
             continue
         try:
             dtype, bits = DTYPES[entry["dtype"]]
-            shape = entry["shape"]
+            sizes = entry["shape"]
             begin, end = entry["data_offsets"]
-            is_sound = type(shape) is list and type(begin) is int and type(end) is int and begin >= 0
-            is_sound = is_sound and _element_count(shape) * bits == (end - begin) * 8
-        except (KeyError, TypeError, ValueError):
+            counted = shapes.get(tuple(sizes))
+            if counted is None or type(sum(sizes)) is not int:
+                counted = tuple(sizes), _element_count(sizes)
+                if min(sizes, default=2) > 1:
+                    shapes[counted[0]] = counted
+            shape, count = counted
+            is_sound = type(sizes) is list and type(begin) is int and type(end) is int and begin >= 0
+            is_sound = is_sound and count * bits == (end - begin) * 8
+        except (KeyError, TypeError, ValueError, OverflowError):
             is_sound = False
         if not is_sound:
             raise MalformedCheckpoint(f"{file}: {shortened(name)} {_entry_fault(entry)}")
-        shape = tuple(shape)
-        tensors[name] = _new_tuple(
-            TensorInfo, (file, dtype, shapes.setdefault(shape, shape), data_start + begin, end - begin)
-        )
-    return tensors
+        if begin != position:
+            is_in_order = False
+        position = end
+        tensors[name] = _new_tuple(TensorInfo, (file, dtype, shape, data_start + begin, end - begin))
+    return tensors, data_start + position if is_in_order else None
 
 
 def _element_count(shape: list[Any]) -> int:
@@ -176,8 +189,6 @@ def _entry_fault(entry: Any) -> str:
 
 def _in_data_order(tensors: dict[str, TensorInfo], file: str, data_start: int, size: int) -> dict[str, TensorInfo]:
     """The tensors in the order of their data, which must fill the rest of the file exactly."""
-    if _first_misplaced(tensors, data_start, size) is None:  # writers list them in this order
-        return tensors
     tensors = dict(sorted(tensors.items(), key=lambda item: (item[1].offset, item[1].nbytes)))
     fault = _first_misplaced(tensors, data_start, size)
     if fault:

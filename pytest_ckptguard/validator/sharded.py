@@ -45,14 +45,18 @@ def parse_index(data: bytes, name: str) -> Json:
         )
     if not isinstance(index.get(METADATA), dict | None):
         raise MalformedCheckpoint(f"{name}: {METADATA} must be an object, not {shown(index[METADATA])}")
-    if set(map(type, weight_map.values())) != {str}:
+    try:
+        shards = set(weight_map.values())
+    except TypeError:  # a list or an object
+        shards = {None}
+    if not all(isinstance(shard, str) for shard in shards):
         tensor, shard = next(entry for entry in weight_map.items() if not isinstance(entry[1], str))
         raise MalformedCheckpoint(
             f"{name}: {WEIGHT_MAP} gives {shown(shard)} for {shortened(tensor)}, which is not the name of a file"
         )
     if may_repeat_keys(data, strings=2 * len(weight_map) + len(index) + len(index.get(METADATA) or ())):
         parse_object(data, name)
-    for shard in _shards(index):
+    for shard in sorted(shards):
         path = PureWindowsPath(shard)  # it knows both kinds of slash
         if path.anchor or not path.parts or ".." in path.parts:
             raise MalformedCheckpoint(f"{name}: {WEIGHT_MAP} lists {shown(shard)}, which is no file inside its folder")

@@ -183,3 +183,15 @@ def test_a_file_of_another_format_is_unchecked_until_it_is_cut(name, tmp_path):
     (tmp_path / name).write_bytes(data[: len(data) // 2])
     with pytest.raises(MalformedCheckpoint, match="cut short"):
         validate(tmp_path)
+
+
+@pytest.mark.parametrize("size", [True, 1.0, 2.0])
+def test_a_size_that_only_equals_that_of_an_earlier_tensor_is_refused(tmp_path, size):
+    header = {
+        "a": {"dtype": "U8", "shape": [int(size)], "data_offsets": [0, int(size)]},
+        "b": {"dtype": "U8", "shape": [size], "data_offsets": [int(size), 2 * int(size)]},
+    }
+    text = json.dumps(header).encode()
+    (tmp_path / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + bytes(2 * int(size)))
+    with pytest.raises(MalformedCheckpoint, match="is not a size"):
+        validate(tmp_path)
