@@ -16,7 +16,7 @@ from pytest_ckptguard.formats.content import Changes, Entry, Span, write_entry
 from pytest_ckptguard.formats.layout import Layout, list_files
 from pytest_ckptguard.formats.registry import open_format
 from pytest_ckptguard.model.structure import ModelStructure
-from pytest_ckptguard.scratch import remove_tree
+from pytest_ckptguard.scratch import FolderPool, remove_tree
 from pytest_ckptguard.settings.values import NEWEST_EDITION
 from pytest_ckptguard.workspace.reuse import FileReuser
 from pytest_ckptguard.workspace.source import CHECKPOINT_FOLDER, SourceCheckpoint
@@ -36,6 +36,7 @@ class CaseWorkspace:
         self.layout = source.layout
         self.layout.format.keep_offsets()
         self._source = source
+        self._folders = FolderPool(folder)
         self._folder = folder
         self._folder_name = self.layout.root.name or CHECKPOINT_FOLDER  # some loaders tell the family from it
         self._files = FileReuser(folder)
@@ -69,12 +70,12 @@ class CaseWorkspace:
     def case_folder(self, parent: Path) -> Iterator[Path]:
         """Give an empty folder for one case, and remove it afterwards."""
         folder = parent / str(next(_numbers))
-        folder.mkdir()
+        self._folders.make(folder)
         try:
             yield folder
         finally:
             self.restore()
-            remove_tree(folder)
+            self._folders.take_back(folder)
 
     def restore(self) -> None:
         """Take back the large files of the case that has just been loaded, for the next one to reuse."""
@@ -94,7 +95,7 @@ class CaseWorkspace:
     def write(self, folder: Path, changes: Changes | None = None) -> Path:
         """Write the checkpoint with ``changes`` into a new subfolder of ``folder``. Returns what a loader takes."""
         root = self.root_in(folder)
-        root.mkdir()
+        self._folders.make(root)
         changes = changes or {}
         self._write_files({name: _place(root, name) for name in (*self.layout.names, *changes)}, changes)
         return self.loader_path(root)
