@@ -42,7 +42,7 @@ def run_program(
     """
     if isinstance(args, str | bytes | os.PathLike) or not args:
         raise ProgramNotStarted(f"run_program takes a list of the program and its arguments, not {args!r}")
-    command = [str(argument) for argument in args]
+    command = [os.fsdecode(each) if isinstance(each, bytes | os.PathLike) else str(each) for each in args]
     mark = f"CKPTGUARD_PROGRAM_{os.urandom(6).hex().upper()}"
     try:
         process = subprocess.Popen(

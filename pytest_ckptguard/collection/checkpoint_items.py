@@ -103,7 +103,7 @@ def _groups(mark: pytest.Mark, cases: tuple[str, ...], settings: Settings) -> tu
                 f"the group {name!r} belongs to the marker {VALID if mark.name == MALFORMED else MALFORMED}"
             )
         _require_known("group", [name], offered)
-        if offered[name].edition > settings.edition and name not in fixtures:
+        if offered[name].edition > settings.edition and name not in (*fixtures, REFERENCES_GROUP):
             raise SettingsError(f"the group {name!r} needs `edition = {offered[name].edition}` in the settings")
 
     def is_default(group: Group) -> bool:

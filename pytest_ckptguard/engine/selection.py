@@ -1,6 +1,6 @@
 """Choose which of a group's cases run, and tell which other ids a setting or a baseline may rightly name."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +15,7 @@ from pytest_ckptguard.formats.checkpoint import Checkpoint
 from pytest_ckptguard.parts.discovery import Discovery
 from pytest_ckptguard.parts.part import Part
 from pytest_ckptguard.patterns import matches, matches_any, may_match_in
-from pytest_ckptguard.settings.values import Settings
+from pytest_ckptguard.settings.values import NEWEST_EDITION, Settings
 from pytest_ckptguard.workspace import CaseWorkspace
 
 
@@ -88,10 +88,10 @@ class CaseSelection:
         return self._plan(True, self.discovery.parts).cases
 
     def _plan(self, exhaustive: bool, parts: Sequence[Part]) -> Plan:
-        references: Mapping[str, Path] = {}
-        if self.group == REFERENCES_GROUP:
+        if self.group == REFERENCES_GROUP:  # whoever gives references wants them loaded, in any edition
             references = self.settings.references_for(self.family)
+            return catalogue.plan(self.workspace, self.group, exhaustive, NEWEST_EDITION, references, parts)
         if not parts and not GROUPS[self.group].is_valid:
             why = "; ".join(f"{name}: {reason}" for name, reason in self.discovery.reasons.items())
             return Plan((), self.workspace.write, why_empty=f"no part of the checkpoint is left to damage ({why})")
-        return catalogue.plan(self.workspace, self.group, exhaustive, self.settings.edition, references, parts)
+        return catalogue.plan(self.workspace, self.group, exhaustive, self.settings.edition, parts=parts)

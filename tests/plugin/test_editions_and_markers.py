@@ -58,9 +58,7 @@ def test_a_form_that_loaded_when_the_baseline_was_recorded_may_not_be_declined(p
 
 
 def test_a_reference_must_load_and_one_past_a_limit_is_not_accused(project):
-    small_zoo.create(
-        project, "valid_variants(groups='references')", "edition = 2\ntimeout = 2\nreferences = 'refs/{family}/*'"
-    )
+    small_zoo.create(project, "valid_variants(groups='references')", "timeout = 2\nreferences = 'refs/{family}/*'")
     for name, size in {"good": 5, "refused": 6, "slow": 7}.items():
         tensors = {small_zoo.EMBED: (size, 16), small_zoo.NORM: (16,)}
         small_zoo.Checkpoint.synthetic({"vocab_size": size, "hidden_size": 16}, tensors).write(
