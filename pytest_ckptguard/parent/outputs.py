@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from pytest_ckptguard.collection.run_config import RunConfig
@@ -37,7 +38,8 @@ def require_unread(output: Path, inputs: Iterable[Path], flag: str = "--ckptguar
 def _inputs(run: RunConfig) -> Iterator[Path]:
     settings = run.settings
     yield settings.baseline_path
-    for family in run.families or (DEFAULT_FAMILY,):
-        yield settings.contract_path(family)
-        yield from settings.references_for(family).values()
-        yield from filter(None, [settings.checkpoint_path(family)])
+    with suppress(SettingsError):  # settings that match nothing fail the tests that need them
+        for family in run.families or (DEFAULT_FAMILY,):
+            yield settings.contract_path(family)
+            yield from filter(None, [settings.checkpoint_path(family)])
+            yield from settings.references_for(family).values()

@@ -149,3 +149,9 @@ def test_a_clean_guard_passes_under_pytest_forked(project):
     small_zoo.create(project, settings="boundary = 'src/zoo.py'")
     result = project.run_with_report("--forked", NORMAL_ONLY, plugins=["ckptguard", "pytest_forked"])
     assert (result.code, result.outcomes["source_guard"]) == (0, "passed")
+
+
+def test_the_guard_alone_gets_a_report_before_any_checkpoint_exists(project):
+    project.write({"src/zoo.py": "", "ckptguard.toml": "boundary = 'src'\n" + small_zoo.SETTINGS})
+    result = project.run_with_report()
+    assert (result.code, result.report["guard"]) == (0, [])
