@@ -19,7 +19,12 @@ IF_GROWN = "import os, sys\nif b'[38,16]' in open(os.path.join(sys.argv[1], 'mod
         ("pass", "accepted", ""),
         ("print('x' * 5000); sys.exit('embed.weight has 38 rows')", "rejected", "has 38 rows"),
         ("sys.exit(3)", "vague", "exited with code 3"),
-        ("os.abort()", "crashed", "the program"),
+        pytest.param(
+            "os.abort()",
+            "crashed",
+            "the program",
+            marks=pytest.mark.skipif(sys.platform == "win32", reason="an abort may be a plain exit status 3 there"),
+        ),
         ("sys.exit('==1==ERROR: AddressSanitizer: heap-buffer-overflow')", "crashed", "heap-buffer-overflow"),
         ("print('a.c:3:5: runtime error: signed overflow', file=sys.stderr)", "crashed", "signed overflow"),
     ],
