@@ -27,5 +27,6 @@ def verdicts(scratch, loader, group, only=(), errors=(ValueError,), valid=None, 
     project = ProjectCode(settings.root, Boundary.resolve(settings))
     loads = Loads(loader, workspace, scratch, ExceptionReader(project, errors, settings.strict_errors))
     runner = CaseRunner(loads, LoaderFacts(), group)
-    selection = CaseSelection(workspace, runner.find_parts((), settings.edition), settings, "default", group, only=only)
+    parts = runner.find_parts(settings.parts_for("default"), settings.edition)
+    selection = CaseSelection(workspace, parts, settings, "default", group, only=only)
     return {each.case.id: each.verdict for each in runner.run(selection.plan, selection.cases()[0])}

@@ -1,5 +1,7 @@
 """The group ``training-state``, on the state that torch's own optimizers save."""
 
+from functools import partial
+
 import pytest
 from part_runs import PartRun
 
@@ -37,12 +39,35 @@ def resume(path):
     return optimizer
 
 
-def resume_strictly(path):
-    for parameter, state in resume(path).state.items():
-        if not isinstance(parameter, torch.Tensor):
-            raise ValueError("state for no parameter")
-        if any(name not in state or state[name].shape != parameter.shape for name in ("exp_avg", "exp_avg_sq")):
-            raise ValueError("a moment does not fit")
+def resume_strictly(path, lacking=None):
+    """Checks the saved state itself, as a loader must whose optimizer does not count the parameters."""
+
+    def check(name, holds):
+        if not holds and name != lacking:
+            raise ValueError(f"the optimizer fails the check {name}")
+        return holds
+
+    saved = torch.load(path)
+    model, _ = build()
+    model.load_state_dict(saved["model"])
+    shapes = [parameter.shape for parameter in model.parameters()]
+    groups, states = saved["opt"]["param_groups"], saved["opt"]["state"]
+    if check("group-missing", groups):
+        check("parameter-missing", len(groups[0]["params"]) >= len(shapes))
+        check("parameter-extra", len(groups[0]["params"]) <= len(shapes))
+    for number, state in states.items():
+        for name in ("exp_avg", "exp_avg_sq") if check("state-unlisted", number < len(shapes)) else ():
+            if check("moment-missing", name in state) and state[name].shape != shapes[number]:
+                is_anothers = state[name].shape in shapes
+                check(
+                    "states-swapped"
+                    if is_anothers
+                    else "moment-shape"
+                    if state[name].numel() > 1
+                    else "moment-broadcast",
+                    False,
+                )
+    return saved
 
 
 def loading(run, name):
@@ -55,6 +80,12 @@ def test_a_strict_loader_refuses_every_fault(checkpoint):
     loads = loading(PartRun(checkpoint, resume_strictly), "last.pt::opt")
     assert {case.partition(":")[0] for case in loads} == {fault.name for fault in training_state.FAULTS}
     assert not any(loads.values())
+
+
+@pytest.mark.parametrize("fault", [fault.name for fault in training_state.FAULTS])
+def test_a_loader_that_lacks_one_check_is_caught_by_its_fault_alone(checkpoint, fault):
+    loads = loading(PartRun(checkpoint, partial(resume_strictly, lacking=fault)), "last.pt::opt")
+    assert {case.partition(":")[0] for case, loaded in loads.items() if loaded} == {fault}
 
 
 def test_torch_alone_only_counts_the_parameters(checkpoint):
