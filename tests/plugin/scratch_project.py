@@ -25,7 +25,7 @@ class Project:
     def write(self, files):
         for name, text in files.items():
             (self.path / name).parent.mkdir(parents=True, exist_ok=True)
-            (self.path / name).write_text(textwrap.dedent(text).lstrip("\n"), encoding="utf-8")
+            self._save(self.path / name, textwrap.dedent(text).lstrip("\n"))
 
     def read(self, name):
         return (self.path / name).read_text(encoding="utf-8")
@@ -33,7 +33,15 @@ class Project:
     def replace(self, name, old, new):
         text = self.read(name)
         assert old in text
-        (self.path / name).write_text(text.replace(old, new), encoding="utf-8")
+        self._save(self.path / name, text.replace(old, new))
+
+    @staticmethod
+    def _save(file, text):
+        """Python takes its cached bytecode for an edit that keeps the size and falls in the same second."""
+        earliest = file.stat().st_mtime + 1 if file.exists() else 0
+        file.write_text(text, encoding="utf-8")
+        if file.stat().st_mtime < earliest:
+            os.utime(file, (earliest, earliest))
 
     def covered_lines(self, name):
         data = CoverageData(str(self.path / ".coverage"))
