@@ -52,7 +52,10 @@ def _read_only(workspace: CaseWorkspace, folder: Path) -> Path:
     files = [workspace.root_in(folder) / name for name in workspace.layout.names]
     for file in files:
         file.chmod(_READ_ONLY)
-    if any(os.access(file, os.W_OK) for file in files):
+        try:
+            file.open("r+b").close()  # on Windows, os.access looks only at the file's attribute
+        except PermissionError:
+            continue
         raise CannotBuild("this user may write to a read-only file, as root may; run the test as another user")
     return path
 

@@ -34,6 +34,8 @@ ZOO = """
 PROGRAM = """
     import os, sys
     size = os.path.getsize(sys.argv[1].removeprefix("--weights="))
+    if size == 0 and os.name == "nt":
+        os._exit(0xC0000409 - 2**32)  # the status of an abort on Windows; under Wine an abort gives 3
     if size == 0:
         os.abort()
 """

@@ -155,7 +155,14 @@ def test_a_fixture_that_cannot_be_copied_is_an_error(copy, tmp_path, monkeypatch
 def test_a_read_only_file_is_refused_to_a_writer_or_the_case_is_skipped(copy, tmp_path):
     case = cases_of(copy, "valid")["valid/read-only"]
     found = outcome(copy, case.write, lambda path: open(path / WEIGHTS, "r+b").close(), tmp_path)
-    assert type(found) is (CannotBuild if hasattr(os, "geteuid") and os.geteuid() == 0 else PermissionError)
+    probe = tmp_path / "probe"
+    probe.touch(0o444)
+    try:
+        probe.open("r+b").close()
+    except PermissionError:
+        assert type(found) is PermissionError
+    else:
+        assert type(found) is CannotBuild
 
 
 @needs_links
