@@ -145,7 +145,7 @@ def test_results_are_compared_only_where_they_can_be_trusted(project):
         "nothing": "zoo.load(checkpoint)",
         "constant": "return len(zoo.load(checkpoint))",
         "unrepeatable": "return zoo.load(checkpoint), os.urandom(8)",
-        "changed": "return zoo.load(checkpoint), (checkpoint / 'config.json').is_symlink()",
+        "changed": "return zoo.load(checkpoint), (checkpoint / 'config.json').stat().st_size",
         "refuses": "return zoo.load(checkpoint if str(checkpoint).isascii() else None)",
     }
     small_zoo.create(project, families=bodies, extra={"spare.weight": (5, 7)})
