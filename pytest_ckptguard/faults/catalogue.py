@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 from pytest_ckptguard.faults import adapters, config, config_values, file, tensors, tokens, training_state, valid
 from pytest_ckptguard.faults.case import Case, Fault, Plan
-from pytest_ckptguard.faults.forms import config_forms, file_forms, tensor_forms
+from pytest_ckptguard.faults.forms import companion_forms, config_forms, file_forms, tensor_forms
 from pytest_ckptguard.faults.groups import GROUPS, REFERENCES_GROUP, VALID_GROUP
 from pytest_ckptguard.faults.references import cases as reference_cases
 from pytest_ckptguard.formats.base import Edit
@@ -46,7 +46,7 @@ SECTIONS = (
     Section("valid", Kind.CONFIG, valid.CONFIG_VARIANTS, valid.config_cases),
     Section("forms", Kind.FILE | Kind.TENSORS, file_forms.FORMS),
     Section("forms", Kind.TENSORS, (*tensor_forms.FORMS, *adapters.FORMS)),
-    Section("forms", Kind.CONFIG, config_forms.FORMS),
+    Section("forms", Kind.CONFIG, (*config_forms.FORMS, *companion_forms.FORMS)),
 )
 _NO_WEIGHTS = "every tensor is a known buffer, or half of a tied pair"
 _WHY_EMPTY = {

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
+from pytest_ckptguard.formats.base import Config
 from pytest_ckptguard.formats.content import Changes
 from pytest_ckptguard.formats.tensor import Tensor
+from pytest_ckptguard.model.transformers_source import config_defaults
 from pytest_ckptguard.workspace import CaseWorkspace, Writer
 
 HEAD = "lm_head.weight"
@@ -14,7 +16,7 @@ _CAUSAL = ("ForCausalLM", "LMHeadModel")
 
 @dataclass(frozen=True)
 class TiedHead:
-    """A model in the naming of transformers, whose config says whether its head is its embedding."""
+    """A model in the naming of transformers, whose config, or its default, says whether its head is its embedding."""
 
     workspace: CaseWorkspace
     embedding_name: str
@@ -24,8 +26,9 @@ class TiedHead:
     def of(cls, workspace: CaseWorkspace) -> "TiedHead | None":
         """None unless the flag means nothing but the tie, and the tensors agree with it."""
         config, tensors = workspace.structure.config, workspace.structure.tensors
-        is_tied = config.get(TIE_FLAG, False if config and HEAD in tensors else None)
         name = next((name for name in _EMBEDDINGS if name in tensors), None)
+        # transformers 4 left the flag out of the config of every tied model.
+        is_tied = config.get(TIE_FLAG, False if config and HEAD in tensors else _default_tie(config))
         if name is None or not isinstance(is_tied, bool) or workspace.layout.format.holds_graph:
             return None
         classes = config.get("architectures")
@@ -58,6 +61,14 @@ class TiedHead:
                 tensors[HEAD] = head
             if not with_embedding:
                 del tensors[self.embedding_name]
-            return self.workspace.layout.with_config({**self.workspace.structure.config, TIE_FLAG: is_tied}, tensors)
+            config = self.workspace.structure.config
+            stays_unstated = TIE_FLAG not in config and is_tied and _default_tie(config)
+            return self.workspace.layout.with_config(
+                config if stays_unstated else {**config, TIE_FLAG: is_tied}, tensors
+            )
 
         return self.workspace.writer(changes)
+
+
+def _default_tie(config: Config) -> bool | None:
+    return (config_defaults(str(config.get("model_type"))) or {}).get(TIE_FLAG)

@@ -3,13 +3,12 @@
 Published models do this, so the group runs only when a marker names it.
 """
 
-import json
-import posixpath
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 from pytest_ckptguard.faults.case import Change, Fault
+from pytest_ckptguard.faults.companions import beside, read_object
 from pytest_ckptguard.faults.config import with_value
 from pytest_ckptguard.formats.base import Config
 from pytest_ckptguard.formats.content import Changes
@@ -31,20 +30,6 @@ def _vocabulary(workspace: CaseWorkspace) -> int | None:
     if isinstance(structure.config.get(GGUF_TOKENS), list):
         sizes.append(len(structure.config[GGUF_TOKENS]))
     return max(sizes, default=None)
-
-
-def _beside(workspace: CaseWorkspace, file: str) -> str | None:
-    """The name of a file that lies beside the config."""
-    name = posixpath.join(posixpath.dirname(workspace.layout.config_file or ""), file)
-    return name if name in workspace.layout.names else None
-
-
-def _document(workspace: CaseWorkspace, name: str | None) -> Json | None:
-    try:
-        document = json.loads((workspace.layout.root / name).read_bytes()) if name else None
-    except (ValueError, RecursionError):
-        return None
-    return document if isinstance(document, dict) else None
 
 
 def _with_ids_past(config: Config, size: int) -> Iterator[tuple[str, Config]]:
@@ -70,8 +55,8 @@ def _ids_past(workspace: CaseWorkspace) -> Iterator[Change]:
 
     for key, config in _with_ids_past(workspace.structure.config, size):
         yield change(key, partial(workspace.layout.with_config, config))
-    name = _beside(workspace, "generation_config.json")
-    for key, config in _with_ids_past(_document(workspace, name) or {}, size):
+    name = beside(workspace, "generation_config.json")
+    for key, config in _with_ids_past(read_object(workspace, name) or {}, size):
         yield change(f"{name}::{key}", partial(dict, {name: dump(config)}))
 
 
@@ -128,8 +113,8 @@ def _longer_files(workspace: CaseWorkspace, size: int) -> Iterator[tuple[str, by
     """A loader reads the tokenizer from the first of its files that exists, and then adds that of its settings."""
     has_main = False
     for file, lengthen in _TOKENIZERS.items():
-        name = _beside(workspace, file)
-        document: Any = _document(workspace, name)
+        name = beside(workspace, file)
+        document: Any = read_object(workspace, name)
         if name is None or document is None or (file == "vocab.json" and has_main):
             continue
         try:
@@ -139,8 +124,8 @@ def _longer_files(workspace: CaseWorkspace, size: int) -> Iterator[tuple[str, by
         has_main = True
         if longer != document:
             yield name, dump(longer)
-    name = _beside(workspace, "vocab.txt")
-    if name and not _beside(workspace, "tokenizer.json"):
+    name = beside(workspace, "vocab.txt")
+    if name and not beside(workspace, "tokenizer.json"):
         lines = (workspace.layout.root / name).read_bytes().splitlines()
         more = [token.encode() for token in _new_tokens([len(lines) - 1], size)]
         if more:

@@ -47,7 +47,7 @@ class DecoderLoader(Loader):
         config = self.config(folder)
         stored = self.renamed(self.stored(folder))
         self.check_tokens(folder, config)
-        settings = self.rope(config) | self.behaviour(config)
+        settings = self.rope(config) | self.behaviour(config) | self.tokenizer(folder)
         return settings | self.quantised(config, stored) | self.weights(config, stored)
 
     def config(self, folder):
@@ -116,10 +116,20 @@ class DecoderLoader(Loader):
     def check_tokens(self, folder, config):
         ids = config["eos_token_id"]
         self.demand("one eos_token_id", isinstance(ids, int))
-        more = json.loads((folder / "generation_config.json").read_bytes())["eos_token_id"]
-        self.check("token ids", np.max([np.max(ids), *more]) < config["vocab_size"], "eos_token_id")
+        file = folder / "generation_config.json"
+        self.demand("a generation config", file.exists())
+        more = json.loads(file.read_bytes())["eos_token_id"] if file.exists() else ids
+        self.check("token ids", max(np.max(ids), np.max(more)) < config["vocab_size"], "eos_token_id")
         added = [token["id"] for token in json.loads((folder / "tokenizer.json").read_bytes())["added_tokens"]]
         self.check("tokenizer", max(added, default=0) < config["vocab_size"], "the vocabulary")
+
+    def tokenizer(self, folder):
+        model = json.loads((folder / "tokenizer.json").read_bytes())["model"]
+        merges = [merge for merge in model["merges"] if isinstance(merge, str) or self.bug != "skips pairs"]
+        merged = [model["vocab"]["".join(merge).replace(" ", "")] for merge in merges]
+        end = json.loads((folder / "tokenizer_config.json").read_bytes())["eos_token"]
+        end = end if isinstance(end, str) else None if self.bug == "skips token objects" else end["content"]
+        return {"tokens": np.array([*merged, model["vocab"].get(end, 0)])}
 
     def rope(self, config):
         nested = {} if self.bug == "ignores rope_parameters" else config.get("rope_parameters") or {}
@@ -131,13 +141,14 @@ class DecoderLoader(Loader):
             theta = 1e4
         self.check("positive", theta > 0, "rope_theta")
         kind = block.get("rope_type", "default" if self.bug == "ignores type" else block.get("type", "default"))
-        self.check("rope type", kind in ("default", "linear"), "rope_type")
+        self.check("rope type", kind in ("default", "linear", "yarn"), "rope_type")
         self.check("rope factor", kind != "linear" or "factor" in block, "factor")
         factor = block.get("factor", 1) if kind == "linear" else 1
         for key, value in {"factor": factor, "rms_norm_eps": config["rms_norm_eps"]}.items():
             if isinstance(value, str) or value <= 0:
                 raise ValueError(f"{key} is no positive number")
-        return {"frequencies": abs(theta) ** -np.arange(0, 1, 0.5) / factor}
+        ramp = block.get("beta_fast", 0 if self.bug == "takes 0 for beta_fast" else 32) if kind == "yarn" else 0
+        return {"frequencies": abs(theta) ** -np.arange(0, 1, 0.5) / (factor + ramp)}
 
     def behaviour(self, config):
         activation = config.get("hidden_act", "silu")

@@ -49,7 +49,7 @@ def decoder_shapes(config):
     return shapes
 
 
-def decoder(folder, **changes):
+def decoder(folder, stop_tokens=(2, 3), **changes):
     config = DECODER | changes
     shapes = decoder_shapes(config)
     if config["tie_word_embeddings"]:
@@ -63,9 +63,12 @@ def decoder(folder, **changes):
     if config.get("has_buffer"):
         model.tensors["model.position_ids"] = np.arange(9)[None]
     path = model.write(folder)
-    tokenizer = {"added_tokens": [], "model": {"vocab": {f"t{number}": number for number in range(35)}}}
+    end = {"id": 2, "content": "t2"} | dict.fromkeys(("lstrip", "normalized", "rstrip", "single_word"), False)
+    vocabulary = {f"t{number}": number for number in range(35)}
+    tokenizer = {"added_tokens": [end], "model": {"vocab": vocabulary, "merges": ["t1 2", "t2 3"]}}
     (path / "tokenizer.json").write_text(json.dumps(tokenizer))
-    (path / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, 3]}))
+    (path / "tokenizer_config.json").write_text(json.dumps({"eos_token": "t2"}))
+    (path / "generation_config.json").write_text(json.dumps({"eos_token_id": stop_tokens}))
     return path
 
 
@@ -102,6 +105,7 @@ def adapter(folder, style="peft"):
 DECODERS = {
     "plain": decoder,
     "tied": lambda folder: decoder(folder, tie_word_embeddings=True, has_buffer=True),
+    "long": lambda folder: decoder(folder, stop_tokens=2, max_position_embeddings=64),
     "sharded": sharded_decoder,
     "large": lambda folder: decoder(
         folder,

@@ -53,7 +53,7 @@ def compared(copy, cases, loader, tmp_path):
             {"forms/overlay", "forms/tie:head-omitted", "forms/default-null:num_key_value_heads", "valid/glob-path"},
         ),
         ("gemma2", "forms/*tie*", {"forms/tie:embedding-omitted", "forms/default-omitted:tie_word_embeddings"}),
-        ("qwen2", "forms/unused-window", {"forms/unused-window"}),
+        ("qwen2", "forms/[uy]*", {"forms/unused-window", "forms/yarn-defaults"}),
         ("bert", "forms/[bnp]*", {"forms/norm-names", "forms/buffers:position_ids"}),
         ("gpt2", "forms/[bp]*", {"forms/prefix:removed", "forms/buffers:attn.bias"}),
     ],
@@ -68,6 +68,41 @@ def test_transformers_computes_the_same_or_declines(architecture, pattern, some,
     assert {case: verdict for case, verdict in found.items() if verdict != "same"} == dict.fromkeys(
         DECLINED & found.keys(), "declined"
     )
+
+
+def test_a_model_that_is_tied_by_default_has_the_forms_of_a_tie(tmp_path):
+    model = Checkpoint.from_transformers("gpt2")
+    del model.config["tie_word_embeddings"]
+    copy = copy_of(model, tmp_path)
+    cases = [case for case in cases_of(copy, "forms", edition=2).values() if case.fault == "tie"]
+    targets = ("head-stored", "embedding-omitted", "untied-copy")
+    assert compared(copy, cases, load, tmp_path) == {f"forms/tie:{target}": "same" for target in targets}
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+def test_transformers_tokenizes_and_stops_alike_in_every_form(is_old, tmp_path):
+    def load_companions(path):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(path)
+        stops = transformers.AutoModelForCausalLM.from_pretrained(path).generation_config.eos_token_id
+        return [tokenizer(f"a cab {tokenizer.eos_token} bad").input_ids, tokenizer.all_special_ids, stops]
+
+    def forms_of(copy):
+        cases = cases_of(copy, "forms", edition=2).values()
+        return [case for case in cases if case.fault in ("merges", "special-tokens", "no-generation-config")]
+
+    folder = Checkpoint.from_transformers("llama", tokenizer=True).write(tmp_path / "model")
+    transformers.GenerationConfig.from_model_config(transformers.AutoConfig.from_pretrained(folder)).save_pretrained(
+        folder
+    )
+    for step, fault in enumerate(["merges", "special-tokens"] if is_old else []):
+        (tmp_path / str(step)).mkdir()
+        [case] = [case for case in forms_of(copy_of(folder, tmp_path / str(step))) if case.fault == fault]
+        (tmp_path / fault).mkdir()
+        folder = case.write(tmp_path / fault)
+    copy = copy_of(folder, tmp_path)
+    names = ("merges:pairs", "special-tokens:strings") if is_old else ("merges:strings", "special-tokens:objects")
+    expected = {f"forms/{name}": "same" for name in (*names, "no-generation-config")}
+    assert compared(copy, forms_of(copy), load_companions, tmp_path) == expected
 
 
 def test_no_fault_of_the_values_leaves_the_model_as_it_was(tmp_path):

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 from buggy_loaders import AdapterLoader, DecoderLoader, Loader
+from case_runner import cases_of, copy_of
 from engine.engine_runs import verdicts
 from published_models import DECODERS, adapter
 
@@ -69,6 +70,7 @@ BUGS = [
     ("forms/rope-theta:rope_parameters", "plain", "ignores rope_parameters", "changed"),
     ("forms/rope-scaling:type", "plain", "ignores type", "changed"),
     ("forms/rope-scaling:rope_parameters", "large", "ignores rope_parameters", "changed"),
+    ("forms/yarn-defaults", "long", "takes 0 for beta_fast", "changed"),
     ("forms/no-rope-scaling:null", "plain", "demands a mapping in rope_scaling", "declined"),
     ("forms/token-id-list", "plain", "demands one eos_token_id", "declined"),
     ("forms/activation-alias", "plain", "does not know swish", "changed"),
@@ -81,6 +83,9 @@ BUGS = [
     ("forms/whole-floats", "plain", "demands a float", "declined"),
     ("forms/config-bom", "plain", "demands no BOM", "declined"),
     ("forms/config-infinity", "plain", "demands strict JSON", "declined"),
+    ("forms/merges:pairs", "plain", "skips pairs", "changed"),
+    ("forms/special-tokens:objects", "plain", "skips token objects", "changed"),
+    ("forms/no-generation-config", "long", "demands a generation config", "declined"),
     ("forms/lora-padded:layers.0.q_proj", "bare", "scales by the first rank", "changed"),
     ("forms/lora-padded:*.2.q_proj", "peft", "ignores rank_pattern", "changed"),
     ("forms/lora-rank-pattern", "peft", "ignores rank_pattern", "changed"),
@@ -201,6 +206,10 @@ def test_a_scheduler_that_falls_back_to_a_default_is_caught(tmp_path, is_checked
     (models["pipeline"] / "scheduler_config.json").write_text('{"beta_schedule": "linear"}')
     found = run(models, tmp_path, "pipeline", load, "config-values", only=["*/unknown-schedule:*"])
     assert found == {"config-values/unknown-schedule:scheduler_config.json::beta_schedule": verdict}
+
+
+def test_a_generation_config_that_says_more_than_the_config_is_never_left_out(models, tmp_path):
+    assert "forms/no-generation-config" not in cases_of(copy_of(models["plain"], tmp_path), "forms", edition=2)
 
 
 def test_a_form_is_declined_even_if_its_own_control_is_refused_too(models, tmp_path):

@@ -24,6 +24,7 @@ _ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters")
 _TYPE_KEYS = ("rope_type", "type")
 _FRACTION = "partial_rotary_factor"
 _ODD_THETA = 137.0  # nobody's default
+_YARN_DEFAULTS = {"beta_fast": 32.0, "beta_slow": 1.0}
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 _BOOKKEEPING = ("transformers_version", "_name_or_path", "initializer_range", *_DTYPE_KEYS)
 
@@ -127,6 +128,22 @@ def _rope_scaling(workspace: CaseWorkspace) -> Iterator[Change]:
         yield restating(workspace, _flat(config, theta, without(both, "rope_type")), "type", control)
         yield restating(workspace, _flat(config, theta, scaling), "rope_type", control)
         yield restating(workspace, _nested(config, theta, scaling), "rope_parameters", control)
+
+
+def _yarn_defaults(workspace: CaseWorkspace) -> Iterator[Change]:
+    config = _transformers_config(workspace)
+    rope = _rope(config)
+    if rope is None:
+        return
+    theta, scaling = rope
+    length = config.get("max_position_embeddings")
+    if not scaling and type(length) is int and length >= 4:
+        original = length // 4
+        scaling = {"rope_type": "yarn", "factor": length / original, "original_max_position_embeddings": original}
+    if scaling.get("rope_type") == "yarn" and all(scaling.get(k, v) == v for k, v in _YARN_DEFAULTS.items()):
+        spell = _nested if "rope_parameters" in config else _flat
+        control = _control(workspace, spell(config, theta, {**scaling, **_YARN_DEFAULTS}))
+        yield restating(workspace, spell(config, theta, without(scaling, *_YARN_DEFAULTS)), control=control)
 
 
 def _no_rope_scaling(workspace: CaseWorkspace) -> Iterator[Change]:
@@ -269,6 +286,12 @@ FORMS = (
     Fault("rope-theta", "the RoPE base is only at the top level, or only in `rope_parameters`", _rope_theta, 2),
     Fault(
         "rope-scaling", "a RoPE scaling has only `type`, only `rope_type`, or is in `rope_parameters`", _rope_scaling, 2
+    ),
+    Fault(
+        "yarn-defaults",
+        "a YaRN scaling leaves out `beta_fast` and `beta_slow`, which have their defaults",
+        _yarn_defaults,
+        2,
     ),
     Fault("no-rope-scaling", "`rope_scaling` is absent, `null`, or of the type `default`", _no_rope_scaling, 2),
     Fault("token-id-list", "`eos_token_id` is a list of one id, or the reverse", _token_id_list, 2),
