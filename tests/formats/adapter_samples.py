@@ -127,7 +127,7 @@ def read_dcp(file):
 def write_nemo(folder, mode="w:", **options):
     with tempfile.TemporaryDirectory() as inside:
         pytest.importorskip("torch").save(torch_weights(), Path(inside, "model_weights.ckpt"), **options)
-        Path(inside, "model_config.yaml").write_text(yaml.safe_dump({"target": "zoo.Tiny", **CONFIG}))
+        Path(inside, "model_config.yaml").write_text(yaml.safe_dump({"target": "zoo.Tiny", **CONFIG}), newline="\n")
         Path(inside, "vocab.txt").write_text("a\nb\n" * 500)
         with tarfile.open(folder / "tiny.nemo", mode) as archive:
             archive.add(inside, arcname=".")
