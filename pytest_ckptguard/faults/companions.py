@@ -1,9 +1,9 @@
 """Finds and reads the files that lie beside a model's config, such as its tokenizer."""
 
-import json
 import posixpath
 
-from pytest_ckptguard.formats.json_text import Json
+from pytest_ckptguard.errors import CheckpointError
+from pytest_ckptguard.formats.json_text import Json, parse_config
 from pytest_ckptguard.workspace import CaseWorkspace
 
 
@@ -16,7 +16,6 @@ def beside(workspace: CaseWorkspace, file: str) -> str | None:
 def read_object(workspace: CaseWorkspace, name: str | None) -> Json | None:
     """Return the JSON object in a file of the checkpoint, or None if it holds none."""
     try:
-        document = json.loads((workspace.layout.root / name).read_bytes()) if name else None
-    except (ValueError, RecursionError):
+        return parse_config((workspace.layout.root / name).read_bytes(), name) if name else None
+    except CheckpointError:
         return None
-    return document if isinstance(document, dict) else None

@@ -27,8 +27,10 @@ class TiedHead:
         """None unless the flag means nothing but the tie, and the tensors agree with it."""
         config, tensors = workspace.structure.config, workspace.structure.tensors
         name = next((name for name in _EMBEDDINGS if name in tensors), None)
-        # transformers 4 left the flag out of the config of every tied model.
-        is_tied = config.get(TIE_FLAG, False if config and HEAD in tensors else _default_tie(config))
+        if TIE_FLAG in config:
+            is_tied = config[TIE_FLAG]
+        else:  # transformers 4 usually left it out of a tied model's config
+            is_tied = False if config and HEAD in tensors else _default_tie(config)
         if name is None or not isinstance(is_tied, bool) or workspace.layout.format.holds_graph:
             return None
         classes = config.get("architectures")

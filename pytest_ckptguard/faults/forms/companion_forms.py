@@ -36,7 +36,9 @@ def _has_no_space(token: Any) -> bool:
 def _other_special_tokens(workspace: CaseWorkspace) -> Iterator[Change]:
     """An object also says how its token is matched, so it repeats what ``tokenizer.json`` says of that token."""
     name = beside(workspace, "tokenizer_config.json")
-    settings = read_object(workspace, name) or {}
+    settings = read_object(workspace, name)
+    if not (name and settings):
+        return
     added = (read_object(workspace, beside(workspace, "tokenizer.json")) or {}).get("added_tokens")
     spellings: dict[str, Json] = {"objects": {}, "strings": {}}
     for token in added if isinstance(added, list) else ():
@@ -49,7 +51,7 @@ def _other_special_tokens(workspace: CaseWorkspace) -> Iterator[Change]:
                 elif isinstance(value, dict) and without(value, "special") == whole:
                     spellings["strings"][key] = token["content"]
     for target, changed in spellings.items():
-        if name and changed:
+        if changed:
             write = partial(workspace.write, changes={name: dump({**settings, **changed})})
             yield Change(write, target, restatement=Restatement("config", lambda: (False, True)))
 
@@ -62,8 +64,7 @@ def _no_generation_config(workspace: CaseWorkspace) -> Iterator[Change]:
         return
     config = _GENERATION_DEFAULTS | dict(workspace.structure.config)
     stated = without(document, "_from_model_config", "transformers_version")
-    keys = {*stated, *(key for key in config if key in ("bos_token_id", "eos_token_id", "pad_token_id"))}
-    if all(stated.get(key) == config.get(key) for key in keys):
+    if all(stated.get(key) == config.get(key) for key in (*stated, "bos_token_id", "eos_token_id", "pad_token_id")):
         write = partial(workspace.write, changes={name: None})
         yield Change(write, restatement=Restatement("config", document.values))
 
