@@ -9,7 +9,17 @@ from weakref import WeakKeyDictionary
 
 from pytest_ckptguard.faults import adapters, config, config_values, file, tensors, tokens, training_state, valid
 from pytest_ckptguard.faults.case import Case, Fault, Plan
-from pytest_ckptguard.faults.forms import companion_forms, config_forms, file_forms, tensor_forms
+from pytest_ckptguard.faults.forms import (
+    adapter_forms,
+    companion_forms,
+    config_forms,
+    file_forms,
+    gguf_forms,
+    name_forms,
+    rope_forms,
+    tensor_forms,
+    tie_forms,
+)
 from pytest_ckptguard.faults.groups import GROUPS, REFERENCES_GROUP, VALID_GROUP
 from pytest_ckptguard.faults.references import cases as reference_cases
 from pytest_ckptguard.formats.base import Edit
@@ -45,8 +55,8 @@ SECTIONS = (
     Section("tokens", Kind.CONFIG, tokens.FAULTS),
     Section("valid", Kind.CONFIG, valid.CONFIG_VARIANTS, valid.config_cases),
     Section("forms", Kind.FILE | Kind.TENSORS, file_forms.FORMS),
-    Section("forms", Kind.TENSORS, (*tensor_forms.FORMS, *adapters.FORMS)),
-    Section("forms", Kind.CONFIG, (*config_forms.FORMS, *companion_forms.FORMS)),
+    Section("forms", Kind.TENSORS, (*tensor_forms.FORMS, *name_forms.FORMS, *tie_forms.FORMS, *adapter_forms.FORMS)),
+    Section("forms", Kind.CONFIG, (*rope_forms.FORMS, *config_forms.FORMS, *gguf_forms.FORMS, *companion_forms.FORMS)),
 )
 _NO_WEIGHTS = "every tensor is a known buffer, or half of a tied pair"
 _WHY_EMPTY = {

@@ -1,33 +1,22 @@
-"""Forms that store the same model as other tensors: in other dtypes, under other names, tied, or with buffers."""
+"""Forms that store the same model as other tensors: in other dtypes, or with other buffers."""
 
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
 from pytest_ckptguard.faults.case import Change, Fault, Restatement
 from pytest_ckptguard.faults.config import is_like_transformers
-from pytest_ckptguard.faults.tensors import is_quantised, renaming, replacing
-from pytest_ckptguard.faults.tied_head import HEAD, TiedHead
+from pytest_ckptguard.faults.tensors import is_quantised, replacing
+from pytest_ckptguard.faults.tied_head import TiedHead
 from pytest_ckptguard.formats.content import chunks
 from pytest_ckptguard.formats.gguf import Gguf
-from pytest_ckptguard.formats.pytorch.container import TorchSaved
 from pytest_ckptguard.formats.tensor import Array, Tensor, dtype_named
 from pytest_ckptguard.model.config_fields import HEAD_SIZE, HEADS, HIDDEN
 from pytest_ckptguard.model.tensor_names import is_buffer
-from pytest_ckptguard.model.transformers_source import base_model_prefix
 from pytest_ckptguard.workspace import CaseWorkspace
 
 _DTYPES = ("float32", "bfloat16", "float16", "float64")
-_OLD_NORM_NAMES = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
-_OLD_WEIGHT_NORM_NAMES = {
-    "parametrizations.weight.original0": "weight_g",
-    "parametrizations.weight.original1": "weight_v",
-}
-_BASE_MODULES = ("embed", "encoder.", "pooler.", "layer", "norm.", "transformer.", "h.", "wte.", "wpe.", "ln_f.")
-_WRITTEN_BY_A_LIBRARY = {"transformers_version", "_diffusers_version", "peft_type"}
 _COMPUTED_BUFFERS = ("inv_freq", "position_ids", "masked_bias", "num_batches_tracked", "attn.bias", "attention.bias")
 
 
@@ -78,88 +67,6 @@ def _other_dtypes(workspace: CaseWorkspace) -> Iterator[Change]:
         if dtypes not in seen and all(stored.can_store(name, tensor) for name, tensor in cast.items()):
             yield Change(replacing(workspace, dict(cast)), target, control=control, restatement=Restatement("dtypes"))
         seen.append(dtypes)
-
-
-def _renamed(workspace: CaseWorkspace, rename: Callable[[str], str], target: str = "") -> Iterator[Change]:
-    stored = workspace.layout.format
-    names = {name: rename(name) for name in stored.tensors}
-    is_renamed = list(names.values()) != list(names) and len(set(names.values())) == len(names)
-    # Inside nested mappings, a name is a path, and a new one would be laid out differently.
-    is_flat = stored.shardable or not isinstance(stored, TorchSaved)
-    if is_renamed and is_flat and not stored.holds_graph:
-        yield Change(renaming(workspace, names), target, restatement=Restatement("names"))
-
-
-def _other_endings(old_names: dict[str, str], workspace: CaseWorkspace) -> Iterator[Change]:
-    endings = {**old_names, **{old: new for new, old in old_names.items()}}
-    pattern = re.compile(rf"(?<![^.])({'|'.join(map(re.escape, endings))})$")
-    if is_like_transformers(workspace.structure.config):
-        yield from _renamed(workspace, lambda name: pattern.sub(lambda found: endings[found[0]], name))
-
-
-def _other_prefix(workspace: CaseWorkspace) -> Iterator[Change]:
-    config, names = workspace.structure.config, workspace.structure.tensors
-    # A model of several models has a prefix for each.
-    has_parts = any(isinstance(value, dict) and is_like_transformers(value) for value in config.values())
-    if has_parts or not is_like_transformers(config):
-        return
-    kind = str(config.get("model_type"))
-    known = base_model_prefix(kind)
-    for prefix in [known] if known else dict.fromkeys([kind, "model", "transformer"]):
-        inside = [name for name in names if name.startswith(f"{prefix}.")]
-        if 2 * len(inside) > len(names):
-            yield from _renamed(workspace, partial(re.sub, rf"^{re.escape(prefix)}\.", ""), "removed")
-        elif known and not inside and all(name.startswith(_BASE_MODULES) for name in names):
-            yield from _renamed(workspace, f"{prefix}.".__add__, "added")
-
-
-def _wrapped(workspace: CaseWorkspace) -> Iterator[Change]:
-    """A training script saves what it has. The libraries unwrap a model first, and match no name in such a file."""
-    stored = workspace.layout.format
-    if not stored.shardable or workspace.structure.config.keys() & _WRITTEN_BY_A_LIBRARY:
-        return
-    for prefix in ("module.", "_orig_mod."):
-        if not any(name.startswith((prefix, "base_model.")) for name in stored.tensors):
-            yield from _renamed(workspace, prefix.__add__, prefix[:-1])
-    if isinstance(stored, TorchSaved):
-        write = workspace.writer(lambda: workspace.layout.placed(stored.with_node({"state_dict": stored.node})))
-        yield Change(write, "state_dict", restatement=Restatement("names"))
-
-
-def _other_ties(workspace: CaseWorkspace) -> Iterator[Change]:
-    model = TiedHead.of(workspace)
-    if model is None:
-        return
-    embedding = model.embedding
-    restatement = Restatement("tensors")
-    forms = {
-        "head-omitted": model.writer(is_tied=True, head=None),
-        "head-stored": model.writer(is_tied=True, head=embedding),
-        "embedding-omitted": model.writer(is_tied=True, head=embedding, with_embedding=False),
-        "untied-copy": model.writer(is_tied=False, head=embedding),
-    }
-    own = (
-        "untied-copy" if not model.is_tied else "head-stored" if HEAD in workspace.structure.tensors else "head-omitted"
-    )
-    control = forms.pop(own)
-    for target, write in forms.items():
-        yield Change(write, target, control=None if model.is_tied else control, restatement=restatement)
-
-
-def _gguf_head(workspace: CaseWorkspace) -> Iterator[Change]:
-    tensors = workspace.structure.tensors
-    embedding, head = tensors.get("token_embd.weight"), tensors.get("output.weight")
-    if not isinstance(workspace.layout.format, Gguf) or embedding is None:
-        return
-    restatement = Restatement("metadata")
-    copied = replacing(workspace, {"output.weight": embedding})
-    if head is None and "output_norm.weight" in tensors:
-        yield Change(copied, "head-stored", restatement=restatement)
-    elif head is not None and head.shape == embedding.shape:
-        omitted = replacing(workspace, {"output.weight": None})
-        yield Change(
-            omitted, "head-omitted", control=None if head.equals(embedding) else copied, restatement=restatement
-        )
 
 
 def _with_unused(workspace: CaseWorkspace, target: str, buffers: dict[str, Array]) -> Iterator[Change]:
@@ -240,22 +147,6 @@ def _other_scalars(workspace: CaseWorkspace) -> Iterator[Change]:
 
 FORMS = (
     Fault("dtype", "the weights are in another float type, which holds their values exactly", _other_dtypes, 2),
-    Fault("prefix", "the base model's prefix, such as `model.`, is removed or added", _other_prefix, 2),
-    Fault("wrapped", "the names begin with `module.` or `_orig_mod.`, or lie under `state_dict`", _wrapped, 2),
-    Fault(
-        "norm-names",
-        "a `LayerNorm` has `gamma` and `beta`, or the reverse",
-        partial(_other_endings, _OLD_NORM_NAMES),
-        2,
-    ),
-    Fault(
-        "weight-norm-names",
-        "a weight norm has `weight_g` and `weight_v`, or the reverse",
-        partial(_other_endings, _OLD_WEIGHT_NORM_NAMES),
-        2,
-    ),
-    Fault("tie", "a head that equals the embedding is stored in another way", _other_ties, 2),
-    Fault("gguf-tie", "in GGUF, a head that equals the embedding is stored, or left out", _gguf_head, 2),
     Fault("buffers", "a buffer that the model computes for itself is stored", _old_buffers, 2),
     Fault("value-head", "the value head of a training run is stored, which the model does not use", _value_head, 2),
     Fault("no-buffers", "the buffers that the model computes for itself are left out", _no_buffers, 2),

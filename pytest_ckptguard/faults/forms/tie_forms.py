@@ -1,0 +1,51 @@
+"""Forms that store a tensor which the model uses twice under other names, or under all of them."""
+
+from collections.abc import Iterator
+
+from pytest_ckptguard.faults.case import Change, Fault, Restatement
+from pytest_ckptguard.faults.tensors import replacing
+from pytest_ckptguard.faults.tied_head import HEAD, TiedHead
+from pytest_ckptguard.formats.gguf import Gguf
+from pytest_ckptguard.workspace import CaseWorkspace
+
+
+def _other_ties(workspace: CaseWorkspace) -> Iterator[Change]:
+    model = TiedHead.of(workspace)
+    if model is None:
+        return
+    embedding = model.embedding
+    restatement = Restatement("tensors")
+    forms = {
+        "head-omitted": model.writer(is_tied=True, head=None),
+        "head-stored": model.writer(is_tied=True, head=embedding),
+        "embedding-omitted": model.writer(is_tied=True, head=embedding, with_embedding=False),
+        "untied-copy": model.writer(is_tied=False, head=embedding),
+    }
+    own = (
+        "untied-copy" if not model.is_tied else "head-stored" if HEAD in workspace.structure.tensors else "head-omitted"
+    )
+    control = forms.pop(own)
+    for target, write in forms.items():
+        yield Change(write, target, control=None if model.is_tied else control, restatement=restatement)
+
+
+def _gguf_head(workspace: CaseWorkspace) -> Iterator[Change]:
+    tensors = workspace.structure.tensors
+    embedding, head = tensors.get("token_embd.weight"), tensors.get("output.weight")
+    if not isinstance(workspace.layout.format, Gguf) or embedding is None:
+        return
+    restatement = Restatement("metadata")
+    copied = replacing(workspace, {"output.weight": embedding})
+    if head is None and "output_norm.weight" in tensors:
+        yield Change(copied, "head-stored", restatement=restatement)
+    elif head is not None and head.shape == embedding.shape:
+        omitted = replacing(workspace, {"output.weight": None})
+        yield Change(
+            omitted, "head-omitted", control=None if head.equals(embedding) else copied, restatement=restatement
+        )
+
+
+FORMS = (
+    Fault("tie", "a head that equals the embedding is stored in another way", _other_ties, 2),
+    Fault("gguf-tie", "in GGUF, a head that equals the embedding is stored, or left out", _gguf_head, 2),
+)
