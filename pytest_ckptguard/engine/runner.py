@@ -10,10 +10,11 @@ from pytest_ckptguard.engine.digest import Digest, digest, drain
 from pytest_ckptguard.engine.loads import Loads, NotJudged
 from pytest_ckptguard.engine.outcome import CONTROL, Outcome
 from pytest_ckptguard.engine.read_sites import ReadSites
-from pytest_ckptguard.engine.verdicts import Evidence, Verdict, is_compared, judge, must_load
+from pytest_ckptguard.engine.verdicts import SHOWS_NOTHING, Evidence, Verdict, is_compared, judge, must_load
 from pytest_ckptguard.faults import probes
 from pytest_ckptguard.faults.case import Case, Plan, Restatement
 from pytest_ckptguard.faults.groups import FORMS_GROUP
+from pytest_ckptguard.faults.same_model import shows
 from pytest_ckptguard.parts.discovery import Discovery, discover
 from pytest_ckptguard.parts.part import Kind
 from pytest_ckptguard.text import printable_block
@@ -21,7 +22,6 @@ from pytest_ckptguard.workspace import CaseWorkspace, Writer
 
 RESHARDED = "resharded"  # the fault of the case that stands for a group whose form loads as another model
 _VARIES = "the result differs between two loads of the valid checkpoint, as one that holds the path does"
-_SHOWS_NOTHING = "the result does not depend on what this case changes"
 
 
 class FormNotTaken(Exception):
@@ -111,7 +111,8 @@ class CaseRunner:
         for case in cases:
             outcome, key = self._outcomes[case.id], (case.part, case.tensor or "")
             why = expected.why_unread or (self._why_own_control_is_blind(case) if case.control else why_blind)
-            verdict = judge(case, outcome, Evidence(why, key in unused and not why, absent[case.id]))
+            is_shown = case.replaces is not None and shows(self._expected.summaries, case.replaces)
+            verdict = judge(case, outcome, Evidence(why, key in unused and not why, absent[case.id], is_shown))
             if verdict.name != "unused" or case is self._first_accepted[key][0]:
                 judged.append(JudgedCase(case, outcome, verdict))
         return judged
@@ -171,7 +172,7 @@ class CaseRunner:
 
     def _why_own_control_is_blind(self, case: Case) -> str:
         found = self._own_controls[case.control][1] if case.control else Digest()
-        return found.why_unread or (_SHOWS_NOTHING if found.value == self._expected.value else "")
+        return found.why_unread or (SHOWS_NOTHING if found.value == self._expected.value else "")
 
     def _absent_message(self, case: Case, plan: Plan) -> str | None:
         """Return what the loader says when the file that this case damages is absent."""

@@ -9,6 +9,7 @@ from pytest_ckptguard.faults.groups import CONTENTS_GROUP, FORMS_GROUP, GROUPS, 
 
 # Of several exceptions in a group, the one whose verdict comes first here stands for the load.
 _GRAVEST_FIRST = ("assert", "wrong-error", "incidental", "rejected", "vague")
+SHOWS_NOTHING = "the result does not depend on what this case changes"
 _LIMITS = {"hung": "`timeout`", "over-memory": "`memory-limit`"}
 
 
@@ -18,6 +19,7 @@ class Evidence(NamedTuple):
     why_incomparable: str = ""  # why an equal result would prove nothing
     is_unused: bool = False  # the result does not depend on the tensor that the case damages
     absent_message: str | None = None  # what the loader says when the damaged file is not there at all
+    shows_replaced: bool = False  # the control's result has the number that the case replaces
 
 
 class Verdict(NamedTuple):
@@ -50,7 +52,11 @@ def judge(case: Case, outcome: Outcome, evidence: Evidence) -> Verdict:
             return Verdict("loaded")
         if why_unchecked:
             return Verdict("loaded-unchecked", detail=why_unchecked)
-        return Verdict("loaded" if outcome.is_same else "changed")
+        if case.replaces is None:
+            return Verdict("loaded" if outcome.is_same else "changed")
+        if outcome.is_same and evidence.shows_replaced:
+            return Verdict("changed", detail=f"the result still has {case.replaces:g}")
+        return Verdict("loaded-unchecked", detail=SHOWS_NOTHING) if outcome.is_same else Verdict("loaded")
 
     if outcome.errors:
         verdicts = (Verdict(_of_error(error, case, evidence), error) for error in outcome.errors)

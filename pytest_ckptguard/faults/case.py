@@ -7,7 +7,8 @@ from typing import Any, Literal, NamedTuple
 from pytest_ckptguard.workspace import CaseWorkspace, Writer
 
 # "metadata": a container's own keys differ. "tensors": some are added, left out or padded.
-Restated = Literal["config", "metadata", "names", "dtypes", "tensors"]
+# "heads": there are other counts of attention heads.
+Restated = Literal["config", "metadata", "names", "dtypes", "tensors", "heads"]
 
 
 class Restatement(NamedTuple):
@@ -44,6 +45,7 @@ class Case:
     control: Writer | None = None
     restatement: Restatement | None = None
     may_be_used: bool = False  # a malformed case that may load, if the result is not that of its control
+    replaces: float | None = None  # the config's number, in a form that has another: its result must not keep this one
 
     @property
     def id(self) -> str:
@@ -85,6 +87,7 @@ class Change(NamedTuple):
     restatement: Restatement | None = None
     may_be_used: bool = False
     needs_evidence: bool = False
+    replaces: float | None = None
 
     def as_case(self, group: str, fault: Fault) -> Case:
         fields = self._asdict()

@@ -14,13 +14,15 @@ from pytest_ckptguard.faults.forms import (
     companion_forms,
     config_forms,
     file_forms,
+    folder_forms,
     gguf_forms,
+    head_forms,
     name_forms,
     rope_forms,
     tensor_forms,
     tie_forms,
 )
-from pytest_ckptguard.faults.groups import GROUPS, REFERENCES_GROUP, VALID_GROUP
+from pytest_ckptguard.faults.groups import FORMS_GROUP, GROUPS, REFERENCES_GROUP, VALID_GROUP
 from pytest_ckptguard.faults.references import cases as reference_cases
 from pytest_ckptguard.formats.base import Edit
 from pytest_ckptguard.formats.content import Changes
@@ -37,6 +39,7 @@ class Section(NamedTuple):
     faults: Sequence[Fault]
     # Gets a part's workspace, and whether to be exhaustive. Without it, each fault's ``how`` gives its changes.
     cases: Callable[[CaseWorkspace, bool], Iterable[Case]] | None = None
+    moves_files: bool = False
 
 
 SECTIONS = (
@@ -54,9 +57,14 @@ SECTIONS = (
     Section("training-state", Kind.OPTIMIZER, training_state.FAULTS, training_state.cases),
     Section("tokens", Kind.CONFIG, tokens.FAULTS),
     Section("valid", Kind.CONFIG, valid.CONFIG_VARIANTS, valid.config_cases),
-    Section("forms", Kind.FILE | Kind.TENSORS, file_forms.FORMS),
+    Section("forms", Kind.FILE | Kind.TENSORS, file_forms.FORMS, moves_files=True),
     Section("forms", Kind.TENSORS, (*tensor_forms.FORMS, *name_forms.FORMS, *tie_forms.FORMS, *adapter_forms.FORMS)),
-    Section("forms", Kind.CONFIG, (*rope_forms.FORMS, *config_forms.FORMS, *gguf_forms.FORMS, *companion_forms.FORMS)),
+    Section(
+        "forms",
+        Kind.CONFIG,
+        (*rope_forms.FORMS, *config_forms.FORMS, *gguf_forms.FORMS, *head_forms.FORMS, *companion_forms.FORMS),
+    ),
+    Section("forms", Kind.SIDE_CONFIG, [config_forms.TOKEN_ID_LIST]),
 )
 _NO_WEIGHTS = "every tensor is a known buffer, or half of a tied pair"
 _WHY_EMPTY = {
@@ -96,6 +104,8 @@ def plan(
     cases: list[Case] = []
     if group == VALID_GROUP:
         cases += valid.folder_cases(workspace)
+    elif group == FORMS_GROUP and edition > 1:
+        cases += [change.as_case(group, form) for form in folder_forms.FORMS for change in form.how(workspace, parts)]
     elif group == REFERENCES_GROUP and edition > 1:
         cases += reference_cases(workspace, references or {})
     for part in parts if edition >= GROUPS[group].edition else ():
@@ -122,7 +132,11 @@ def _part_cases(view: CaseWorkspace, part: Part, group: str, exhaustive: bool) -
     """The part's cases of every edition, with its name in their ids."""
     cases: list[Case] = []
     for section in SECTIONS:
-        if section.group == group and section.kind in part.kind:
+        if (
+            section.group == group
+            and section.kind in part.kind
+            and not (section.moves_files and _has_earlier_step(part))
+        ):
             cases += section.cases(view, exhaustive) if section.cases else _change_cases(view, section)
     if Kind.FILE in part.kind and not (group == "index" and part.ignores_index):
         cases += _rule_cases(view, group, part.has_bare_ids)
@@ -137,6 +151,11 @@ def _part_cases(view: CaseWorkspace, part: Part, group: str, exhaustive: bool) -
                 damages="" if GROUPS[group].is_valid else damages,
                 needs_evidence=case.needs_evidence or part.needs_evidence,
             )
+
+
+def _has_earlier_step(part: Part) -> bool:
+    """Whether a loader that does not find the part's file may rightly turn to that of an earlier training step."""
+    return part.is_optional and folder_forms.step_of(part.file) is not None
 
 
 def _may_be_valid(case: Case, part: Part) -> bool:
@@ -178,7 +197,7 @@ def _write_edit(view: CaseWorkspace, edit: Edit, folder: Path) -> Path:
 def _resharded_plan(workspace: CaseWorkspace, parts: Sequence[Part], edition: int) -> Plan | None:
     """The ``index`` group of a checkpoint with no index: the first file that can be stored as shards stands in."""
     files = (part for part in parts if Kind.FILE | Kind.TENSORS in part.kind and part.layout.is_folder)
-    part = next((part for part in files if reshard(part.layout.format)), None)
+    part = next((part for part in files if not _has_earlier_step(part) and reshard(part.layout.format)), None)
     if part is None:
         return None
     layout = part.layout
@@ -202,6 +221,8 @@ def _why_empty(workspace: CaseWorkspace, parts: Sequence[Part], group: str) -> s
         return "the checkpoint has no config" if layout.config is None else "the loader uses no config"
     if group.startswith("tensor") and not stored.tensors:
         return f"no tensor can be read from {name} ({stored.name})"
+    if group == "index" and any(map(_has_earlier_step, parts)):
+        return "the weights have no index, and if they were resharded the loader could turn to an earlier step"
     if group == "index" and stored.shardable:
         return f"{name} has no index, and {'too few tensors' if layout.is_folder else 'no folder'} to be resharded"
     return _WHY_EMPTY.get(group, f"{name} ({stored.name}) has no {group} to damage")

@@ -9,7 +9,7 @@ from typing import Any
 from pytest_ckptguard.faults.case import Change, Fault
 from pytest_ckptguard.faults.config import UNKNOWN, is_like_transformers, with_value
 from pytest_ckptguard.faults.tensors import replacing
-from pytest_ckptguard.faults.tied_head import HEAD, TIE_FLAG, TiedHead
+from pytest_ckptguard.faults.tied_head import TIE_FLAG, TiedHead
 from pytest_ckptguard.formats.base import Config
 from pytest_ckptguard.formats.gguf import ARCHITECTURE
 from pytest_ckptguard.formats.json_text import without
@@ -116,7 +116,8 @@ def _quantisation_fields(config: Config, key: str) -> Fields:
     return {(name, key): block[key] for name, block in blocks.items() if key in block}
 
 
-def _positive_fields(config: Config) -> Iterator[tuple[str, Fields]]:
+def positive_fields(config: Config) -> Iterator[tuple[str, Fields]]:
+    """Each meaning in ``POSITIVE`` that the config states, with the fields that state it."""
     for meaning, keys in POSITIVE.items():
         fields = _fields(config, keys)
         if meaning == "factor":
@@ -127,12 +128,12 @@ def _positive_fields(config: Config) -> Iterator[tuple[str, Fields]]:
 
 
 def _negative(workspace: CaseWorkspace) -> Iterator[Change]:
-    for meaning, fields in _positive_fields(workspace.structure.config):
+    for meaning, fields in positive_fields(workspace.structure.config):
         yield _setting(workspace, dict.fromkeys(fields, -2.0), meaning)
 
 
 def _not_a_number(workspace: CaseWorkspace) -> Iterator[Change]:
-    for meaning, fields in _positive_fields(workspace.structure.config):
+    for meaning, fields in positive_fields(workspace.structure.config):
         yield _setting(workspace, dict.fromkeys(fields, UNKNOWN), meaning)
 
 
@@ -193,16 +194,18 @@ def _biases_declared(workspace: CaseWorkspace) -> Iterator[Change]:
 def _tied_head_differs(workspace: CaseWorkspace) -> Iterator[Change]:
     model = TiedHead.of(workspace)
     if model:
-        head = changed_tensor(model.embedding) if model.is_tied else workspace.structure.tensors[HEAD]
+        head = changed_tensor(model.embedding) if model.is_tied else workspace.structure.tensors[model.head_name]
         control = None if model.is_tied else model.writer(is_tied=True, head=None)
         names = (TIE_FLAG, "lm_head", "tie")
-        yield Change(model.writer(is_tied=True, head=head), HEAD, names=names, control=control, may_be_used=True)
+        yield Change(
+            model.writer(is_tied=True, head=head), model.head_name, names=names, control=control, may_be_used=True
+        )
 
 
 def _untied_head_absent(workspace: CaseWorkspace) -> Iterator[Change]:
     model = TiedHead.of(workspace)
     if model and model.is_tied:  # else `tensor-missing` has this very case
-        yield Change(model.writer(is_tied=False, head=None), HEAD, names=(TIE_FLAG, "lm_head", "tie"))
+        yield Change(model.writer(is_tied=False, head=None), model.head_name, names=(TIE_FLAG, "lm_head", "tie"))
 
 
 def _prediction_layer_lost(workspace: CaseWorkspace) -> Iterator[Change]:

@@ -18,7 +18,7 @@ Sums = tuple[float, float, float]
 _LONGEST_HASH = 64  # in bytes
 _BLOCK = 1 << 20
 # A loader may sum in another order, or compute in the dtype that is stored.
-_TOLERANCES = {"config": 1e-12, "metadata": 1e-5, "names": 1e-4, "tensors": 1e-4, "dtypes": 0.25}
+_TOLERANCES = {"config": 1e-12, "metadata": 1e-5, "names": 1e-4, "tensors": 1e-4, "heads": 0.01, "dtypes": 0.25}
 _ROUNDING_OF_A_CAST = 0.01  # a loader may return a stored buffer in 16 bits
 
 
@@ -75,6 +75,11 @@ def is_same_model(control: Sequence[Summary], form: Sequence[Summary], restateme
     return not _unmatched(unmatched, unshared, _ROUNDING_OF_A_CAST if restatement.of == "tensors" else 1e-6)
 
 
+def shows(summaries: Sequence[Summary], number: float) -> bool:
+    """Whether a result has this positive number as one of its own, and not within an array."""
+    return not _unmatched([(number,) * 3], [summary[:3] for summary in summaries if not summary.is_array], 1e-6)
+
+
 def _holds_numbers(items: Sequence[Any]) -> bool:
     """Whether it begins as a flat sequence of numbers does, or as the nested lists of ``tolist``."""
     first = items[0] if items else None
@@ -92,6 +97,7 @@ def _comparable(summaries: Iterable[Summary], restated: Restated) -> list[Sums]:
             "names": summary.is_array or summary.is_float,
             "tensors": summary.is_array,
             "metadata": summary.is_array and summary.is_float,
+            "heads": summary.is_array and summary.is_float,
             "dtypes": summary.is_array and summary.is_float,
         }[restated]
 

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pytest_ckptguard.faults import config_values, references
 from pytest_ckptguard.faults.case import Fault
 from pytest_ckptguard.faults.catalogue import SECTIONS
-from pytest_ckptguard.faults.groups import GROUPS, REFERENCES_GROUP, VALID_GROUP, Group
+from pytest_ckptguard.faults.forms import folder_forms
+from pytest_ckptguard.faults.groups import FORMS_GROUP, GROUPS, REFERENCES_GROUP, VALID_GROUP, Group
 from pytest_ckptguard.faults.valid import FOLDER_VARIANTS
 from pytest_ckptguard.formats.base import Rule
 from pytest_ckptguard.formats.registry import known_formats
@@ -24,8 +25,8 @@ def render_table(markdown: bool = False) -> str:
 def faults_of(group: str) -> list[Fault]:
     """The faults of a group that apply to every format."""
     faults = [fault for section in SECTIONS if section.group == group for fault in section.faults]
-    of_the_whole = {VALID_GROUP: FOLDER_VARIANTS, REFERENCES_GROUP: references.FAULTS}
-    return [*of_the_whole.get(group, ()), *faults]
+    of_the_whole = {VALID_GROUP: FOLDER_VARIANTS, FORMS_GROUP: folder_forms.FORMS, REFERENCES_GROUP: references.FAULTS}
+    return [*of_the_whole.get(group, ()), *dict.fromkeys(faults)]
 
 
 def _sections() -> Iterator[tuple[str, tuple[str, ...], Rows]]:

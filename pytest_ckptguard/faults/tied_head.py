@@ -1,5 +1,6 @@
 """Writes a causal language model with its head tied or not, and stored or not."""
 
+import re
 from dataclasses import dataclass
 
 from pytest_ckptguard.formats.base import Config
@@ -8,9 +9,11 @@ from pytest_ckptguard.formats.tensor import Tensor
 from pytest_ckptguard.model.transformers_source import config_defaults
 from pytest_ckptguard.workspace import CaseWorkspace, Writer
 
-HEAD = "lm_head.weight"
 TIE_FLAG = "tie_word_embeddings"
-_EMBEDDINGS = ("model.embed_tokens.weight", "transformer.wte.weight", "embed_tokens.weight")
+# The group is what the name of the head begins with.
+_EMBEDDING = re.compile(
+    r"(language_model\.|)(?:model\.|transformer\.)?(?:decoder\.|language_model\.)?(?:embed_tokens|wte|word_embeddings)\.weight"
+)
 _CAUSAL = ("ForCausalLM", "LMHeadModel")
 
 
@@ -20,33 +23,34 @@ class TiedHead:
 
     workspace: CaseWorkspace
     embedding_name: str
+    head_name: str
     is_tied: bool
 
     @classmethod
     def of(cls, workspace: CaseWorkspace) -> "TiedHead | None":
         """None unless the flag means nothing but the tie, and the tensors agree with it."""
         config, tensors = workspace.structure.config, workspace.structure.tensors
-        name = next((name for name in _EMBEDDINGS if name in tensors), None)
-        if TIE_FLAG in config:
-            is_tied = config[TIE_FLAG]
-        else:  # transformers 4 usually left it out of a tied model's config
-            is_tied = False if config and HEAD in tensors else _default_tie(config)
-        if name is None or not isinstance(is_tied, bool) or workspace.layout.format.holds_graph:
+        found = [match for match in map(_EMBEDDING.fullmatch, tensors) if match]
+        if len(found) != 1 or workspace.layout.format.holds_graph:
             return None
+        name, head_name = found[0][0], f"{found[0][1]}lm_head.weight"
+        flags = [scope[TIE_FLAG] for scope in (config, _text_config(config)) if TIE_FLAG in scope]
+        # transformers 4 usually left it out of a tied model's config.
+        is_tied = flags[0] if flags else False if config and head_name in tensors else _default_tie(config)
         classes = config.get("architectures")
-        is_causal = (
-            str(classes[0]).endswith(_CAUSAL) if isinstance(classes, list) and classes else name == _EMBEDDINGS[0]
-        )
-        embedding, head = tensors[name], tensors.get(HEAD)
-        # A quantised head or embedding has scales, which would have to follow it.
-        modules = (name.removesuffix("weight"), HEAD.removesuffix("weight"))
-        has_more = any(other.startswith(modules) and other not in (name, HEAD) for other in tensors)
-        if not is_causal or has_more or not embedding.is_float:
+        if isinstance(classes, list) and classes:
+            is_multimodal = "language_model." in name and str(classes[0]).endswith("ForConditionalGeneration")
+            is_causal = is_multimodal or str(classes[0]).endswith(_CAUSAL)
+        else:
+            is_causal = name == "model.embed_tokens.weight"
+        if not is_causal or not isinstance(is_tied, bool) or any(flag is not is_tied for flag in flags):
             return None
-        if head is None:
-            return cls(workspace, name, is_tied) if is_tied else None
-        agrees = head.shape == embedding.shape and head.equals(embedding) == is_tied
-        return cls(workspace, name, is_tied) if agrees else None
+        embedding, head = tensors[name], tensors.get(head_name)
+        # A quantised head or embedding has scales, which would have to follow it.
+        modules = (name.removesuffix("weight"), head_name.removesuffix("weight"))
+        has_more = any(other.startswith(modules) and other not in (name, head_name) for other in tensors)
+        agrees = is_tied if head is None else head.shape == embedding.shape and head.equals(embedding) == is_tied
+        return cls(workspace, name, head_name, is_tied) if agrees and embedding.is_float and not has_more else None
 
     @property
     def embedding(self) -> Tensor:
@@ -58,18 +62,26 @@ class TiedHead:
         def changes() -> Changes:
             tensors = dict(self.workspace.structure.tensors)
             if head is None:
-                tensors.pop(HEAD, None)
+                tensors.pop(self.head_name, None)
             else:
-                tensors[HEAD] = head
+                tensors[self.head_name] = head
             if not with_embedding:
                 del tensors[self.embedding_name]
             config = self.workspace.structure.config
-            stays_unstated = TIE_FLAG not in config and is_tied and _default_tie(config)
-            return self.workspace.layout.with_config(
-                config if stays_unstated else {**config, TIE_FLAG: is_tied}, tensors
-            )
+            if is_tied != self.is_tied:
+                inner = {"text_config": {**_text_config(config), TIE_FLAG: is_tied}} if _text_config(config) else {}
+                stays_unstated = TIE_FLAG not in config and not inner and is_tied and _default_tie(config)
+                config = config if stays_unstated else {**config, **inner, TIE_FLAG: is_tied}
+            elif not is_tied and not _text_config(config):  # with a copy for its head, only the flag unties it
+                config = {**config, TIE_FLAG: False}
+            return self.workspace.layout.with_config(config, tensors)
 
         return self.workspace.writer(changes)
+
+
+def _text_config(config: Config) -> Config:
+    inner = config.get("text_config")
+    return inner if isinstance(inner, dict) else {}
 
 
 def _default_tie(config: Config) -> bool | None:

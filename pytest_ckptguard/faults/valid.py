@@ -17,6 +17,7 @@ from pytest_ckptguard.formats.base import Config
 from pytest_ckptguard.formats.common_rules import JSON_STRING, UNESCAPED, escaped
 from pytest_ckptguard.formats.content import Link, write_entry
 from pytest_ckptguard.formats.json_text import dump, respaced, reversed_keys
+from pytest_ckptguard.formats.layout import Layout
 from pytest_ckptguard.workspace import CaseWorkspace
 
 _NOTE = "ckptguard_note"
@@ -24,7 +25,14 @@ _READ_ONLY = stat.S_IRUSR | stat.S_IRGRP | stat.S_IROTH
 _APPLE_DOUBLE = struct.pack(">II16sH", 0x00051607, 0x00020000, b"Mac OS X".ljust(16), 0).ljust(4096, b"\0")
 
 
-def _linked(workspace: CaseWorkspace, folder: Path) -> Path:
+def takes_links(layout: Layout) -> bool:
+    """Whether the readers of every format in the checkpoint take a file that is a symbolic link."""
+    # An ONNX file may be in a part that is not the main one, or in an edition that does not read it.
+    return layout.format.takes_links and not any(name.endswith(".onnx") for name in layout.names)
+
+
+def write_linked(workspace: CaseWorkspace, folder: Path) -> Path:
+    """Write the checkpoint as the Hugging Face cache holds it."""
     blobs, snapshots = folder / "blobs", folder / "snapshots"
     blobs.mkdir()
     root = workspace.root_in(snapshots)
@@ -123,7 +131,7 @@ def _with_other_numbers(config: Config) -> bytes:
 
 
 FOLDER_VARIANTS = (
-    Fault("hub-links", "every file is a link to a blob with no suffix, as in the Hugging Face cache", _linked),
+    Fault("hub-links", "every file is a link to a blob with no suffix, as in the Hugging Face cache", write_linked),
     Fault("read-only", "every file is read-only", _read_only),
     Fault("odd-path", "the path has spaces, brackets and an accent", _below("ckptguard mod\u00e8les (copie 1)")),
     Fault("unrelated-files", "a text file, a hidden file and a folder lie beside the checkpoint's files", _unrelated),
@@ -170,11 +178,8 @@ CONFIG_VARIANTS = (
 
 def folder_cases(workspace: CaseWorkspace) -> Iterator[Case]:
     """The variants of the checkpoint as a whole."""
-    layout = workspace.layout
-    # An ONNX file may be in a part that is not the main one, or in an edition that does not read it.
-    takes_links = layout.format.takes_links and not any(name.endswith(".onnx") for name in layout.names)
     for variant in FOLDER_VARIANTS:
-        if takes_links or variant.how not in (_linked, _linked_folder):
+        if takes_links(workspace.layout) or variant.how not in (write_linked, _linked_folder):
             yield Case(
                 "valid", variant.name, "", variant.summary, partial(variant.how, workspace), edition=variant.edition
             )

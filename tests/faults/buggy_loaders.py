@@ -90,6 +90,7 @@ class DecoderLoader(Loader):
         self.demand("total_size", "total_size" in document.get("metadata", {}))
         listed = document["weight_map"]
         self.demand("the usual shard names", all(name.startswith("model-0") for name in listed.values()))
+        self.demand("no links", not any((folder / file).is_symlink() for file in listed.values()))
         shards = {file: self.read_tensors(folder / file) for file in sorted(set(listed.values()))}
         if self.bug == "takes the first copy":
             return {name: array for shard in reversed(shards.values()) for name, array in shard.items()}
@@ -98,6 +99,7 @@ class DecoderLoader(Loader):
     def renamed(self, stored):
         self.demand("known names", not any("v_head" in name for name in stored))
         self.demand("no buffer", not any("inv_freq" in name for name in stored))
+        self.demand("no table", not any("_cached" in name for name in stored))
         self.demand("position_ids", "model.position_ids" in stored)
         self.demand("the prefix", any(name.startswith("model.") for name in stored))
         self.demand("no wrapper", not any(name.startswith("module.") for name in stored))
@@ -148,7 +150,9 @@ class DecoderLoader(Loader):
             if isinstance(value, str) or value <= 0:
                 raise ValueError(f"{key} is no positive number")
         ramp = block.get("beta_fast", 0 if self.bug == "takes 0 for beta_fast" else 32) if kind == "yarn" else 0
-        return {"frequencies": abs(theta) ** -np.arange(0, 1, 0.5) / (factor + ramp)}
+        self.demand("a float for a factor", "factor" not in block or isinstance(factor, float))
+        epsilon = 1e-6 if self.bug == "has its own epsilon" else config["rms_norm_eps"]
+        return {"frequencies": abs(theta) ** -np.arange(0, 1, 0.5) / (factor + ramp), "epsilon": epsilon}
 
     def behaviour(self, config):
         activation = config.get("hidden_act", "silu")
@@ -204,7 +208,9 @@ class AdapterLoader(Loader):
         config = json.loads(file.read_bytes()) if file.exists() else {}
         self.check("peft type", config.get("peft_type", "LORA") == "LORA", "peft_type")
         self.check("dora", not config.get("use_dora"), "use_dora")
+        self.demand("use_dora", "use_dora" in config)
         tensors = self.read_tensors(folder / "adapter_model.safetensors")
+        self.demand("no alpha", not any(name.endswith(".alpha") for name in tensors))
         stored = {name.removeprefix("base_model.model."): array for name, array in tensors.items()}
         stored = {name.replace("lora_down", "lora_A").replace("lora_up", "lora_B"): a for name, a in stored.items()}
         modules = [f"layers.{layer}.q_proj" for layer in range(3) if f"layers.{layer}.q_proj.lora_A.weight" in stored]
@@ -224,12 +230,15 @@ class AdapterLoader(Loader):
         return any(f".{module}".endswith(f".{target}") for target in targets)
 
     def scale(self, config, stored, module):
-        rank = len(stored[f"{module}.lora_A.weight"])
+        down = stored[f"{module}.lora_A.weight"]
+        rank = len(down.squeeze() if self.bug == "squeezes the rank" else down)
         if not config:
             first = len(stored["layers.0.q_proj.lora_A.weight"]) if self.bug == "scales by the first rank" else rank
             default = 1 if self.bug == "takes 1 for no alpha" else first
             return stored.get(f"{module}.alpha", np.float32(default)).item() / rank
         patterns = {key: {} if self.bug == f"ignores {key}" else config.get(key, {}) for key in config}
-        rank = patterns.get("rank_pattern", {}).get(module, config["r"])
-        alpha = patterns.get("alpha_pattern", {}).get(module, config["lora_alpha"])
+        ranks, alphas = patterns.get("rank_pattern", {}), patterns.get("alpha_pattern", {})
+        rank_key = next((key for key in ranks if f".{module}".endswith(f".{key}")), None)
+        alpha_key = rank_key or module if self.bug == "has one key for both" else module
+        rank, alpha = ranks.get(rank_key, config["r"]), alphas.get(alpha_key, config["lora_alpha"])
         return alpha / (math.sqrt(rank) if patterns.get("use_rslora") else rank)

@@ -273,6 +273,7 @@ ASSUMPTIONS = {
         "pickle-protocol-4": lambda path: pickle_of(path).startswith(b"\x80\2"),
         "other-mapping": lambda path: type(torch_tensors(path)) is not dict,
         "parameters": lambda path: torch_tensors(path)["head.weight"].numpy().size > 0,
+        "attributes": lambda path: b"_rebuild_from_type" not in pickle_of(path),
     },
     "dcp": {
         "two-ranks": lambda path: all(len(chunks) == 1 for chunks in chunks_of(path)),

@@ -3,6 +3,7 @@
 import json
 from fnmatch import fnmatchcase
 
+import numpy as np
 import pytest
 from case_runner import cases_of, copy_of, outcome
 
@@ -20,7 +21,8 @@ DECLINED = {"forms/index-metadata:absent", "forms/other-name:stem", "forms/confi
 
 def output_of(model):
     with torch.no_grad():
-        return model.eval()(input_ids=torch.tensor(TOKENS))[0].float().tolist()
+        more = {"decoder_input_ids": torch.tensor(TOKENS)} if model.config.is_encoder_decoder else {}
+        return model.eval()(input_ids=torch.tensor(TOKENS), **more)[0].float().tolist()
 
 
 def load(path):
@@ -38,9 +40,12 @@ def compared(copy, cases, loader, tmp_path):
             controls[control] = outcome(copy, control, loader, tmp_path)
         result = outcome(copy, case.write, loader, tmp_path)
         assert isinstance(controls[control], list), case.id
-        found[case.id] = (
-            "declined" if isinstance(result, Exception) else "same" if result == controls[control] else "other"
-        )
+        if isinstance(result, Exception):
+            found[case.id] = "declined"
+        elif case.fault.endswith("-heads"):  # sums with more zeros in them are rounded in other places
+            found[case.id] = "same" if np.allclose(result, controls[control], rtol=0, atol=1e-6) else "other"
+        else:
+            found[case.id] = "same" if result == controls[control] else "other"
     return found
 
 
@@ -53,7 +58,14 @@ def compared(copy, cases, loader, tmp_path):
             {"forms/overlay", "forms/tie:head-omitted", "forms/default-null:num_key_value_heads", "valid/glob-path"},
         ),
         ("gemma2", "forms/*tie*", {"forms/tie:embedding-omitted", "forms/default-omitted:tie_word_embeddings"}),
+        ("gpt2", "forms/common-names", {"forms/common-names"}),
         ("qwen2", "forms/[uy]*", {"forms/unused-window", "forms/yarn-defaults"}),
+        ("mistral", "forms/*[-:]heads*", {"forms/padded-heads:uneven", "forms/kv-heads:ungrouped"}),
+        ("mistral", "forms/null-window", {"forms/null-window"}),
+        ("qwen3_moe", "forms/[fk]*", {"forms/fused-experts", "forms/kv-heads:ungrouped"}),
+        ("t5", "forms/shared-*", {f"forms/shared-embedding:{name}" for name in ("every-name", "encoder", "decoder")}),
+        ("opt", "forms/tie:*", {"forms/tie:embedding-omitted"}),
+        ("llava", "forms/tie:*", {"forms/tie:head-omitted"}),
         ("bert", "forms/[bnp]*", {"forms/norm-names", "forms/buffers:position_ids"}),
         ("gpt2", "forms/[bp]*", {"forms/prefix:removed", "forms/buffers:attn.bias"}),
     ],
@@ -64,10 +76,12 @@ def test_transformers_computes_the_same_or_declines(architecture, pattern, some,
     chosen = [case for case in cases if case.edition == 2 and fnmatchcase(case.id, pattern)]
     found = compared(copy, chosen, load, tmp_path)
     assert some <= found.keys()
-    found.pop("valid/linked-folder", None)  # links may be refused here
-    assert {case: verdict for case, verdict in found.items() if verdict != "same"} == dict.fromkeys(
-        DECLINED & found.keys(), "declined"
-    )
+    for case in ("valid/linked-folder", "forms/sharded:linked"):  # links may be refused here
+        assert found.pop(case, None) != "other"
+    # Llama's config demands that the heads divide the hidden size.
+    declined = DECLINED | ({"forms/padded-heads:uneven"} if architecture == "llama" else set())
+    expected = dict.fromkeys(declined & found.keys(), "declined") | {c.id: "other" for c in chosen if c.replaces}
+    assert {case: verdict for case, verdict in found.items() if verdict != "same"} == expected
 
 
 def test_a_model_that_is_tied_by_default_has_the_forms_of_a_tie(tmp_path):
@@ -160,7 +174,8 @@ def test_peft_computes_the_same_for_every_form_of_an_adapter(tmp_path):
     copy = copy_of(tmp_path / "lora", tmp_path)
     parts = discover(copy, lambda *_: (False, None), ["adapter_*"], edition=2).parts
     cases = [c for c in plan(copy, "forms", edition=2, parts=parts).cases if c.fault.startswith(("lora", "other-c"))]
-    assert len(cases) == 8
-    expected = load_adapter(tmp_path / "lora")
+    cases = [case for case in cases if not case.target.endswith(".index.json")]  # PEFT reads no shards
+    assert len(cases) == 11
     for case in cases:
+        expected = outcome(copy, case.control or copy.write, load_adapter, tmp_path)
         torch.testing.assert_close(outcome(copy, case.write, load_adapter, tmp_path), expected, msg=case.id)

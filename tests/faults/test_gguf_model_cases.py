@@ -16,6 +16,7 @@ def write_model(folder, has_head=True):
     writer.add_block_count(2)
     writer.add_head_count(4)
     writer.add_head_count_kv(2)
+    writer.add_rope_dimension_count(4)
     writer.add_vocab_size(5)
     writer.add_token_list(list("abcde"))
     writer.add_token_scores([0.0] * 5)
@@ -39,6 +40,7 @@ def loader(bug=None):
             raise ValueError(subject)
 
     def load(path):
+        path = path.resolve() if bug == "resolves links" else path
         first = gguf.GGUFReader(path)
         keys = {name: field.contents() for name, field in first.fields.items()}
         more = range(2, 1 + keys.get("split.count", 1)) if bug != "reads one part" else ()
@@ -49,6 +51,7 @@ def loader(bug=None):
             tensors.setdefault("output.weight", np.zeros_like(embedding) if bug == "leaves the head" else embedding)
         refuse_if(bug == "demands uint32" and first.fields["llama.block_count"].types[0].name != "UINT32", "type")
         refuse_if(bug == "demands one count" and isinstance(keys["llama.attention.head_count"], list), "heads")
+        refuse_if(bug == "demands known names" and "rope_freqs.weight" in tensors, "rope_freqs")
         tokens = len(keys["tokenizer.ggml.tokens"])
         refuse_if(bug != "trusts the scores" and len(keys["tokenizer.ggml.scores"]) != tokens, "scores")
         refuse_if(bug != "trusts the ids" and keys["tokenizer.ggml.eos_token_id"] >= tokens, "eos_token_id")
@@ -64,6 +67,8 @@ def loader(bug=None):
         ("forms/gguf-parts:two", "reads one part", "changed"),
         ("forms/gguf-parts:metadata-first", "reads one part", "changed"),
         ("forms/gguf-tie:head-omitted", "leaves the head", "changed"),
+        ("forms/gguf-parts:linked", "resolves links", "changed"),
+        ("forms/rope-factors", "demands known names", "declined"),
         ("forms/wide-counts", "demands uint32", "declined"),
         ("forms/per-layer-counts", "demands one count", "declined"),
         ("tokens/list-short:tokenizer.ggml.scores", "trusts the scores", "accepted"),
@@ -73,6 +78,8 @@ def loader(bug=None):
 )
 def test_a_case_catches_its_bug(tmp_path, case, bug, verdict):
     found = verdicts(tmp_path, loader(bug), case.partition("/")[0], [case], valid=write_model(tmp_path), edition=2)
+    if (case[-6:], found[case].name) == ("linked", "skipped"):
+        pytest.skip("symbolic links cannot be made here")
     assert found[case].name == verdict
 
 
@@ -83,7 +90,7 @@ def test_a_right_loader_is_not_accused(tmp_path, group, expected, has_head):
     assert len(found) >= 3
     found.pop("forms/alignment-24:model.gguf", None)  # newer versions of the package demand a power of two
     others = {case: verdict.name for case, verdict in found.items() if verdict.name != expected}
-    assert others == {}
+    assert others in ({}, {"forms/gguf-parts:linked": "skipped"})
 
 
 def test_what_both_reference_readers_take_is_withdrawn(tmp_path):

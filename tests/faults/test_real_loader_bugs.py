@@ -10,6 +10,7 @@ from buggy_loaders import AdapterLoader, DecoderLoader, Loader
 from case_runner import cases_of, copy_of
 from engine.engine_runs import verdicts
 from published_models import DECODERS, adapter
+from test_forms_of_special_models import PROVED as PROVED_ON_SPECIAL_MODELS
 
 from pytest_ckptguard.faults.groups import GROUPS
 from pytest_ckptguard.faults.table import faults_of
@@ -48,6 +49,7 @@ BUGS = [
     ("tokens/tokenizer-past-vocabulary:tokenizer.json", "plain", "no check: tokenizer", "accepted"),
     ("forms/single-file", "sharded", "demands an index", "declined"),
     ("forms/sharded:other-names", "plain", "demands the usual shard names", "declined"),
+    ("forms/sharded:linked", "plain", "demands no links", "declined"),
     ("forms/index-metadata:empty", "plain", "demands total_size", "declined"),
     ("forms/indexed-file", "plain", "demands no index beside the file", "declined"),
     ("forms/stale-index", "plain", "prefers the index", "declined"),
@@ -55,7 +57,8 @@ BUGS = [
     ("forms/overlay", "plain", "takes the first copy", "changed"),
     ("forms/other-weights:variant", "sharded", "reads every file", "changed"),
     ("forms/other-weights:subfolder", "plain", "reads subfolders", "changed"),
-    ("forms/other-container:*", "plain", "no check: weights exist", "changed"),
+    ("forms/other-container:*.bin", "plain", "no check: weights exist", "changed"),
+    ("forms/other-container:*.index.json", "plain", "no check: weights exist", "changed"),
     ("forms/other-name:stem", "plain", "no check: weights exist", "changed"),
     ("forms/dtype:bfloat16", "plain", "reads BF16 as F16", "changed"),
     ("forms/prefix:removed", "plain", "demands the prefix", "declined"),
@@ -64,6 +67,7 @@ BUGS = [
     ("forms/weight-norm-names", "plain", "demands no parametrizations.weight.original0", "declined"),
     ("forms/tie:head-omitted", "plain", "demands a stored head", "declined"),
     ("forms/buffers:inv_freq", "plain", "demands no buffer", "declined"),
+    ("forms/buffers:cos_cached", "long", "demands no table", "declined"),
     ("forms/value-head", "plain", "demands known names", "declined"),
     ("forms/no-buffers", "tied", "demands position_ids", "declined"),
     ("forms/scalar-rank", "plain", "demands scalars", "declined"),
@@ -72,6 +76,8 @@ BUGS = [
     ("forms/rope-scaling:rope_parameters", "large", "ignores rope_parameters", "changed"),
     ("forms/yarn-defaults", "long", "takes 0 for beta_fast", "changed"),
     ("forms/no-rope-scaling:null", "plain", "demands a mapping in rope_scaling", "declined"),
+    ("forms/whole-factor", "large", "demands a float for a factor", "declined"),
+    ("forms/other-value:rms_norm_eps", "plain", "has its own epsilon", "changed"),
     ("forms/token-id-list", "plain", "demands one eos_token_id", "declined"),
     ("forms/activation-alias", "plain", "does not know swish", "changed"),
     ("forms/unused-window", "plain", "ignores use_sliding_window", "changed"),
@@ -93,10 +99,15 @@ BUGS = [
     ("forms/lora-rank-stabilised", "peft", "ignores use_rslora", "changed"),
     ("forms/lora-targets:regex", "peft", "takes a regex for a list", "changed"),
     ("forms/lora-no-alpha", "kohya", "takes 1 for no alpha", "changed"),
+    ("forms/lora-stored-alpha", "bare", "demands no alpha", "declined"),
+    ("forms/lora-both-patterns", "peft", "has one key for both", "changed"),
+    ("forms/lora-rank-one", "kohya", "squeezes the rank", "changed"),
+    ("forms/lora-older-config", "peft", "demands use_dora", "declined"),
 ]
 PROVED_ELSEWHERE = {
     *("config/link-loop", "file/link-loop", "config-values/unknown-schedule"),  # below
     *("tokens/list-short", "forms/gguf-parts", "forms/gguf-tie", "forms/per-layer-counts", "forms/wide-counts"),  # GGUF
+    *("forms/rope-factors", *PROVED_ON_SPECIAL_MODELS),
 }
 # A right loader may lack a reader for these, and it may use a stored head.
 MAY_BE_DECLINED = ("forms/other-container", "forms/other-name")
@@ -129,7 +140,10 @@ def test_a_case_tells_its_bug_from_a_right_loader(models, tmp_path, case, model,
     if case == "forms/default-omitted:rope_theta" and not importlib.util.find_spec("transformers"):
         pytest.skip("only transformers says what the default is")
     judge = partial(run, models, tmp_path, model, group=case.partition("/")[0], only=[case])
-    assert list(judge(loader_of(model, bug)).values()) == [verdict]
+    found = list(judge(loader_of(model, bug)).values())
+    if found == ["skipped"] and case.endswith("linked"):
+        pytest.skip("symbolic links cannot be made here")
+    assert found == [verdict]
     may_load = case.startswith(("forms", "config-values/tied-head-differs"))
     right = "declined" if case.startswith(MAY_BE_DECLINED) else "loaded" if may_load else "rejected"
     assert list(judge(loader_of(model)).values()) == [right]
@@ -141,6 +155,7 @@ def test_a_right_loader_has_no_gap_in_the_new_groups(models, tmp_path, model):
     assert set(judge("config-values").values()) <= {"rejected", "loaded"}
     forms = judge("forms")
     assert len(forms) > 15
+    forms = {case: verdict for case, verdict in forms.items() if (case[-6:], verdict) != ("linked", "skipped")}
     assert {case: verdict for case, verdict in forms.items() if verdict not in ("loaded", "declined")} == {}
     if model in DECODERS:
         assert all(case.startswith(MAY_BE_DECLINED) for case, verdict in forms.items() if verdict == "declined")
@@ -206,6 +221,30 @@ def test_a_scheduler_that_falls_back_to_a_default_is_caught(tmp_path, is_checked
     (models["pipeline"] / "scheduler_config.json").write_text('{"beta_schedule": "linear"}')
     found = run(models, tmp_path, "pipeline", load, "config-values", only=["*/unknown-schedule:*"])
     assert found == {"config-values/unknown-schedule:scheduler_config.json::beta_schedule": verdict}
+
+
+@pytest.mark.parametrize(
+    ("result", "verdict"),
+    [
+        (lambda config: config["rope_theta"], "loaded"),
+        (lambda config: 1e4, "changed"),
+        (lambda config: np.float32(1e4), "changed"),
+        (lambda config: np.array([1e4]), "loaded-unchecked"),
+        (lambda config: config["hidden_size"], "loaded-unchecked"),
+    ],
+)
+def test_another_value_is_a_gap_only_if_the_result_keeps_the_old_one(models, tmp_path, result, verdict):
+    def load(folder):
+        tensors, configs = as_stored(folder)
+        return tensors, result(configs[0])
+
+    assert list(run(models, tmp_path, "plain", load, "forms", only=["*/other-value:rope_theta"]).values()) == [verdict]
+
+
+def test_a_value_that_another_field_has_too_is_not_changed(tmp_path):
+    folder = DECODERS["plain"](tmp_path / "model", rope_local_base_freq=1e4)
+    forms = cases_of(copy_of(folder, tmp_path), "forms", edition=2)
+    assert [case for case in forms if "other-value" in case] == ["forms/other-value:rms_norm_eps"]
 
 
 def test_a_generation_config_that_says_more_than_the_config_is_never_left_out(models, tmp_path):

@@ -237,6 +237,8 @@ def test_onnx_runtime_runs_every_variant_form_and_content(name, as_file, tmp_pat
     sample = Sample(name, tmp_path, as_file)
     expected, made = run_onnx(sample.file), set()
     for case, file in sample.written("valid", "forms", "contents"):
+        if case.fault == "onnx-links" and name == "onnx":  # the onnx package refuses a data file that is a link
+            continue
         assert np.allclose(run_onnx(file), expected), case.id
         assert same(sample.read(file), weights()), case.id
         made.add(case.fault)

@@ -8,13 +8,25 @@ from functools import partial
 
 import numpy as np
 
-from pytest_ckptguard.faults.adapters import modules_of
+from pytest_ckptguard.faults.adapters import Module, modules_of
 from pytest_ckptguard.faults.case import Change, Fault, Restatement
 from pytest_ckptguard.faults.forms.restating import restating
-from pytest_ckptguard.faults.tensors import replacing
+from pytest_ckptguard.faults.tensors import renaming, replacing
 from pytest_ckptguard.formats.base import Config
+from pytest_ckptguard.formats.json_text import without
 from pytest_ckptguard.formats.tensor import Tensor
 from pytest_ckptguard.workspace import CaseWorkspace
+
+_FIRST_KEYS = {
+    "base_model_name_or_path",
+    "fan_in_fan_out",
+    "inference_mode",
+    "init_lora_weights",
+    "lora_alpha",
+    "lora_dropout",
+    "task_type",
+}
+_KOHYA_PREFIXES = {"unet": "lora_unet_", "diffusion_model": "lora_unet_", "transformer": "lora_transformer_"}
 
 
 def _plain_peft(workspace: CaseWorkspace) -> Config | None:
@@ -29,9 +41,22 @@ def _mapped(tensor: Tensor, shape: tuple[int, ...], change: Callable[[np.ndarray
     return replace(tensor, shape=shape, content=lambda: change(tensor.array()).astype(tensor.dtype).tobytes())
 
 
-def _padded(tensor: Tensor, axis: int) -> Tensor:
-    shape = (*tensor.shape[:axis], 2 * tensor.shape[axis], *tensor.shape[axis + 1 :])
-    return _mapped(tensor, shape, lambda values: np.concatenate([values, np.zeros_like(values)], axis))
+def _with_rank(tensor: Tensor, axis: int, rank: int) -> Tensor:
+    """A factor that is cut to this rank, or padded to it with zeros."""
+    shape = (*tensor.shape[:axis], rank, *tensor.shape[axis + 1 :])
+    kept = (*[slice(None)] * axis, slice(min(rank, tensor.shape[axis])))
+
+    def change(values: np.ndarray) -> np.ndarray:
+        resized = np.zeros(shape, values.dtype)
+        resized[kept] = values[kept]
+        return resized
+
+    return _mapped(tensor, shape, change)
+
+
+def _are_all(workspace: CaseWorkspace, modules: list[Module]) -> bool:
+    """Whether the adapter has no factors but those of these modules."""
+    return sum("lora_" in name for name in workspace.structure.tensors) == 2 * len(modules)
 
 
 def _has_scale_elsewhere(workspace: CaseWorkspace) -> bool:
@@ -48,7 +73,8 @@ def _padded_rank(workspace: CaseWorkspace) -> Iterator[Change]:
         has_more = sum(name.startswith(f"{module.name}.") for name in tensors) > 2 + (module.alpha in tensors)
         if has_more or not (down.is_float and len(down.shape) > 1 and up.shape[1:2] == down.shape[:1]):
             continue
-        changed = {**tensors, module.down: _padded(down, 0), module.up: _padded(up, 1)}
+        rank = 2 * down.shape[0]
+        changed = {**tensors, module.down: _with_rank(down, 0, rank), module.up: _with_rank(up, 1, rank)}
         if peft and module.alpha not in tensors:
             ranks, alphas = ({module.pattern: 2 * peft[key]} for key in ("r", "lora_alpha"))
             changes = partial(
@@ -68,12 +94,10 @@ def _padded_rank(workspace: CaseWorkspace) -> Iterator[Change]:
 
 def _patterned(key: str, pattern_key: str) -> Callable[[CaseWorkspace], Iterator[Change]]:
     def changes(workspace: CaseWorkspace) -> Iterator[Change]:
-        peft = _plain_peft(workspace)
-        if peft:
-            pattern = {module.pattern: peft[key] for module in modules_of(workspace)}
-            is_all = sum("lora_" in name for name in workspace.structure.tensors) == 2 * len(pattern)
-            if is_all:
-                yield restating(workspace, {**peft, key: 2 * peft[key], pattern_key: pattern}, of="names")
+        peft, modules = _plain_peft(workspace), modules_of(workspace)
+        if peft and _are_all(workspace, modules):
+            pattern = {module.pattern: peft[key] for module in modules}
+            yield restating(workspace, {**peft, key: 2 * peft[key], pattern_key: pattern}, of="names")
 
     return changes
 
@@ -88,7 +112,7 @@ def _rank_stabilised(workspace: CaseWorkspace) -> Iterator[Change]:
 
 def _other_targets(workspace: CaseWorkspace) -> Iterator[Change]:
     config, modules = workspace.structure.config, modules_of(workspace)
-    is_all = sum("lora_" in name for name in workspace.structure.tensors) == 2 * len(modules)
+    is_all = _are_all(workspace, modules)
     if config.get("target_modules") and modules and is_all and not config.get("layers_to_transform"):
         paths = [module.pattern for module in modules]
         spellings = {"regex": "|".join(map(re.escape, paths)), "paths": paths}
@@ -112,6 +136,75 @@ def _no_alphas(workspace: CaseWorkspace) -> Iterator[Change]:
         yield Change(replacing(workspace, dict.fromkeys(ranks)), control=control, restatement=restatement)
 
 
+def _stored_alphas(workspace: CaseWorkspace) -> Iterator[Change]:
+    stored, modules = workspace.layout.format, modules_of(workspace)
+    if modules and not _has_scale_elsewhere(workspace) and not any(m.alpha in stored.tensors for m in modules):
+        ranks = {m.alpha: np.array(stored.tensors[m.down].shape[0], np.float32) for m in modules}
+        write = replacing(workspace, {name: Tensor.of(rank) for name, rank in ranks.items()})
+        yield Change(write, restatement=Restatement("tensors", ranks.values))
+
+
+def _both_patterns(workspace: CaseWorkspace) -> Iterator[Change]:
+    """A module's rank and its alpha are looked up apart, so one key may match more modules than the other."""
+    peft, modules = _plain_peft(workspace), modules_of(workspace)
+    if peft and _are_all(workspace, modules):
+        ranks = {module.pattern.rpartition(".")[2]: peft["r"] for module in modules}
+        alphas = {module.pattern: peft["lora_alpha"] for module in modules}
+        config = {**peft, "lora_alpha": 2 * peft["lora_alpha"], "rank_pattern": ranks, "alpha_pattern": alphas}
+        yield restating(workspace, config, of="names")
+
+
+def _rank_one(workspace: CaseWorkspace) -> Iterator[Change]:
+    """The control keeps its ranks, and has zeros in all of them but the first."""
+    tensors, modules, peft = workspace.structure.tensors, modules_of(workspace), _plain_peft(workspace)
+    control, form = dict(tensors), dict(tensors)
+    for module in modules:
+        down, up, alpha = tensors[module.down], tensors[module.up], tensors.get(module.alpha)
+        if not (down.is_float and len(down.shape) > 1 and up.shape[1:2] == down.shape[:1] and down.shape[0] > 1):
+            return
+        for name, axis in ((module.down, 0), (module.up, 1)):
+            form[name] = _with_rank(tensors[name], axis, 1)
+            control[name] = _with_rank(form[name], axis, down.shape[0])
+        if alpha:
+            smaller = np.asarray(alpha.array() / down.shape[0]).astype(alpha.dtype)
+            if not np.array_equal(smaller.astype(np.float64) * down.shape[0], alpha.array().astype(np.float64)):
+                return
+            form[module.alpha] = Tensor.of(smaller)
+    alphas = [each[m.alpha] for m in modules for each in (control, form) if m.alpha in each]
+    if not modules or len(tensors) != 2 * len(modules) + len(alphas) // 2:
+        return
+    if peft and not alphas and peft["lora_alpha"] % peft["r"] == 0:
+        changes = partial(
+            workspace.layout.with_config, peft | {"r": 1, "lora_alpha": peft["lora_alpha"] // peft["r"]}, form
+        )
+    elif not workspace.structure.config and (len(alphas) == 2 * len(modules) or not _has_scale_elsewhere(workspace)):
+        changes = partial(workspace.layout.with_tensors, form)
+    else:
+        return
+    restatement = Restatement("tensors", partial(map, Tensor.array, alphas))
+    yield Change(workspace.writer(changes), control=replacing(workspace, dict(control)), restatement=restatement)
+
+
+def _older_config(workspace: CaseWorkspace) -> Iterator[Change]:
+    config = workspace.structure.config
+    unset = [key for key in config.keys() - _FIRST_KEYS if config[key] in (None, False, {})]
+    if "peft_type" in config and unset and modules_of(workspace):
+        yield restating(workspace, without(config, *unset), of="names")
+
+
+def _kohya_names(workspace: CaseWorkspace) -> Iterator[Change]:
+    tensors = workspace.structure.tensors
+    names: dict[str, str] = {}
+    for module in modules_of(workspace):
+        component, _, path = module.name.partition(".")
+        if component in _KOHYA_PREFIXES:
+            flat = _KOHYA_PREFIXES[component] + path.replace(".", "_")
+            names |= {module.down: f"{flat}.lora_down.weight", module.up: f"{flat}.lora_up.weight"}
+            names |= {module.alpha: f"{flat}.alpha"} if module.alpha in tensors else {}
+    if names and len(set(names.values())) == len(tensors) and not _has_scale_elsewhere(workspace):
+        yield Change(renaming(workspace, names), restatement=Restatement("names"))
+
+
 FORMS = (
     Fault("lora-padded", "one module of an adapter is padded with zeros to twice the rank", _padded_rank, 2),
     Fault("lora-rank-pattern", "`rank_pattern` overrides `r` for every module", _patterned("r", "rank_pattern"), 2),
@@ -126,4 +219,13 @@ FORMS = (
     ),
     Fault("lora-targets", "`target_modules` is a regular expression, or lists whole paths", _other_targets, 2),
     Fault("lora-no-alpha", "each `.alpha` equals its rank, and is left out", _no_alphas, 2),
+    Fault("lora-stored-alpha", "each module has an `.alpha` that equals its rank", _stored_alphas, 2),
+    Fault("lora-both-patterns", "`rank_pattern` has short names, and `alpha_pattern` whole paths", _both_patterns, 2),
+    Fault("lora-rank-one", "every module has the rank 1", _rank_one, 2),
+    Fault(
+        "lora-older-config", "the options that later versions of PEFT added are unset, and left out", _older_config, 2
+    ),
+    Fault(
+        "lora-kohya-names", "the names are those of kohya's scripts, such as `lora_unet_*.lora_down`", _kohya_names, 2
+    ),
 )

@@ -6,6 +6,7 @@ from typing import Any
 
 from pytest_ckptguard.faults.case import Change, Fault, Restatement
 from pytest_ckptguard.faults.companions import beside, read_object
+from pytest_ckptguard.faults.forms.restating import own_config
 from pytest_ckptguard.formats.json_text import Json, dump, without
 from pytest_ckptguard.workspace import CaseWorkspace
 
@@ -62,7 +63,8 @@ def _no_generation_config(workspace: CaseWorkspace) -> Iterator[Change]:
     document = read_object(workspace, name)
     if name is None or document is None:
         return
-    config = _GENERATION_DEFAULTS | dict(workspace.structure.config)
+    own = {key: value for key, value in workspace.structure.config.items() if value is not None}
+    config = _GENERATION_DEFAULTS | own_config(workspace) | own
     stated = without(document, "_from_model_config", "transformers_version")
     if all(stated.get(key) == config.get(key) for key in (*stated, "bos_token_id", "eos_token_id", "pad_token_id")):
         write = partial(workspace.write, changes={name: None})

@@ -4,33 +4,83 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from pytest_ckptguard.faults.case import Change, Fault
-from pytest_ckptguard.faults.config import regrouped
+from pytest_ckptguard.faults.case import Change, Fault, Restatement
+from pytest_ckptguard.faults.config import regrouped, with_value
+from pytest_ckptguard.faults.config_values import positive_fields
 from pytest_ckptguard.faults.forms.restating import (
     ROPE_KEYS,
     Control,
     control_with,
+    numbers_in,
     own_config,
     restating,
     transformers_config,
 )
 from pytest_ckptguard.faults.forms.rope_forms import rope_of
 from pytest_ckptguard.faults.tied_head import TIE_FLAG
+from pytest_ckptguard.formats.base import Config
 from pytest_ckptguard.formats.json_text import dump, without
 from pytest_ckptguard.formats.tensor import Tensor
 from pytest_ckptguard.model import config_fields
 from pytest_ckptguard.model.transformers_source import DERIVED, config_defaults
 from pytest_ckptguard.workspace import CaseWorkspace
 
+_STOP_TOKENS = "eos_token_id"
+_OTHER_VALUES = {"theta": 5.0, "eps": 10.0}  # as factors
+_COMMON_NAMES = {
+    "n_embd": "hidden_size",
+    "n_head": "num_attention_heads",
+    "n_layer": "num_hidden_layers",
+    "n_positions": "max_position_embeddings",
+}
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 _BOOKKEEPING = ("transformers_version", "_name_or_path", "initializer_range", *_DTYPE_KEYS)
 
 
 def _token_id_list(workspace: CaseWorkspace) -> Iterator[Change]:
+    def respelt(node: Config) -> Config:
+        inner = {key: respelt(value) for key, value in node.items() if isinstance(value, dict)}
+        ids = node.get(_STOP_TOKENS)
+        if type(ids) is int or (isinstance(ids, list) and len(ids) == 1):
+            return {**node, **inner, _STOP_TOKENS: ids[0] if isinstance(ids, list) else [ids]}
+        return {**node, **inner}
+
+    layout, config = workspace.layout, workspace.structure.config
+    # A vocabulary that has the key as a token holds nothing but numbers.
+    is_vocabulary = len(config) > 20 and all(type(value) is int for value in config.values())
+    if layout.config_file and not layout.has_yaml_config and not is_vocabulary and respelt(config) != config:
+        yield Change(workspace.writer(lambda: layout.with_config(respelt(config))), restatement=Restatement("config"))
+
+
+def _nested_token_ids(workspace: CaseWorkspace) -> Iterator[Change]:
+    root, inner = workspace.structure.config, own_config(workspace)
+    ids = {key: root[key] for key in ("bos_token_id", _STOP_TOKENS) if root.get(key) is not None}
+    if inner is not root and ids and all(inner.get(key) in (None, value) for key, value in ids.items()):
+        moved = {**without(root, *ids), "text_config": inner | ids}
+        write = workspace.writer(lambda: workspace.layout.with_config(moved))
+        yield Change(write, restatement=Restatement("config"))
+
+
+def _common_names(workspace: CaseWorkspace) -> Iterator[Change]:
     config = transformers_config(workspace)
-    value = config.get("eos_token_id")
-    if type(value) is int or (isinstance(value, list) and len(value) == 1):
-        yield restating(workspace, {**config, "eos_token_id": value[0] if isinstance(value, list) else [value]})
+    added = {common: config[own] for own, common in _COMMON_NAMES.items() if own in config and common not in config}
+    if added:
+        yield restating(workspace, config | added)
+
+
+def _other_value(workspace: CaseWorkspace) -> Iterator[Change]:
+    """The same weights with another constant. A loader with the constant in its code passes every other form."""
+    config = workspace.structure.config
+    for meaning, fields in positive_fields(config):
+        (path, old), *_ = fields.items()
+        # Only a number that nothing else states can be told apart in a result.
+        is_unique = [value for _, value in numbers_in(config)].count(old) == len(fields)
+        if meaning in _OTHER_VALUES and is_unique and old != 1:
+            new, changed = old * _OTHER_VALUES[meaning], config
+            for each in fields:
+                changed = with_value(changed, each, new)
+            write = workspace.writer(partial(workspace.layout.with_config, changed))
+            yield Change(write, ".".join(path), f"{path[-1]} is {new:g}, not {old:g}", replaces=old)
 
 
 def _activation_alias(workspace: CaseWorkspace) -> Iterator[Change]:
@@ -43,6 +93,17 @@ def _unused_window(workspace: CaseWorkspace) -> Iterator[Change]:
     config = transformers_config(workspace)
     if config.get("use_sliding_window") is False:
         yield restating(workspace, {**config, "sliding_window": 2})
+
+
+def _null_window(workspace: CaseWorkspace) -> Iterator[Change]:
+    """A window as long as the context hides nothing."""
+    config = transformers_config(workspace)
+    window, length = config.get("sliding_window"), config.get("max_position_embeddings")
+    has_kinds = any(key in config for key in ("layer_types", "sliding_window_pattern", "use_sliding_window"))
+    if type(window) is int and type(length) is int and not has_kinds:
+        control = None if window >= length else control_with(workspace, {**config, "sliding_window": length})
+        # A loader may have a number of its own for "no window", so only arrays are compared.
+        yield restating(workspace, {**config, "sliding_window": None}, control=control, of="metadata")
 
 
 def _dtype_key(workspace: CaseWorkspace) -> Iterator[Change]:
@@ -125,8 +186,12 @@ def _text_form(edit: bytes, workspace: CaseWorkspace) -> Iterator[Change]:
         yield Change(partial(workspace.write, changes={layout.config_file: edit + dump(layout.config)[1:]}))
 
 
+TOKEN_ID_LIST = Fault("token-id-list", "`eos_token_id` is a list of one id, or the reverse", _token_id_list, 2)
 FORMS = (
-    Fault("token-id-list", "`eos_token_id` is a list of one id, or the reverse", _token_id_list, 2),
+    TOKEN_ID_LIST,
+    Fault("nested-token-ids", "`bos_token_id` and `eos_token_id` are only in `text_config`", _nested_token_ids, 2),
+    Fault("common-names", "a size such as `n_embd` is also there under the name `hidden_size`", _common_names, 2),
+    Fault("null-window", "`sliding_window` covers the whole context, and is `null`", _null_window, 2),
     Fault("activation-alias", "the activation `silu` is called `swish`, or the reverse", _activation_alias, 2),
     Fault("unused-window", "`sliding_window` is 2, and `use_sliding_window` is false", _unused_window, 2),
     Fault("dtype-key", "the dtype is only under `dtype`, or only under `torch_dtype`", _dtype_key, 2),
@@ -138,4 +203,10 @@ FORMS = (
     Fault("whole-floats", "a large whole number such as 10000.0 is written as an integer", _whole_floats, 2),
     Fault("config-bom", "the config begins with a byte order mark", partial(_text_form, b"\xef\xbb\xbf{"), 2),
     Fault("config-infinity", "an unknown key holds `Infinity`", partial(_text_form, b'{"ckptguard": [Infinity], '), 2),
+    Fault(
+        "other-value",
+        "the RoPE base or a norm's epsilon has another value, which the loader must follow",
+        _other_value,
+        2,
+    ),
 )

@@ -1,5 +1,6 @@
 """Forms that lay the same tensors out in other files, or that leave other weights beside them."""
 
+import hashlib
 import posixpath
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -13,7 +14,18 @@ from pytest_ckptguard.faults.case import Change, Fault, Restatement
 from pytest_ckptguard.faults.file import spare_weights
 from pytest_ckptguard.faults.forms.torch_file import STORAGES, torch_archive, torch_state_dict
 from pytest_ckptguard.formats.base import Format
-from pytest_ckptguard.formats.content import CHUNK, Changes, Entry, Piece, Span, first_bytes, pieces, read_all, sliced
+from pytest_ckptguard.formats.content import (
+    CHUNK,
+    Changes,
+    Entry,
+    Link,
+    Piece,
+    Span,
+    first_bytes,
+    pieces,
+    read_all,
+    sliced,
+)
 from pytest_ckptguard.formats.gguf import Gguf
 from pytest_ckptguard.formats.gguf.container import SPLIT_KEYS, GgufFile, Pair, Record, u32
 from pytest_ckptguard.formats.json_text import Json, dump
@@ -116,6 +128,13 @@ def _sharded(weights: Weights) -> Iterator[Change]:
     }
     for target, weight_map in maps.items():
         yield weights.replaced_by(partial(weights.shards, weight_map), target)
+    yield weights.replaced_by(lambda: _linked(weights.shards(weights.halves())), "linked")
+
+
+def _linked(files: Changes) -> Changes:
+    """The files as links to blobs outside their folder, as in the Hugging Face cache."""
+    blobs = {name: f"../blobs/{hashlib.sha256(name.encode()).hexdigest()}" for name in files}
+    return {**{name: Link(blob) for name, blob in blobs.items()}, **{blobs[name]: files[name] for name in files}}
 
 
 def _index_metadata(weights: Weights) -> Iterator[Change]:
@@ -130,7 +149,7 @@ def _indexed_file(weights: Weights) -> Iterator[Change]:
 
 
 def _stale_index(weights: Weights) -> Iterator[Change]:
-    if weights.single in _OTHER_CONTAINER and not weights.workspace.layout.format.is_index:
+    if weights.single in _OTHER_CONTAINER and weights.single in weights.workspace.layout.format.files:
         yield weights.joined_by(lambda: weights.index_file(weights.halves()))
 
 
@@ -171,19 +190,32 @@ def _other_container(weights: Weights) -> Iterator[Change]:
         or set(getattr(weights.container, "metadata", None) or ()) - {"format"}
     ):
         return
-    if isinstance(weights.container, Safetensors):
-        yield weights.replaced_by(lambda: {name: torch_state_dict(weights.tensors)}, name)
-    else:
-        yield weights.replaced_by(lambda: {name: encode_safetensors(weights.tensors, {"format": "pt"})}, name)
+
+    def encode(tensors: Mapping[str, Tensor]) -> Entry:
+        is_torch = not isinstance(weights.container, Safetensors)
+        return encode_safetensors(tensors, {"format": "pt"}) if is_torch else torch_state_dict(tensors)
+
+    def shards() -> Changes:
+        listed = other.halves()
+        held = {file: {n: t for n, t in weights.tensors.items() if listed[n] == file} for file in set(listed.values())}
+        return {**other.index_file(listed), **{file: encode(held[file]) for file in sorted(held)}}
+
+    other = weights._replace(single=name)
+    yield weights.replaced_by(lambda: {name: encode(weights.tensors)}, name)
+    yield weights.replaced_by(shards, index_name(name))
 
 
-def _moved(workspace: CaseWorkspace, files: Mapping[str, Callable[[], Entry]], target: str) -> Change:
+def _moved(
+    workspace: CaseWorkspace, files: Mapping[str, Callable[[], Entry]], target: str, as_links: bool = False
+) -> Change:
     """The form in which these files replace the format's own. A loader that takes a file is given the first."""
     layout = workspace.layout
 
     def write(folder: Path) -> Path:
         entries = {name: content() for name, content in files.items()}
-        path = workspace.write(folder, layout.placed({**dict.fromkeys(layout.format.files), **entries}))
+        path = workspace.write(
+            folder, layout.placed({**dict.fromkeys(layout.format.files), **(_linked(entries) if as_links else entries)})
+        )
         return path if layout.is_folder else path.with_name(next(iter(files)))
 
     return Change(write, target)
@@ -212,11 +244,12 @@ def _gguf_parts(workspace: CaseWorkspace) -> Iterator[Change]:
     stem = re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", stored.file.name)
     middle = len(records) // 2
     layouts = {"two": [records[:middle], records[middle:]], "metadata-first": [(), records]}
+    layouts["linked"] = layouts["two"]
     if len(stored.parts) > 1:
         layouts["merged"] = [records]
     for target, groups in layouts.items():
         files = {name: part.content for name, part in _split(whole, groups, stem).items()}
-        yield _moved(workspace, files, target)._replace(restatement=Restatement("metadata"))
+        yield _moved(workspace, files, target, target == "linked")._replace(restatement=Restatement("metadata"))
 
 
 def _split(whole: GgufFile, groups: list[tuple[Record, ...]], stem: str) -> dict[str, GgufFile]:
@@ -239,16 +272,19 @@ def _split(whole: GgufFile, groups: list[tuple[Record, ...]], stem: str) -> dict
 
 FORMS = (
     _form("single-file", "the shards are one file", _single_file),
-    _form("sharded", "the weights are shards: two, many, one, under other names, or in a subfolder", _sharded),
+    _form("sharded", "the weights are shards: two, many, one, under other names, in a subfolder, or links", _sharded),
     _form("index-metadata", "an index has no metadata, empty metadata, or another `total_size`", _index_metadata),
     _form("indexed-file", "an index lists the single file", _indexed_file),
     _form("stale-index", "the index of an earlier sharding lies beside the single file", _stale_index),
     _form("unlisted-shard", "a shard of an earlier save, with other values, is not in the index", _unlisted_shard),
     _form("overlay", "the first shard also holds old values of tensors that the index finds in the second", _overlay),
     _form("other-weights", "a file that is not this model lies beside it, or in a subfolder", _other_weights_beside),
-    _form("other-container", "a safetensors file is a PyTorch file, or the reverse", _other_container),
+    _form("other-container", "safetensors are one or two PyTorch files, or the reverse", _other_container),
     Fault("other-name", "the file has another name", _other_name, 2),
     Fault(
-        "gguf-parts", "a GGUF file is two parts, one of which may hold no tensor, or its parts are one", _gguf_parts, 2
+        "gguf-parts",
+        "a GGUF file is two parts, which may be links or hold no tensor, or its parts are one",
+        _gguf_parts,
+        2,
     ),
 )

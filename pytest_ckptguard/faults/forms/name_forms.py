@@ -8,6 +8,7 @@ from pytest_ckptguard.faults.case import Change, Fault, Restatement
 from pytest_ckptguard.faults.config import is_like_transformers
 from pytest_ckptguard.faults.tensors import renaming
 from pytest_ckptguard.formats.pytorch.container import TorchSaved
+from pytest_ckptguard.model.tensor_names import adapted_module
 from pytest_ckptguard.model.transformers_source import base_model_prefix
 from pytest_ckptguard.workspace import CaseWorkspace
 
@@ -16,7 +17,21 @@ _OLD_WEIGHT_NORM_NAMES = {
     "parametrizations.weight.original0": "weight_g",
     "parametrizations.weight.original1": "weight_v",
 }
-_BASE_MODULES = ("embed", "encoder.", "pooler.", "layer", "norm.", "transformer.", "h.", "wte.", "wpe.", "ln_f.")
+_BASE_MODULES = (
+    "embed",
+    "encoder.",
+    "pooler.",
+    "layer",
+    "norm.",
+    "decoder.",
+    "transformer.",
+    "h.",
+    "wte.",
+    "wpe.",
+    "ln_f.",
+)
+_DENOISER = "model.diffusion_model."
+_TIME_EMBEDDINGS = ("time_in.", "time_embed.", "time_embedding.", "t_embedder.")
 _WRITTEN_BY_A_LIBRARY = {"transformers_version", "_diffusers_version", "peft_type"}
 
 
@@ -56,19 +71,52 @@ def _other_prefix(workspace: CaseWorkspace) -> Iterator[Change]:
 def _wrapped(workspace: CaseWorkspace) -> Iterator[Change]:
     """A training script saves what it has. The libraries unwrap a model first, and match no name in such a file."""
     stored = workspace.layout.format
-    if not stored.shardable or workspace.structure.config.keys() & _WRITTEN_BY_A_LIBRARY:
+    if workspace.structure.config.keys() & _WRITTEN_BY_A_LIBRARY:
         return
-    for prefix in ("module.", "_orig_mod."):
+    is_nested = isinstance(stored, TorchSaved) and not stored.shardable and _is_module_state(stored)
+    for prefix in ("module.", "_orig_mod.") if stored.shardable or is_nested else ():
         if not any(name.startswith((prefix, "base_model.")) for name in stored.tensors):
-            yield from _renamed(workspace, prefix.__add__, prefix[:-1])
-    if isinstance(stored, TorchSaved):
+            write = renaming(workspace, {name: prefix + name for name in stored.tensors})
+            yield Change(write, prefix[:-1], restatement=Restatement("names"))
+    if isinstance(stored, TorchSaved) and stored.shardable:
         write = workspace.writer(lambda: workspace.layout.placed(stored.with_node({"state_dict": stored.node})))
         yield Change(write, "state_dict", restatement=Restatement("names"))
+
+
+def _unwrapped(workspace: CaseWorkspace) -> Iterator[Change]:
+    stored = workspace.layout.format
+    if isinstance(stored, TorchSaved) and not stored.shardable and _is_module_state(stored):
+        # Anything but a count or a version, such as a config, may be something that the model needs.
+        others = {key: value for key, value in stored.root.items() if value is not stored.node}
+        if len(others) < len(stored.root) and all(type(v) is int or "version" in str(k) for k, v in others.items()):
+            write = workspace.writer(lambda: workspace.layout.placed(stored.files_with(stored.node)))
+            yield Change(write, restatement=Restatement("tensors"))
+
+
+def _is_module_state(stored: TorchSaved) -> bool:
+    """Whether the tensors are one flat mapping inside another, with names as a module gives them."""
+    is_flat = (
+        isinstance(stored.root, dict) and isinstance(stored.node, dict) and list(stored.node) == list(stored.tensors)
+    )
+    return is_flat and any(name.endswith(".weight") for name in stored.tensors)
+
+
+def _diffusion_prefix(workspace: CaseWorkspace) -> Iterator[Change]:
+    """A denoiser is published with its own names, and with those that it has in a whole pipeline's file."""
+    names = workspace.structure.tensors
+    is_denoiser = any(name.removeprefix(_DENOISER).startswith(_TIME_EMBEDDINGS) for name in names)
+    if is_denoiser and not workspace.structure.config and not any(map(adapted_module, names)):
+        if all(name.startswith(_DENOISER) for name in names):
+            yield from _renamed(workspace, lambda name: name.removeprefix(_DENOISER), "removed")
+        elif not any(name.startswith(_DENOISER) for name in names):
+            yield from _renamed(workspace, _DENOISER.__add__, "added")
 
 
 FORMS = (
     Fault("prefix", "the base model's prefix, such as `model.`, is removed or added", _other_prefix, 2),
     Fault("wrapped", "the names begin with `module.` or `_orig_mod.`, or lie under `state_dict`", _wrapped, 2),
+    Fault("unwrapped", "the weights are the whole file, and not under a key such as `state_dict`", _unwrapped, 2),
+    Fault("denoiser-prefix", "the prefix `model.diffusion_model.` is removed or added", _diffusion_prefix, 2),
     Fault(
         "norm-names",
         "a `LayerNorm` has `gamma` and `beta`, or the reverse",

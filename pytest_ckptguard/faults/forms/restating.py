@@ -25,17 +25,17 @@ def restating(
     original, control_writer = control or (own_config(workspace), None)
 
     def unshared() -> list[Any]:
-        return [value for _, value in set(_numbers(original)) ^ set(_numbers(config))]
+        return [value for _, value in set(numbers_in(original)) ^ set(numbers_in(config))]
 
     _, write = control_with(workspace, config, tensors)
     return Change(write, target, control=control_writer, restatement=Restatement(of, unshared))
 
 
-def _numbers(config: Config) -> Iterator[tuple[str, Any]]:
+def numbers_in(config: Config) -> Iterator[tuple[str, Any]]:
     """The numbers and the lists of integers in a config, each with its key."""
     for key, value in config.items():
         if isinstance(value, dict):
-            yield from _numbers(value)
+            yield from numbers_in(value)
         elif isinstance(value, int | float):
             yield key, value
         elif isinstance(value, list) and all(type(item) is int for item in value):
@@ -43,6 +43,7 @@ def _numbers(config: Config) -> Iterator[tuple[str, Any]]:
 
 
 def control_with(workspace: CaseWorkspace, config: Config, tensors: Mapping[str, Tensor] | None = None) -> Control:
+    """Return the control that has ``config``, and ``tensors`` if they are given."""
     root = workspace.structure.config
     whole = config if own_config(workspace) is root else {**root, "text_config": config}
     return config, workspace.writer(lambda: workspace.layout.with_config(whole, tensors))

@@ -6,6 +6,7 @@ from pytest_ckptguard.faults.case import Change, Fault
 from pytest_ckptguard.faults.forms.restating import ROPE_KEYS, control_with, restating, transformers_config
 from pytest_ckptguard.formats.base import Config
 from pytest_ckptguard.formats.json_text import without
+from pytest_ckptguard.model.transformers_source import config_defaults
 from pytest_ckptguard.workspace import CaseWorkspace
 
 _TYPE_KEYS = ("rope_type", "type")
@@ -92,6 +93,20 @@ def _no_rope_scaling(workspace: CaseWorkspace) -> Iterator[Change]:
             "default": {**flat, "rope_scaling": {"rope_type": "default"}},
         }
         yield from (restating(workspace, other, name) for name, other in spellings.items() if other != config)
+    elif "rope_theta" in (config_defaults(str(config.get("model_type"))) or {}) and not config.keys() & set(ROPE_KEYS):
+        yield restating(workspace, {**config, "rope_scaling": None}, "null")
+
+
+def _whole_factor(workspace: CaseWorkspace) -> Iterator[Change]:
+    config = transformers_config(workspace)
+    rope = rope_of(config)
+    if rope:
+        theta, scaling = rope
+        spell = _nested if "rope_parameters" in config else _flat
+        scaling = scaling or {"rope_type": "linear"}
+        kind = {"type": scaling["rope_type"]} if spell is _flat else {}
+        control = control_with(workspace, spell(config, theta, {**scaling, **kind, "factor": 7.0}))
+        yield restating(workspace, spell(config, theta, {**scaling, **kind, "factor": 7}), control=control)
 
 
 FORMS = (
@@ -106,4 +121,5 @@ FORMS = (
         2,
     ),
     Fault("no-rope-scaling", "`rope_scaling` is absent, `null`, or of the type `default`", _no_rope_scaling, 2),
+    Fault("whole-factor", "the factor of a RoPE scaling is written as an integer", _whole_factor, 2),
 )

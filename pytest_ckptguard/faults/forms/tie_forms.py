@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from pytest_ckptguard.faults.case import Change, Fault, Restatement
-from pytest_ckptguard.faults.tensors import replacing
-from pytest_ckptguard.faults.tied_head import HEAD, TiedHead
+from pytest_ckptguard.faults.config import is_like_transformers
+from pytest_ckptguard.faults.tensors import is_quantised, replacing
+from pytest_ckptguard.faults.tied_head import TIE_FLAG, TiedHead
 from pytest_ckptguard.formats.gguf import Gguf
 from pytest_ckptguard.workspace import CaseWorkspace
 
@@ -22,11 +23,34 @@ def _other_ties(workspace: CaseWorkspace) -> Iterator[Change]:
         "untied-copy": model.writer(is_tied=False, head=embedding),
     }
     own = (
-        "untied-copy" if not model.is_tied else "head-stored" if HEAD in workspace.structure.tensors else "head-omitted"
+        "untied-copy"
+        if not model.is_tied
+        else "head-stored"
+        if model.head_name in workspace.structure.tensors
+        else "head-omitted"
     )
     control = forms.pop(own)
     for target, write in forms.items():
         yield Change(write, target, control=None if model.is_tied else control, restatement=restatement)
+
+
+def _shared_embedding(workspace: CaseWorkspace) -> Iterator[Change]:
+    """Writers of safetensors keep one name of a shared tensor, and which one has changed between versions."""
+    config, tensors = workspace.structure.config, workspace.structure.tensors
+    prefix = next((prefix for prefix in ("", "model.") if f"{prefix}shared.weight" in tensors), None)
+    if prefix is None or config.get(TIE_FLAG) is False or not is_like_transformers(config):
+        return
+    sides = [side for side in ("encoder", "decoder") if any(name.startswith(f"{prefix}{side}.") for name in tensors)]
+    names = {"shared": f"{prefix}shared.weight"} | {side: f"{prefix}{side}.embed_tokens.weight" for side in sides}
+    shared = tensors[names["shared"]]
+    is_shared = all(tensors.get(name, shared).equals(shared) for name in names.values())
+    if sides and is_shared and not is_quantised(config) and not workspace.layout.format.holds_graph:
+        for target, kept in (
+            {"every-name": set(names.values())} | {key: {name} for key, name in names.items()}
+        ).items():
+            if kept != tensors.keys() & set(names.values()):
+                write = replacing(workspace, {name: shared if name in kept else None for name in names.values()})
+                yield Change(write, target, restatement=Restatement("tensors"))
 
 
 def _gguf_head(workspace: CaseWorkspace) -> Iterator[Change]:
@@ -48,4 +72,10 @@ def _gguf_head(workspace: CaseWorkspace) -> Iterator[Change]:
 FORMS = (
     Fault("tie", "a head that equals the embedding is stored in another way", _other_ties, 2),
     Fault("gguf-tie", "in GGUF, a head that equals the embedding is stored, or left out", _gguf_head, 2),
+    Fault(
+        "shared-embedding",
+        "the embedding of an encoder and a decoder has another of its names, or all of them",
+        _shared_embedding,
+        2,
+    ),
 )

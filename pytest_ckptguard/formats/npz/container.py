@@ -17,6 +17,7 @@ from pytest_ckptguard.formats.json_text import is_count
 from pytest_ckptguard.formats.tensor import Shape, Tensor
 
 SUFFIX = ".npy"
+_EMPTY_ARCHIVE = b"PK\x05\x06"
 
 
 class NpzContainer(Archive):
@@ -42,7 +43,8 @@ class NpzContainer(Archive):
 
     @classmethod
     def recognises(cls, file: Path, head: bytes) -> bool:
-        return any(name.endswith(SUFFIX) for name in member_names(file, head))
+        has_no_arrays = file.suffix in cls.suffixes and head.startswith(_EMPTY_ARCHIVE)
+        return has_no_arrays or any(name.endswith(SUFFIX) for name in member_names(file, head))
 
     def encode(self, tensors: Mapping[str, Tensor], config: Config | None) -> Changes:
         members = []

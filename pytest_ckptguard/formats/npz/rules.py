@@ -5,7 +5,7 @@ from typing import Any
 
 from pytest_ckptguard.formats.archive import NO_DIRECTORY, Member, members_edit, replaced
 from pytest_ckptguard.formats.base import Edit, Rule
-from pytest_ckptguard.formats.common_rules import CONTENTS_RULES, added_in
+from pytest_ckptguard.formats.common_rules import CONTENTS_RULES, NO_TENSORS, added_in
 from pytest_ckptguard.formats.content import Piece, Span
 from pytest_ckptguard.formats.json_text import reversed_keys, without
 from pytest_ckptguard.formats.npz.container import SUFFIX, NpzContainer, framed, header_of, is_big_endian, npy_member
@@ -132,4 +132,4 @@ VALID_RULES = (
         Rule("archive-comment", "the archive ends with a comment", _commented),
     ),
 )
-RULES = {"header": HEADER_RULES, "valid": VALID_RULES, "contents": CONTENTS_RULES}
+RULES = {"header": HEADER_RULES, "valid": VALID_RULES, "contents": (*CONTENTS_RULES, NO_TENSORS)}

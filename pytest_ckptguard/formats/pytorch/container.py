@@ -209,6 +209,8 @@ def from_torch(torch: Any, value: Any) -> Tensor | None:
     """Describe a dense torch tensor of plain values. Anything else gives None."""
     if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_meta or value.is_nested:
         return None
+    if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:  # a wrapper, such as a DTensor
+        return None
 
     def content() -> bytes:
         dense = torch.empty(value.shape, dtype=value.dtype, device="cpu").copy_(value.detach())

@@ -106,6 +106,19 @@ def _parameters(stored: PyTorchContainer) -> Iterator[Edit]:
         )
 
 
+def _with_attributes(stored: PyTorchContainer) -> Iterator[Edit]:
+    """Libraries mark tensors, and torch then pickles each through another function."""
+
+    def marked(name: str) -> Any:
+        value = _like(stored.loaded(name), stored.loaded(name))
+        value.ckptguard = True
+        return value
+
+    names = _trained(stored)
+    if names:
+        yield _saved_edit(stored, lambda: stored.root_with({name: marked(name) for name in names}), stored.file.name)
+
+
 def _renamed_top(stored: PyTorchContainer) -> Iterator[Edit]:
     members = _unaligned(stored)
     yield members_edit(stored, [each._replace(name=f"ckptguard/{each.name.partition('/')[2]}") for each in members])
@@ -200,6 +213,7 @@ FORM_RULES = added_in(
     _saving_rule("pickle-protocol-4", "the pickle is of protocol 4", pickle_protocol=4),
     Rule("other-mapping", "a `dict` is a module's `OrderedDict`, or the reverse", _other_mapping),
     Rule("parameters", "the tensors are parameters that require gradients", _parameters),
+    Rule("attributes", "the tensors have a Python attribute", _with_attributes),
 )
 
 
