@@ -187,7 +187,7 @@ class _Walk:
                         raise TypeError("numpy has only wrapped it")
                     return self.visit(data.tolist(), depth + 1)
             found = hashlib.sha256(data.reshape(-1).view(np.uint8).data)
-            summary = summarise(array) if self._summarising else None
+            summary = summarise(value if isinstance(value, np.generic) else array) if self._summarising else None
         except Exception:  # a meta or sparse tensor, or an unknown library's
             self.unreadable = _type_name(value)
             return b""

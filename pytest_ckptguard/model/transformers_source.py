@@ -25,8 +25,7 @@ _USUAL_THETA = 10000.0
 @cache
 def config_defaults(model_type: str) -> dict[str, Any] | None:
     """Return the values that some keys get when a config leaves them out, or None for an unknown type."""
-    classes = (node for node in ast.parse(_source(model_type, "configuration")).body if isinstance(node, ast.ClassDef))
-    config_class = next((node for node in classes if _constants(node).get("model_type") == model_type), None)
+    config_class = _config_class(model_type)
     if config_class is None:
         return None
     stated = _constants(config_class)
@@ -43,12 +42,24 @@ def config_defaults(model_type: str) -> dict[str, Any] | None:
 
 
 @cache
+def has_no_field(model_type: str, key: str) -> bool:
+    """Whether this type is known, and its config has no such field, so that no default fills the gap."""
+    config_class = _config_class(model_type)
+    return config_class is not None and key not in ast.unparse(config_class)
+
+
+@cache
 def base_model_prefix(model_type: str) -> str | None:
     """Return what transformers puts before the names of a base model's tensors once it has a head."""
     source = _source(model_type, "modeling").decode(errors="replace")
     bases = re.findall(r"^class \w+\(PreTrainedModel\):\n((?:(?: .*)?\n)*)", source, re.MULTILINE)
     prefixes = {prefix for body in bases for prefix in re.findall(r'base_model_prefix = "(\w+)"', body)}
     return prefixes.pop() if len(prefixes) == 1 else None
+
+
+def _config_class(model_type: str) -> ast.ClassDef | None:
+    classes = (node for node in ast.parse(_source(model_type, "configuration")).body if isinstance(node, ast.ClassDef))
+    return next((node for node in classes if _constants(node).get("model_type") == model_type), None)
 
 
 def _source(model_type: str, kind: str) -> bytes:

@@ -179,3 +179,54 @@ def test_peft_computes_the_same_for_every_form_of_an_adapter(tmp_path):
     for case in cases:
         expected = outcome(copy, case.control or copy.write, load_adapter, tmp_path)
         torch.testing.assert_close(outcome(copy, case.write, load_adapter, tmp_path), expected, msg=case.id)
+
+
+@pytest.mark.parametrize(("model_type", "is_offered"), [("llava", True), ("qwen3_asr", False), ("parrot", False)])
+def test_token_ids_are_nested_only_where_no_default_takes_their_place(model_type, is_offered, tmp_path):
+    def load_stops(path):
+        config = transformers.AutoConfig.from_pretrained(path)
+        return [transformers.GenerationConfig.from_model_config(config).eos_token_id]
+
+    config = {"model_type": model_type, "eos_token_id": 7, "text_config": {"model_type": "llama"}}
+    copy = copy_of(Checkpoint.synthetic(config, {"weight": (2, 3)}), tmp_path)
+    cases = [case for case in cases_of(copy, "forms", edition=2).values() if case.fault == "nested-token-ids"]
+    assert compared(copy, cases, load_stops, tmp_path) == ({"forms/nested-token-ids": "same"} if is_offered else {})
+
+
+def test_diffusers_computes_the_same_for_every_form_of_an_adapter(tmp_path):
+    pytest.importorskip("peft")
+    diffusers = pytest.importorskip("diffusers")
+    pipeline = diffusers.StableDiffusionPipeline
+
+    def load_adapter(path):
+        torch.manual_seed(0)
+        unet = diffusers.UNet2DConditionModel(
+            block_out_channels=(8,),
+            down_block_types=("CrossAttnDownBlock2D",),
+            up_block_types=("CrossAttnUpBlock2D",),
+            cross_attention_dim=6,
+            attention_head_dim=2,
+            norm_num_groups=2,
+            layers_per_block=1,
+        )
+        inputs = torch.randn(1, 4, 4, 4), 1, torch.randn(1, 3, 6)
+        if path:
+            pipeline.load_lora_into_unet(*pipeline.lora_state_dict(path), unet=unet)
+        return unet.eval()(*inputs).sample.detach()
+
+    random = np.random.default_rng(0)
+    adapter = Checkpoint.synthetic({}, {})
+    adapter.tensors = {
+        f"unet.mid_block.attentions.0.transformer_blocks.0.attn1.{module}.{factor}.weight": random.normal(
+            size=shape
+        ).astype(np.float32)
+        for module in ("to_v", "to_out.0")
+        for factor, shape in {"lora_A": (2, 8), "lora_B": (8, 2)}.items()
+    }
+    copy = copy_of(adapter.write(tmp_path / "lora") / "model.safetensors", tmp_path)
+    cases = [case for case in cases_of(copy, "forms", edition=2).values() if case.fault.startswith("lora")]
+    assert {case.fault for case in cases} == {"lora-kohya-names", "lora-stored-alpha", "lora-rank-one", "lora-padded"}
+    for case in cases:
+        expected = outcome(copy, case.control or copy.write, load_adapter, tmp_path)
+        assert not torch.allclose(expected, load_adapter(None))
+        torch.testing.assert_close(outcome(copy, case.write, load_adapter, tmp_path), expected, msg=case.id)

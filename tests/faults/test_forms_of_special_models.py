@@ -177,7 +177,9 @@ EXPERTS = {f"layers.0.mlp.experts.{n}.{kind}_proj.weight": (4, 6) for n in range
 SEQ2SEQ = writer({"model_type": "parrot"}, {"shared.weight": (7, 4), "encoder.norm.weight": (4,)})
 DENOISER = writer(None, {"time_in.weight": (7, 4), "blocks.0.weight": (4, 4)})
 ADAPTER = writer(None, {"unet.mid.to_q.lora_A.weight": (2, 4), "unet.mid.to_q.lora_B.weight": (5, 2)})
-MULTIMODAL = writer({"eos_token_id": 2, "text_config": {"hidden_size": 16}}, {"a.weight": (3, 16)})
+MULTIMODAL = writer(
+    {"model_type": "llava", "eos_token_id": 2, "text_config": {"hidden_size": 16}}, {"a.weight": (3, 16)}
+)
 # The case, the model, the loader, and the verdict that its bug gets.
 BUGS = [
     ("padded-heads:doubled", attention, head_size, "declined"),
@@ -213,6 +215,8 @@ def run(valid, load, tmp_path, group="forms", only=()):
 
 @pytest.mark.parametrize(("case", "model", "load", "verdict"), BUGS, ids=[row[0] for row in BUGS])
 def test_a_form_tells_its_bug_from_a_right_loader(tmp_path, case, model, load, verdict):
+    if case == "nested-token-ids":
+        pytest.importorskip("transformers")
     valid = model(tmp_path / "model")
     right = list(run(valid, lambda path: load(path, False), tmp_path, only=[f"forms/{case}"]).values())
     if right == ["skipped"] and case == "onnx-links":
@@ -259,3 +263,11 @@ def test_numbered_files_that_are_all_read_are_no_steps_of_a_run(tmp_path):
     found = run(run_folder(tmp_path / "ranks", "checkpoint_{}.safetensors"), load, tmp_path)
     assert found
     assert [case for case in found if "step" in case.partition(":")[0]] == []
+
+
+def test_an_older_config_of_an_adapter_keeps_an_option_that_is_zero(tmp_path):
+    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 4, "layers_to_transform": 0, "use_dora": False}
+    folder = write(tmp_path / "lora", config, {"q.lora_A.weight": (2, 3), "q.lora_B.weight": (5, 2)})
+    case = cases_of(copy_of(folder, tmp_path), "forms", edition=2)["forms/lora-older-config"]
+    (tmp_path / "form").mkdir()
+    assert config.keys() - read(case.write(tmp_path / "form"))[0].keys() == {"use_dora"}

@@ -217,3 +217,16 @@ def test_a_synthetic_checkpoint_past_the_limit_is_refused_before_it_is_made(tmp_
         assert tracemalloc.get_traced_memory()[1] < 1 << 20
     finally:
         tracemalloc.stop()
+
+
+def test_a_distributed_tensor_is_kept_as_it_is(torch, file, tmp_path):
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import DTensor, Shard
+
+    mesh = DeviceMesh("cpu", [0, 1], _init_backend=False, _rank=0)  # with no process group
+    shard = DTensor.from_local(torch.ones(2, 3), mesh, [Shard(0)])
+    torch.save({"shard": shard, "plain": torch.ones(2)}, file)
+    draft = Checkpoint.read(file)
+    assert list(draft.tensors) == ["plain"]
+    draft.tensors["plain"] *= 2
+    assert load_torch(draft.write(tmp_path / "out"))["shard"].to_local().tolist() == [[1, 1, 1]] * 2

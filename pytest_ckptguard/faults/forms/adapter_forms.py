@@ -187,7 +187,8 @@ def _rank_one(workspace: CaseWorkspace) -> Iterator[Change]:
 
 def _older_config(workspace: CaseWorkspace) -> Iterator[Change]:
     config = workspace.structure.config
-    unset = [key for key in config.keys() - _FIRST_KEYS if config[key] in (None, False, {})]
+    # 0 is a value: `layers_to_transform` names the first layer so.
+    unset = [key for key in config.keys() - _FIRST_KEYS if config[key] is False or config[key] in (None, {})]
     if "peft_type" in config and unset and modules_of(workspace):
         yield restating(workspace, without(config, *unset), of="names")
 

@@ -22,7 +22,7 @@ from pytest_ckptguard.formats.base import Config
 from pytest_ckptguard.formats.json_text import dump, without
 from pytest_ckptguard.formats.tensor import Tensor
 from pytest_ckptguard.model import config_fields
-from pytest_ckptguard.model.transformers_source import DERIVED, config_defaults
+from pytest_ckptguard.model.transformers_source import DERIVED, config_defaults, has_no_field
 from pytest_ckptguard.workspace import CaseWorkspace
 
 _STOP_TOKENS = "eos_token_id"
@@ -55,7 +55,8 @@ def _token_id_list(workspace: CaseWorkspace) -> Iterator[Change]:
 def _nested_token_ids(workspace: CaseWorkspace) -> Iterator[Change]:
     root, inner = workspace.structure.config, own_config(workspace)
     ids = {key: root[key] for key in ("bos_token_id", _STOP_TOKENS) if root.get(key) is not None}
-    if inner is not root and ids and all(inner.get(key) in (None, value) for key, value in ids.items()):
+    agree = all(inner.get(key) in (None, value) for key, value in ids.items())
+    if inner is not root and ids and agree and all(has_no_field(str(root.get("model_type")), key) for key in ids):
         moved = {**without(root, *ids), "text_config": inner | ids}
         write = workspace.writer(lambda: workspace.layout.with_config(moved))
         yield Change(write, restatement=Restatement("config"))
