@@ -8,7 +8,7 @@ from pathlib import Path
 from pytest_ckptguard.errors import CannotBuild, CheckpointError
 from pytest_ckptguard.faults.case import Case, Fault
 from pytest_ckptguard.faults.groups import REFERENCES_GROUP as GROUP
-from pytest_ckptguard.formats.layout import list_files
+from pytest_ckptguard.formats.layout import list_empty_folders, list_files, make_folders
 from pytest_ckptguard.snapshots import Snapshot, is_snapshot, read_snapshot
 from pytest_ckptguard.validator import CheckpointInfo, MalformedCheckpoint, names, validate
 from pytest_ckptguard.workspace import CaseWorkspace
@@ -80,6 +80,7 @@ def _write_copy(workspace: CaseWorkspace, path: Path, info: CheckpointInfo, fold
         for name in files:
             (root / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source / name, root / name)
+        make_folders(root, list_empty_folders(path) if info.is_folder else ())
     except OSError as error:
         raise CannotBuild(f"the reference {path} cannot be copied: {error}") from None
     return _loader_path(workspace, root, first.file if first else path.name)

@@ -5,7 +5,7 @@ summary, and names, order, dtypes and text are left out.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,7 +69,7 @@ def is_same_model(control: Sequence[Summary], form: Sequence[Summary], restateme
         return None
     if restatement.of == "dtypes" and len(first) != len(second):
         return False
-    unshared = [summary[:3] for summary in map(summarise, restatement.unshared()) if summary]
+    unshared = [summary[:3] for summary in map(summarise, _with_bytes(restatement.unshared())) if summary]
     tolerance = _TOLERANCES[restatement.of]
     unmatched = _unmatched(first, second, tolerance) + _unmatched(second, first, tolerance)
     return not _unmatched(unmatched, unshared, _ROUNDING_OF_A_CAST if restatement.of == "tensors" else 1e-6)
@@ -78,6 +78,14 @@ def is_same_model(control: Sequence[Summary], form: Sequence[Summary], restateme
 def shows(summaries: Sequence[Summary], number: float) -> bool:
     """Whether a result has this positive number as one of its own, and not within an array."""
     return not _unmatched([(number,) * 3], [summary[:3] for summary in summaries if not summary.is_array], 1e-6)
+
+
+def _with_bytes(values: Iterable[Any]) -> Iterator[Any]:
+    """Each value, and the bytes of each array, since a reader may return those undecoded."""
+    for value in values:
+        yield value
+        if isinstance(value, np.ndarray):
+            yield np.frombuffer(value.tobytes(), np.uint8)
 
 
 def _holds_numbers(items: Sequence[Any]) -> bool:

@@ -17,7 +17,7 @@ from pytest_ckptguard.formats.base import Config
 from pytest_ckptguard.formats.common_rules import JSON_STRING, UNESCAPED, escaped
 from pytest_ckptguard.formats.content import Link, write_entry
 from pytest_ckptguard.formats.json_text import dump, respaced, reversed_keys
-from pytest_ckptguard.formats.layout import Layout
+from pytest_ckptguard.formats.layout import Layout, make_folders
 from pytest_ckptguard.workspace import CaseWorkspace
 
 _NOTE = "ckptguard_note"
@@ -42,6 +42,7 @@ def write_linked(workspace: CaseWorkspace, folder: Path) -> Path:
         link = root / name
         link.parent.mkdir(parents=True, exist_ok=True)
         write_entry(link, Link(os.path.relpath(blob, link.parent)))
+    make_folders(root, workspace.layout.empty_folders)
     return workspace.loader_path(root)
 
 

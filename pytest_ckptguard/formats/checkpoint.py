@@ -16,7 +16,7 @@ from pytest_ckptguard.errors import CheckpointError
 from pytest_ckptguard.formats.content import Entry, Span, read_all, write_entry
 from pytest_ckptguard.formats.from_transformers import TOKENIZER_FILES, save_tiny_model
 from pytest_ckptguard.formats.json_text import is_count
-from pytest_ckptguard.formats.layout import CONFIG_FILE, Layout
+from pytest_ckptguard.formats.layout import CONFIG_FILE, Layout, make_folders
 from pytest_ckptguard.formats.safetensors import encode_safetensors
 from pytest_ckptguard.formats.tensor import Array, Tensor, dtype_named, is_float
 
@@ -123,6 +123,7 @@ class Checkpoint:
                 else:
                     (folder / name).parent.mkdir(parents=True, exist_ok=True)
                     os.replace(Path(staging, str(number)), folder / name)
+        make_folders(folder, self._origin.empty_folders if self._origin else ())
         return folder / self._origin.path.name if self._origin and not self._origin.is_folder else folder
 
     def _encode(self) -> dict[str, Entry]:

@@ -1,9 +1,10 @@
 """Finds the weights and the config among the files of a checkpoint."""
 
+import contextlib
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -42,6 +43,7 @@ class Layout:
     is_folder: bool
     # The models whose shapes the config's integers are matched against. With none, only known names are sizes.
     described: tuple[Format, ...] = ()
+    empty_folders: tuple[str, ...] = ()  # sentence-transformers writes one for a module that has no weights
 
     @classmethod
     def read(cls, path: Path, edition: int = NEWEST_EDITION) -> "Layout":
@@ -55,9 +57,11 @@ class Layout:
             beside = (stored.folder / CONFIG_FILE).relative_to(path).as_posix()
             config_file = next((name for name in (beside, CONFIG_FILE) if name in names), None)
             if stored.config is not None or config_file is None:
-                return cls(path, tuple(names), stored, stored.config, None, is_folder=True)
-            config = parse_config((path / config_file).read_bytes(), config_file)
-            return cls(path, tuple(names), stored, config, config_file, is_folder=True)
+                config, config_file = stored.config, None
+            else:
+                config = parse_config((path / config_file).read_bytes(), config_file)
+            empty = tuple(list_empty_folders(path))
+            return cls(path, tuple(names), stored, config, config_file, is_folder=True, empty_folders=empty)
         except OSError as error:
             raise CheckpointError(f"{error.filename or path.name} cannot be read: {error.strerror or error}") from None
 
@@ -93,18 +97,33 @@ class Layout:
         return self.placed(self.format.encode(tensors or self.format.tensors, config))
 
 
-def list_files(folder: Path, above: tuple[str, ...] = ()) -> list[str]:
-    """Every file below ``folder``, through links. ``above`` has the real paths on the way here, to end a loop."""
+def list_files(folder: Path) -> list[str]:
+    """Every file below ``folder``, through links."""
+    return [name for name in _entries(folder, ()) if not name.endswith("/")]
+
+
+def list_empty_folders(folder: Path) -> list[str]:
+    """Every folder below ``folder`` that holds nothing to copy."""
+    return [name.removesuffix("/") for name in _entries(folder, ()) if name.endswith("/")]
+
+
+def make_folders(root: Path, names: Iterable[str]) -> None:
+    """Make these folders below ``root``, where nothing has taken their place."""
+    for name in names:
+        with contextlib.suppress(FileExistsError, NotADirectoryError):
+            (root / name).mkdir(parents=True)
+
+
+def _entries(folder: Path, above: tuple[str, ...]) -> Iterator[str]:
+    """An empty folder ends in a slash. ``above`` has the real paths on the way here, to end a loop."""
     above = (*above, os.path.realpath(folder))
-    names = []
     for path in sorted(folder.iterdir(), key=lambda path: path.name):
         if path.is_file():
-            names.append(path.name)
+            yield path.name
         elif not path.exists():
             raise CheckpointError(f"{path.name} is a link to {os.readlink(path)}, which does not exist")
         elif path.is_dir() and path.name not in _TOOL_FOLDERS and os.path.realpath(path) not in above:
-            names += [f"{path.name}/{name}" for name in list_files(path, above)]
-    return names
+            yield from [f"{path.name}/{name}" for name in _entries(path, above)] or [f"{path.name}/"]
 
 
 def read_config(file: Path) -> Any:

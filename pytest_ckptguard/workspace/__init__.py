@@ -13,7 +13,7 @@ from pathlib import Path
 
 from pytest_ckptguard.formats.checkpoint import Checkpoint
 from pytest_ckptguard.formats.content import Changes, Entry, Span, write_entry
-from pytest_ckptguard.formats.layout import Layout, list_files
+from pytest_ckptguard.formats.layout import Layout, list_files, make_folders
 from pytest_ckptguard.formats.registry import open_format
 from pytest_ckptguard.model.structure import ModelStructure
 from pytest_ckptguard.scratch import FolderPool, remove_tree
@@ -98,6 +98,7 @@ class CaseWorkspace:
         self._folders.make(root)
         changes = changes or {}
         self._write_files({name: _place(root, name) for name in (*self.layout.names, *changes)}, changes)
+        make_folders(root, (name for name in self.layout.empty_folders if name not in changes))
         return self.loader_path(root)
 
     def writer(self, changes: Callable[[], Changes]) -> Writer:

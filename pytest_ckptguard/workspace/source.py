@@ -13,7 +13,7 @@ import numpy as np
 from pytest_ckptguard.errors import CheckpointError
 from pytest_ckptguard.formats.base import LARGE_FILE
 from pytest_ckptguard.formats.checkpoint import Checkpoint
-from pytest_ckptguard.formats.layout import Layout, list_files
+from pytest_ckptguard.formats.layout import Layout, list_files, make_folders
 
 MIB = 1 << 20
 CHECKPOINT_FOLDER = "checkpoint"
@@ -78,6 +78,7 @@ def _copied(layout: Layout, folder: Path) -> Path:
     for name in layout.names:
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(layout.root / name, root / name)
+    make_folders(root, layout.empty_folders)
     return root / layout.path.relative_to(layout.root)
 
 

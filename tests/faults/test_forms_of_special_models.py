@@ -169,6 +169,17 @@ def initializers(folder, is_buggy):
     return read_onnx(file)
 
 
+def with_empty_module(folder):
+    (write(folder, {"hidden_size": 4}, {"a.weight": (3, 4)}) / "2_Normalize").mkdir()
+    return folder
+
+
+def modules(folder, is_buggy):
+    if is_buggy and not (folder / "2_Normalize").is_dir():
+        raise ValueError("2_Normalize is absent")
+    return read(folder)[1]
+
+
 def writer(config, shapes):
     return lambda folder: write(folder, config, shapes)
 
@@ -200,6 +211,7 @@ BUGS = [
     ("wrapped:*module", training_file, state_dict, "changed"),
     ("unwrapped*", training_file, state_dict, "declined"),
     ("big-endian", npz, arrays, "changed"),
+    ("no-empty-folders", with_empty_module, modules, "declined"),
     ("onnx-links", graph, initializers, "declined"),
     ("onnx-subfolder", graph, initializers, "declined"),
 ]
@@ -271,3 +283,19 @@ def test_an_older_config_of_an_adapter_keeps_an_option_that_is_zero(tmp_path):
     case = cases_of(copy_of(folder, tmp_path), "forms", edition=2)["forms/lora-older-config"]
     (tmp_path / "form").mkdir()
     assert config.keys() - read(case.write(tmp_path / "form"))[0].keys() == {"use_dora"}
+
+
+@pytest.mark.parametrize("is_draft", [False, True])
+def test_an_empty_folder_is_in_every_other_case(tmp_path, is_draft):
+    valid = with_empty_module(tmp_path / "model")
+    valid = Checkpoint.read(valid) if is_draft else valid
+    found = run(valid, lambda path: modules(path, True), tmp_path, "valid")
+    assert set(found.values()) - {"skipped"} == {"loaded"}
+
+
+def test_a_reader_may_return_the_bytes_of_a_small_buffer(tmp_path):
+    def load(folder):
+        return {name: np.frombuffer(array.tobytes(), np.uint8) for name, array in read(folder)[1].items()}
+
+    found = run(attention(tmp_path / "model"), load, tmp_path, only=["forms/buffers:inv_freq"])
+    assert found == {"forms/buffers:inv_freq": "loaded"}

@@ -71,6 +71,11 @@ def _unfinished_step(workspace: CaseWorkspace, parts: Sequence[Part]) -> Iterato
             yield change("temporary", partial(_copies, workspace, steps[-1], f"{following}.tmp"))
 
 
+def _no_empty_folders(workspace: CaseWorkspace, parts: Sequence[Part]) -> Iterator[Change]:
+    if workspace.layout.empty_folders:
+        yield Change(partial(workspace.write, changes=dict.fromkeys(workspace.layout.empty_folders)))
+
+
 def _linked_graph(workspace: CaseWorkspace, parts: Sequence[Part]) -> Iterator[Change]:
     if not takes_links(workspace.layout):
         yield Change(partial(write_linked, workspace))
@@ -95,6 +100,7 @@ FORMS = (
         _unfinished_step,
         2,
     ),
+    Fault("no-empty-folders", "the empty folders are gone, since Git and the Hub keep none", _no_empty_folders, 2),
     Fault("onnx-links", "the files of an ONNX model are links, as in the Hugging Face cache", _linked_graph, 2),
     Fault("onnx-subfolder", "an ONNX model is in `onnx/`, below its config", _graph_in_subfolder, 2),
 )

@@ -86,8 +86,8 @@ def _big_endian(workspace: CaseWorkspace) -> Iterator[Change]:
 
 
 def _only_one_stores(tensors: Iterable[Tensor]) -> Restatement:
-    """Only the form or only its control has these tensors. A result may hold them, as arrays or as bytes."""
-    return Restatement("tensors", lambda: (held for t in tensors for held in (t.array(), t.array().tobytes())))
+    """Only the form or only its control has these tensors."""
+    return Restatement("tensors", lambda: map(Tensor.array, tensors))
 
 
 def _with_unused(workspace: CaseWorkspace, target: str, buffers: dict[str, Array]) -> Iterator[Change]:
