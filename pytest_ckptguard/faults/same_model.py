@@ -72,12 +72,22 @@ def is_same_model(control: Sequence[Summary], form: Sequence[Summary], restateme
     unshared = [summary[:3] for summary in map(summarise, _with_bytes(restatement.unshared())) if summary]
     tolerance = _TOLERANCES[restatement.of]
     unmatched = _unmatched(first, second, tolerance) + _unmatched(second, first, tolerance)
+    if restatement.of == "heads":  # a loader may repeat an array for each head
+        shared = set(map(_per_copy, first)), set(map(_per_copy, second))
+        unmatched = [sums for sums in unmatched if any(_unmatched([_per_copy(sums)], [*side], 1e-6) for side in shared)]
     return not _unmatched(unmatched, unshared, _ROUNDING_OF_A_CAST if restatement.of == "tensors" else 1e-6)
 
 
 def shows(summaries: Sequence[Summary], number: float) -> bool:
     """Whether a result has this positive number as one of its own, and not within an array."""
     return not _unmatched([(number,) * 3], [summary[:3] for summary in summaries if not summary.is_array], 1e-6)
+
+
+def _per_copy(sums: Sums) -> Sums:
+    """Sums that stay the same however often an array is repeated."""
+    magnitude, total, norm = sums
+    scale = (norm / magnitude) ** 2 if magnitude else 0.0
+    return magnitude * scale, total * scale, magnitude * scale
 
 
 def _with_bytes(values: Iterable[Any]) -> Iterator[Any]:

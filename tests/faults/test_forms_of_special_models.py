@@ -299,3 +299,23 @@ def test_a_reader_may_return_the_bytes_of_a_small_buffer(tmp_path):
 
     found = run(attention(tmp_path / "model"), load, tmp_path, only=["forms/buffers:inv_freq"])
     assert found == {"forms/buffers:inv_freq": "loaded"}
+
+
+@pytest.mark.parametrize("kv_heads", [2, 4])
+@pytest.mark.parametrize("fused", ["q k v", "q kv", "qkv"])
+def test_a_loader_may_repeat_weights_for_each_head(tmp_path, kv_heads, fused):
+    def load(folder):
+        config, tensors = read(folder)
+        heads = config["num_attention_heads"]
+        q, k, v, norm = (
+            tensors[f"model.layers.0.self_attn.{name}.weight"] for name in ("q_proj", "k_proj", "v_proj", "q_norm")
+        )
+        k, v = (
+            np.repeat(each.reshape(-1, 4, 16), heads // config["num_key_value_heads"], 0).reshape(-1, 16)
+            for each in (k, v)
+        )
+        weights = {"q": q, "k": k, "v": v}
+        return [np.concatenate([weights[kind] for kind in kinds]) for kinds in fused.split()], np.tile(1 + norm, heads)
+
+    valid = attention(tmp_path / "model", kv_heads, {"model.layers.0.self_attn.q_norm.weight": (4,)})
+    assert list(run(valid, load, tmp_path, only=["forms/*-heads:*"]).values()) == ["loaded"] * 3

@@ -3,14 +3,14 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import chain, count
 
 import numpy as np
 
 from pytest_ckptguard.faults.case import Change, Fault, Restatement
 from pytest_ckptguard.faults.tensors import is_quantised
 from pytest_ckptguard.formats.gguf import ARCHITECTURE
-from pytest_ckptguard.formats.tensor import Tensor
+from pytest_ckptguard.formats.tensor import Array, Tensor
 from pytest_ckptguard.model.tensor_names import is_buffer
 from pytest_ckptguard.workspace import CaseWorkspace, Writer
 
@@ -22,7 +22,6 @@ _GGUF_KEYS = (
     *("attention.key_length", "attention.value_length"),
 )
 _PROJECTION = re.compile(r".*\.(?:self_attn\.(?P<json>[qkvo])_proj|attn_(?P<gguf>[qkvo])(?:utput)?)\.(weight|bias)")
-_RESTATEMENT = Restatement("heads", lambda: [np.zeros(1)])
 
 
 @dataclass(frozen=True)
@@ -76,6 +75,19 @@ class Attention:
                 tensors[name] = _with_heads(tensor, 1, self.size, queries)
         return self.workspace.writer(lambda: layout.with_config(config | counts | sizes, tensors))
 
+    def fused(self, queries: Heads, keys: Heads) -> Iterator[Array]:
+        """Each layer's projections with these heads, joined as loaders join them."""
+        tensors = self.workspace.structure.tensors
+        for name in tensors:
+            found = _PROJECTION.fullmatch(name)
+            if found and _kind(name) == "q":
+                at = found.start("json" if found["json"] else "gguf")
+                names = {f"{name[:at]}{kind}{name[at + 1 :]}": queries if kind == "q" else keys for kind in "qkv"}
+                arrays = [
+                    _with_heads(tensors[n], 0, self.size, heads).array() for n, heads in names.items() if n in tensors
+                ]
+                yield from (np.concatenate(joined) for joined in (arrays, arrays[1:]) if joined)
+
     def _fits(self, name: str, tensor: Tensor) -> bool:
         kind = _kind(name)
         if kind is None:
@@ -118,7 +130,7 @@ def _padded_heads(workspace: CaseWorkspace) -> Iterator[Change]:
     for target, more in {"doubled": model.kv_heads, "uneven": uneven}.items():
         queries, keys = [*range(model.heads), *[None] * more * group], [*range(model.kv_heads), *[None] * more]
         if len(queries) * model.size % model.block == 0:
-            yield Change(model.writer(queries, keys), target, restatement=_RESTATEMENT)
+            yield Change(model.writer(queries, keys), target, restatement=Restatement("heads", lambda: [np.zeros(1)]))
 
 
 def _regrouped_heads(workspace: CaseWorkspace) -> Iterator[Change]:
@@ -131,11 +143,15 @@ def _regrouped_heads(workspace: CaseWorkspace) -> Iterator[Change]:
     queries = [None if head % group else head for head in range(model.heads)]
     shared = range(model.kv_heads) if is_grouped else range(0, model.heads, group)
     grouped = model.writer(queries, shared)
-    ungrouped = model.writer(queries, [None if head is None else shared[head // group] for head in queries])
+    own = [None if head is None else shared[head // group] for head in queries]
+    ungrouped = model.writer(queries, own)
+    # A loader may repeat the shared keys for each head, and then join them to the queries.
+    repeated = [shared[head // group] for head in range(model.heads)]
+    restatement = Restatement("heads", lambda: chain(model.fused(queries, own), model.fused(queries, repeated)))
     if is_grouped:
-        yield Change(ungrouped, "ungrouped", control=grouped, restatement=_RESTATEMENT)
+        yield Change(ungrouped, "ungrouped", control=grouped, restatement=restatement)
     else:
-        yield Change(grouped, "grouped", control=ungrouped, restatement=_RESTATEMENT)
+        yield Change(grouped, "grouped", control=ungrouped, restatement=restatement)
 
 
 FORMS = (
