@@ -7,7 +7,7 @@ from pytest_ckptguard.learn.configs import Json
 from pytest_ckptguard.learn.from_samples import add_roles, add_seen_sizes
 from pytest_ckptguard.learn.samples import Sample
 from pytest_ckptguard.validator.contract_format import parse_model, stacks_of
-from pytest_ckptguard.validator.contract_tensors import find_prefix
+from pytest_ckptguard.validator.contract_tensors import find_prefix, outer_prefix
 from pytest_ckptguard.validator.formula import parse_formula
 
 
@@ -28,7 +28,7 @@ def renamed(model: Json, samples: Sequence[Sample]) -> Json:
     result = copy.deepcopy(model)
     declared, prefix = model["prefix"], stored_prefix(model, samples[0])
     stored = {role for sample in samples for role in sample.roles}
-    outer = prefix.removesuffix(declared) if prefix.endswith(declared) else ""
+    outer = outer_prefix(declared, prefix) or ""
 
     def rename(name: str) -> str:
         return prefix + name.removeprefix(declared) if name.startswith(declared) else outer + name

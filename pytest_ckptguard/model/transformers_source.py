@@ -57,6 +57,13 @@ def base_model_prefix(model_type: str) -> str | None:
     return prefixes.pop() if len(prefixes) == 1 else None
 
 
+@cache
+def ignores_head_dim(model_type: str) -> bool:
+    """Whether this type is known, and its attention does not take the head size from the config."""
+    source = _source(model_type, "modeling")
+    return bool(source) and not re.search(rb"self\.head_dim = .*config(\.|, \")head_dim", source)
+
+
 def _config_class(model_type: str) -> ast.ClassDef | None:
     classes = (node for node in ast.parse(_source(model_type, "configuration")).body if isinstance(node, ast.ClassDef))
     return next((node for node in classes if _constants(node).get("model_type") == model_type), None)

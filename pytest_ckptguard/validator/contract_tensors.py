@@ -60,12 +60,19 @@ def find_prefix(model: Model, tensors: Mapping[str, TensorInfo]) -> tuple[str, i
     return max(hits.items(), key=lambda hit: hit[1])
 
 
+def outer_prefix(declared: str, prefix: str) -> str | None:
+    """What the names of the task head begin with, given the body's prefix. None if the body was saved by itself."""
+    outer, found, _ = f".{prefix}".rpartition(f".{declared}")
+    return f"{outer}."[1:] if found else None
+
+
 class TensorCheck:
     """One comparison. After ``violations`` is exhausted, ``unchecked`` lists what could not be judged."""
 
     def __init__(self, values: ConfigValues, weights: Weights) -> None:
         self._values, self._model, self._weights = values, values.model, weights
         self._prefix = find_prefix(self._model, weights.tensors)[0]
+        self._outer = outer_prefix(self._model.prefix, self._prefix)
         self.unknown = dict(weights.tensors)  # those that no role has claimed
         self.unchecked: list[Unchecked] = []
         self._runs: dict[str, list[_Run]] = {"": [_Run({}, [""])]}
@@ -97,7 +104,7 @@ class TensorCheck:
         declared = self._model.prefix
         if pattern.startswith(declared):
             return self._prefix + pattern[len(declared) :]
-        return self._prefix.removesuffix(declared) + pattern if self._prefix.endswith(declared) else pattern
+        return (self._outer or "") + pattern
 
     def _runs_of(self, stack: str) -> list[_Run]:
         if stack not in self._runs:
@@ -235,7 +242,7 @@ class TensorCheck:
     def _is_needed(self, gap: _Gap) -> bool:
         model, role = self._model, self._model.tensors[gap.pattern]
         # A body that was saved by itself has no task head, whatever class the config names.
-        is_head_of_bare_body = not gap.pattern.startswith(model.prefix) and not self._prefix.endswith(model.prefix)
+        is_head_of_bare_body = not gap.pattern.startswith(model.prefix) and self._outer is None
         if not role.required or is_head_of_bare_body:
             return False
         for other, condition in role.tied_to.items():

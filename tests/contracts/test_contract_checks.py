@@ -185,3 +185,10 @@ def test_the_config_is_needed_and_each_variant_is_checked(tmp_path):
     (folder / "config.json").unlink()
     with pytest.raises(MalformedCheckpoint, match=r"config\.json: the file is absent"):
         validate(folder, CONTRACT)
+
+
+def test_a_prefix_is_matched_by_whole_words():
+    nested = renamed(SHAPES, "^model.", "model.language_model.")
+    assert unchecked(CONTRACT, CONFIG, nested) == set()
+    assert ": lm_head.weight is missing" in refusal(CONTRACT, CONFIG, without(nested, "lm_head"))
+    assert unchecked(CONTRACT, CONFIG, renamed(without(SHAPES, "lm_head"), "^model.", "language_model.")) == set()

@@ -94,3 +94,11 @@ def test_a_known_class_under_another_type_and_other_names_is_learned():
     for name in ("speech.gate.weight", "speech.lm.h.0.attn.c_attn.bias"):
         assert f"{name} is missing" in refusal(contract, config, without(shapes, name))
     assert "50257" not in json.dumps(contract), "the defaults of transformers' own type do not hold for another"
+
+
+def test_a_tie_is_kept_where_the_samples_have_a_longer_prefix():
+    config, shapes = saved("llama", tie_word_embeddings=False)
+    shapes = {re.sub(r"^model\.", "model.language_model.", name): shape for name, shape in shapes.items()}
+    contract = as_contract(learned_from((config, shapes), use_transformers=True).document)
+    assert unchecked(contract, {**config, "tie_word_embeddings": True}, without(shapes, "lm_head")) == set()
+    assert "lm_head.weight is missing" in refusal(contract, config, without(shapes, "lm_head"))

@@ -230,3 +230,9 @@ def test_diffusers_computes_the_same_for_every_form_of_an_adapter(tmp_path):
         expected = outcome(copy, case.control or copy.write, load_adapter, tmp_path)
         assert not torch.allclose(expected, load_adapter(None))
         torch.testing.assert_close(outcome(copy, case.write, load_adapter, tmp_path), expected, msg=case.id)
+
+
+@pytest.mark.parametrize(("model_type", "is_offered"), [("qwen2", True), ("stablelm", False)])
+def test_heads_are_padded_only_for_a_model_that_reads_its_head_size(model_type, is_offered, tmp_path):
+    cases = cases_of(copy_of(Checkpoint.from_transformers(model_type), tmp_path), "forms", edition=2)
+    assert ("forms/padded-heads:doubled" in cases) == is_offered

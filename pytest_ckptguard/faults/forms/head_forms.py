@@ -12,6 +12,7 @@ from pytest_ckptguard.faults.tensors import is_quantised
 from pytest_ckptguard.formats.gguf import ARCHITECTURE
 from pytest_ckptguard.formats.tensor import Array, Tensor
 from pytest_ckptguard.model.tensor_names import is_buffer
+from pytest_ckptguard.model.transformers_source import ignores_head_dim
 from pytest_ckptguard.workspace import CaseWorkspace, Writer
 
 Heads = Sequence[int | None]  # for each head of a form, the valid checkpoint's head that it holds, or None for zeros
@@ -123,7 +124,7 @@ def _with_heads(tensor: Tensor, axis: int, size: int, heads: Heads) -> Tensor:
 
 def _padded_heads(workspace: CaseWorkspace) -> Iterator[Change]:
     model = Attention.of(workspace)
-    if model is None:
+    if model is None or ignores_head_dim(str(workspace.structure.config.get("model_type"))):
         return
     group = model.heads // model.kv_heads
     uneven = next(more for more in count(1) if model.hidden % (model.heads + more * group) and more != model.kv_heads)
