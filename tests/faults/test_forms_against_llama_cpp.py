@@ -23,7 +23,8 @@ def generated(path):
 def test_llama_cpp_generates_the_same_or_declines(quantised, tmp_path):
     model = runpy.run_path(str(TINY_LLAMA))["write"](tmp_path / "tiny.gguf")
     if quantised:
-        subprocess.run(["llama-quantize", model, tmp_path / "small.gguf", quantised], check=True, capture_output=True)
+        quantize = Path(shutil.which("llama-simple")).resolve().with_stem("llama-quantize")
+        subprocess.run([quantize, model, tmp_path / "small.gguf", quantised], check=True, capture_output=True)
         model = tmp_path / "small.gguf"
     copy = copy_of(model, tmp_path)
     cases, found = cases_of(copy, "forms", edition=2), {}
