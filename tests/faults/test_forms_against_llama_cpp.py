@@ -20,7 +20,8 @@ def generated(path):
 
 
 @pytest.mark.parametrize("quantised", [None, "Q8_0"])
-def test_llama_cpp_generates_the_same_or_declines(quantised, tmp_path):
+def test_llama_cpp_generates_the_same_or_declines(quantised, tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_THREAD_LIMIT", "1")  # its threads spin while other tests hold the cores
     model = runpy.run_path(str(TINY_LLAMA))["write"](tmp_path / "tiny.gguf")
     if quantised:
         quantize = Path(shutil.which("llama-simple")).resolve().with_stem("llama-quantize")
@@ -28,12 +29,13 @@ def test_llama_cpp_generates_the_same_or_declines(quantised, tmp_path):
         model = tmp_path / "small.gguf"
     copy = copy_of(model, tmp_path)
     cases, found = cases_of(copy, "forms", edition=2), {}
+    plain = generated(model)
     for case in cases.values():
         if not case.replaces:
-            expected = outcome(copy, case.control or copy.write, generated, tmp_path)
+            expected = outcome(copy, case.control, generated, tmp_path) if case.control else plain
             result = outcome(copy, case.write, generated, tmp_path)
             found[case.id] = "declined" if isinstance(result, Exception) else "same" if result == expected else "other"
     assert "other" not in found.values()
     assert {found[f"forms/{name}"] for name in ("padded-heads:doubled", "rope-factors", "per-layer-counts")} == {"same"}
     if not quantised:  # the text shows a change to the attention: this control has zeros in half of the heads
-        assert outcome(copy, cases["forms/kv-heads:ungrouped"].control, generated, tmp_path) != generated(model)
+        assert outcome(copy, cases["forms/kv-heads:ungrouped"].control, generated, tmp_path) != plain
