@@ -2,7 +2,7 @@
 
 import json
 import posixpath
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -250,6 +250,19 @@ def _without_keys(workspace: CaseWorkspace, setting: Setting) -> Changes:
             path = path[:-1]
         config = with_value(config, path, REMOVED)
     return workspace.layout.with_config(config)
+
+
+def text_config(config: Config) -> Config | None:
+    """The config of the language model, if it is nested in this one."""
+    inner = config.get("text_config")
+    return inner if isinstance(inner, dict) else None
+
+
+def with_values(config: Config, values: Mapping[KeyPath, Any]) -> Config:
+    """A copy of a config with each value at its path."""
+    for path, value in values.items():
+        config = with_value(config, path, value)
+    return config
 
 
 def with_value(node: Any, path: KeyPath, value: Any) -> Any:

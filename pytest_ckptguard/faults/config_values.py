@@ -7,7 +7,7 @@ from itertools import chain
 from typing import Any
 
 from pytest_ckptguard.faults.case import Change, Fault
-from pytest_ckptguard.faults.config import UNKNOWN, is_like_transformers, with_value
+from pytest_ckptguard.faults.config import UNKNOWN, is_like_transformers, text_config, with_values
 from pytest_ckptguard.faults.tensors import replacing
 from pytest_ckptguard.faults.tied_head import TIE_FLAG, TiedHead
 from pytest_ckptguard.formats.base import Config
@@ -57,7 +57,7 @@ Fields = dict[KeyPath, Any]
 
 def _fields(config: Config, keys: tuple[str, ...]) -> Fields:
     """Where the language model's config, or a block of RoPE settings in it, has one of these keys."""
-    is_nested = isinstance(config.get("text_config"), dict)
+    is_nested = text_config(config) is not None
     scopes: dict[KeyPath, Config] = {(): config, **({("text_config",): config["text_config"]} if is_nested else {})}
     for path, scope in list(scopes.items()):
         scopes |= {(*path, block): scope[block] for block in ROPE_BLOCKS if isinstance(scope.get(block), dict)}
@@ -73,17 +73,10 @@ def _fields(config: Config, keys: tuple[str, ...]) -> Fields:
 
 def _setting(workspace: CaseWorkspace, wrong: Fields, *names: str) -> Change:
     """A change that gives each of these fields its wrong value."""
-
-    def config() -> Config:
-        changed = workspace.structure.config
-        for path, value in wrong.items():
-            changed = with_value(changed, path, value)
-        return changed
-
     (path, value), *_ = wrong.items()
     target = ".".join(path)
     keys = (key.rpartition(".")[2] for path in wrong for key in path if key not in ("text_config", "type"))
-    write = workspace.writer(lambda: workspace.layout.with_config(config()))
+    write = workspace.writer(lambda: workspace.layout.with_config(with_values(workspace.structure.config, wrong)))
     detail = f"{target} is {json.dumps(value)}"
     return Change(write, target, detail, (*keys, *names), (str(value), json.dumps(value)), role=target)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from pytest_ckptguard.errors import CannotBuild, CheckpointError
 from pytest_ckptguard.faults.case import Case, Fault
 from pytest_ckptguard.faults.groups import REFERENCES_GROUP as GROUP
-from pytest_ckptguard.formats.layout import list_empty_folders, list_files, make_folders
+from pytest_ckptguard.formats.layout import list_folder, make_folders
 from pytest_ckptguard.snapshots import Snapshot, is_snapshot, read_snapshot
 from pytest_ckptguard.validator import CheckpointInfo, MalformedCheckpoint, names, validate
 from pytest_ckptguard.workspace import CaseWorkspace
@@ -64,11 +64,11 @@ def _write_copy(workspace: CaseWorkspace, path: Path, info: CheckpointInfo, fold
     source = path if info.is_folder else path.parent
     first = next(iter(info.weights.values()), None)
     if info.is_folder:
-        files = list_files(path)
+        files, empty_folders = list_folder(path)
     else:
         # ONNX keeps its data in a file such as model.onnx.data.
         beside = [file.name for file in source.iterdir() if path.suffix == ".onnx" and file.name.startswith(path.name)]
-        files = sorted({path.name, *(first.files if first else ()), *beside})
+        files, empty_folders = sorted({path.name, *(first.files if first else ()), *beside}), []
     root = workspace.root_in(folder)
     try:
         size = sum((source / name).stat().st_size for name in files)
@@ -80,7 +80,7 @@ def _write_copy(workspace: CaseWorkspace, path: Path, info: CheckpointInfo, fold
         for name in files:
             (root / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source / name, root / name)
-        make_folders(root, list_empty_folders(path) if info.is_folder else ())
+        make_folders(root, empty_folders)
     except OSError as error:
         raise CannotBuild(f"the reference {path} cannot be copied: {error}") from None
     return _loader_path(workspace, root, first.file if first else path.name)

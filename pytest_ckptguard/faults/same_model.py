@@ -73,8 +73,8 @@ def is_same_model(control: Sequence[Summary], form: Sequence[Summary], restateme
     tolerance = _TOLERANCES[restatement.of]
     unmatched = _unmatched(first, second, tolerance) + _unmatched(second, first, tolerance)
     if restatement.of == "heads":  # a loader may repeat an array for each head
-        shared = set(map(_per_copy, first)), set(map(_per_copy, second))
-        unmatched = [sums for sums in unmatched if any(_unmatched([_per_copy(sums)], [*side], 1e-6) for side in shared)]
+        shared = list(map(_per_copy, first)), list(map(_per_copy, second))
+        unmatched = [sums for sums in unmatched if any(_unmatched([_per_copy(sums)], side, 1e-6) for side in shared)]
     return not _unmatched(unmatched, unshared, _ROUNDING_OF_A_CAST if restatement.of == "tensors" else 1e-6)
 
 

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from pytest_ckptguard.faults.config import text_config
 from pytest_ckptguard.formats.base import Config
 from pytest_ckptguard.formats.content import Changes
 from pytest_ckptguard.formats.tensor import Tensor
@@ -34,9 +35,13 @@ class TiedHead:
         if len(found) != 1 or workspace.layout.format.holds_graph:
             return None
         name, head_name = found[0][0], f"{found[0][1]}lm_head.weight"
-        flags = [scope[TIE_FLAG] for scope in (config, _text_config(config)) if TIE_FLAG in scope]
-        # transformers 4 usually left it out of a tied model's config.
-        is_tied = flags[0] if flags else False if config and head_name in tensors else _default_tie(config)
+        flags = [scope[TIE_FLAG] for scope in (config, text_config(config) or {}) if TIE_FLAG in scope]
+        if flags:
+            is_tied = flags[0]
+        elif config and head_name in tensors:
+            is_tied = False
+        else:  # transformers 4 usually left it out of a tied model's config
+            is_tied = _default_tie(config)
         classes = config.get("architectures")
         if isinstance(classes, list) and classes:
             is_multimodal = "language_model." in name and str(classes[0]).endswith("ForConditionalGeneration")
@@ -68,20 +73,16 @@ class TiedHead:
             if not with_embedding:
                 del tensors[self.embedding_name]
             config = self.workspace.structure.config
+            text = text_config(config)
             if is_tied != self.is_tied:
-                inner = {"text_config": {**_text_config(config), TIE_FLAG: is_tied}} if _text_config(config) else {}
+                inner = {"text_config": {**text, TIE_FLAG: is_tied}} if text else {}
                 stays_unstated = TIE_FLAG not in config and not inner and is_tied and _default_tie(config)
                 config = config if stays_unstated else {**config, **inner, TIE_FLAG: is_tied}
-            elif not is_tied and not _text_config(config):  # with a copy for its head, only the flag unties it
+            elif not is_tied and not text:  # with a copy for its head, only the flag unties it
                 config = {**config, TIE_FLAG: False}
             return self.workspace.layout.with_config(config, tensors)
 
         return self.workspace.writer(changes)
-
-
-def _text_config(config: Config) -> Config:
-    inner = config.get("text_config")
-    return inner if isinstance(inner, dict) else {}
 
 
 def _default_tie(config: Config) -> bool | None:

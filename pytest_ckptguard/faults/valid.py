@@ -179,8 +179,9 @@ CONFIG_VARIANTS = (
 
 def folder_cases(workspace: CaseWorkspace) -> Iterator[Case]:
     """The variants of the checkpoint as a whole."""
+    may_link = takes_links(workspace.layout)
     for variant in FOLDER_VARIANTS:
-        if takes_links(workspace.layout) or variant.how not in (write_linked, _linked_folder):
+        if may_link or variant.how not in (write_linked, _linked_folder):
             yield Case(
                 "valid", variant.name, "", variant.summary, partial(variant.how, workspace), edition=variant.edition
             )

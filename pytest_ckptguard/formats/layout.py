@@ -52,7 +52,7 @@ class Layout:
             if not path.is_dir():
                 stored = _open_weights(path.parent, [path.name], edition)
                 return cls(path, tuple(stored.files), stored, stored.config, None, is_folder=False)
-            names = list_files(path)
+            names, empty = list_folder(path)
             stored = _open_weights(path, names, edition)
             beside = (stored.folder / CONFIG_FILE).relative_to(path).as_posix()
             config_file = next((name for name in (beside, CONFIG_FILE) if name in names), None)
@@ -60,8 +60,7 @@ class Layout:
                 config, config_file = stored.config, None
             else:
                 config = parse_config((path / config_file).read_bytes(), config_file)
-            empty = tuple(list_empty_folders(path))
-            return cls(path, tuple(names), stored, config, config_file, is_folder=True, empty_folders=empty)
+            return cls(path, tuple(names), stored, config, config_file, is_folder=True, empty_folders=tuple(empty))
         except OSError as error:
             raise CheckpointError(f"{error.filename or path.name} cannot be read: {error.strerror or error}") from None
 
@@ -99,12 +98,13 @@ class Layout:
 
 def list_files(folder: Path) -> list[str]:
     """Every file below ``folder``, through links."""
-    return [name for name in _entries(folder, ()) if not name.endswith("/")]
+    return list_folder(folder)[0]
 
 
-def list_empty_folders(folder: Path) -> list[str]:
-    """Every folder below ``folder`` that holds nothing to copy."""
-    return [name.removesuffix("/") for name in _entries(folder, ()) if name.endswith("/")]
+def list_folder(folder: Path) -> tuple[list[str], list[str]]:
+    """Every file below ``folder``, and every folder there that holds nothing to copy."""
+    names = list(_entries(folder, ()))
+    return [name for name in names if not name.endswith("/")], [name[:-1] for name in names if name.endswith("/")]
 
 
 def make_folders(root: Path, names: Iterable[str]) -> None:

@@ -64,6 +64,7 @@ def ignores_head_dim(model_type: str) -> bool:
     return bool(source) and not re.search(rb"self\.head_dim = .*config(\.|, \")head_dim", source)
 
 
+@cache
 def _config_class(model_type: str) -> ast.ClassDef | None:
     classes = (node for node in ast.parse(_source(model_type, "configuration")).body if isinstance(node, ast.ClassDef))
     return next((node for node in classes if _constants(node).get("model_type") == model_type), None)

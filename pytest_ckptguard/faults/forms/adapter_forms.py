@@ -10,7 +10,7 @@ import numpy as np
 
 from pytest_ckptguard.faults.adapters import Module, modules_of
 from pytest_ckptguard.faults.case import Change, Fault, Restatement
-from pytest_ckptguard.faults.forms.restating import restating
+from pytest_ckptguard.faults.forms.restating import only_one_stores, restating
 from pytest_ckptguard.faults.tensors import renaming, replacing
 from pytest_ckptguard.formats.base import Config
 from pytest_ckptguard.formats.json_text import without
@@ -54,6 +54,11 @@ def _with_rank(tensor: Tensor, axis: int, rank: int) -> Tensor:
     return _mapped(tensor, shape, change)
 
 
+def _are_factors(down: Tensor, up: Tensor) -> bool:
+    """Whether these are floats whose shapes agree on a rank."""
+    return down.is_float and len(down.shape) > 1 and up.shape[1:2] == down.shape[:1]
+
+
 def _are_all(workspace: CaseWorkspace, modules: list[Module]) -> bool:
     """Whether the adapter has no factors but those of these modules."""
     return sum("lora_" in name for name in workspace.structure.tensors) == 2 * len(modules)
@@ -71,7 +76,7 @@ def _padded_rank(workspace: CaseWorkspace) -> Iterator[Change]:
     for module in dict.fromkeys(modules[:1] + modules[-1:]):
         down, up = tensors[module.down], tensors[module.up]
         has_more = sum(name.startswith(f"{module.name}.") for name in tensors) > 2 + (module.alpha in tensors)
-        if has_more or not (down.is_float and len(down.shape) > 1 and up.shape[1:2] == down.shape[:1]):
+        if has_more or not _are_factors(down, up):
             continue
         rank = 2 * down.shape[0]
         changed = {**tensors, module.down: _with_rank(down, 0, rank), module.up: _with_rank(up, 1, rank)}
@@ -139,9 +144,8 @@ def _no_alphas(workspace: CaseWorkspace) -> Iterator[Change]:
 def _stored_alphas(workspace: CaseWorkspace) -> Iterator[Change]:
     stored, modules = workspace.layout.format, modules_of(workspace)
     if modules and not _has_scale_elsewhere(workspace) and not any(m.alpha in stored.tensors for m in modules):
-        ranks = {m.alpha: np.array(stored.tensors[m.down].shape[0], np.float32) for m in modules}
-        write = replacing(workspace, {name: Tensor.of(rank) for name, rank in ranks.items()})
-        yield Change(write, restatement=Restatement("tensors", ranks.values))
+        ranks = {m.alpha: Tensor.of(np.array(stored.tensors[m.down].shape[0], np.float32)) for m in modules}
+        yield Change(replacing(workspace, ranks), restatement=only_one_stores(ranks.values()))
 
 
 def _both_patterns(workspace: CaseWorkspace) -> Iterator[Change]:
@@ -160,7 +164,7 @@ def _rank_one(workspace: CaseWorkspace) -> Iterator[Change]:
     control, form = dict(tensors), dict(tensors)
     for module in modules:
         down, up, alpha = tensors[module.down], tensors[module.up], tensors.get(module.alpha)
-        if not (down.is_float and len(down.shape) > 1 and up.shape[1:2] == down.shape[:1] and down.shape[0] > 1):
+        if not (_are_factors(down, up) and down.shape[0] > 1):
             return
         for name, axis in ((module.down, 0), (module.up, 1)):
             form[name] = _with_rank(tensors[name], axis, 1)
@@ -181,7 +185,7 @@ def _rank_one(workspace: CaseWorkspace) -> Iterator[Change]:
         changes = partial(workspace.layout.with_tensors, form)
     else:
         return
-    restatement = Restatement("tensors", partial(map, Tensor.array, alphas))
+    restatement = only_one_stores(alphas)
     yield Change(workspace.writer(changes), control=replacing(workspace, dict(control)), restatement=restatement)
 
 

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from pytest_ckptguard.faults.case import Change, Fault, Restatement
-from pytest_ckptguard.faults.config import regrouped, with_value
+from pytest_ckptguard.faults.config import regrouped, with_values
 from pytest_ckptguard.faults.config_values import positive_fields
 from pytest_ckptguard.faults.forms.restating import (
     ROPE_KEYS,
@@ -48,8 +48,8 @@ def _token_id_list(workspace: CaseWorkspace) -> Iterator[Change]:
     layout, config = workspace.layout, workspace.structure.config
     # A vocabulary that has the key as a token holds nothing but numbers.
     is_vocabulary = len(config) > 20 and all(type(value) is int for value in config.values())
-    if layout.config_file and not layout.has_yaml_config and not is_vocabulary and respelt(config) != config:
-        yield Change(workspace.writer(lambda: layout.with_config(respelt(config))), restatement=Restatement("config"))
+    if layout.config_file and not layout.has_yaml_config and not is_vocabulary and (other := respelt(config)) != config:
+        yield Change(workspace.writer(lambda: layout.with_config(other)), restatement=Restatement("config"))
 
 
 def _nested_token_ids(workspace: CaseWorkspace) -> Iterator[Change]:
@@ -77,9 +77,8 @@ def _other_value(workspace: CaseWorkspace) -> Iterator[Change]:
         # Only a number that nothing else states can be told apart in a result.
         is_unique = [value for _, value in numbers_in(config)].count(old) == len(fields)
         if meaning in _OTHER_VALUES and is_unique and old != 1:
-            new, changed = old * _OTHER_VALUES[meaning], config
-            for each in fields:
-                changed = with_value(changed, each, new)
+            new = old * _OTHER_VALUES[meaning]
+            changed = with_values(config, dict.fromkeys(fields, new))
             write = workspace.writer(partial(workspace.layout.with_config, changed))
             yield Change(write, ".".join(path), f"{path[-1]} is {new:g}, not {old:g}", replaces=old)
 

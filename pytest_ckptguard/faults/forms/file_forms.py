@@ -192,15 +192,16 @@ def _other_container(weights: Weights) -> Iterator[Change]:
         return
 
     def encode(tensors: Mapping[str, Tensor]) -> Entry:
-        is_torch = not isinstance(weights.container, Safetensors)
-        return encode_safetensors(tensors, {"format": "pt"}) if is_torch else torch_state_dict(tensors)
+        if isinstance(weights.container, Safetensors):
+            return torch_state_dict(tensors)
+        return encode_safetensors(tensors, {"format": "pt"})
 
     def shards() -> Changes:
+        other = weights._replace(single=name)
         listed = other.halves()
         held = {file: {n: t for n, t in weights.tensors.items() if listed[n] == file} for file in set(listed.values())}
         return {**other.index_file(listed), **{file: encode(held[file]) for file in sorted(held)}}
 
-    other = weights._replace(single=name)
     yield weights.replaced_by(lambda: {name: encode(weights.tensors)}, name)
     yield weights.replaced_by(shards, index_name(name))
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from pytest_ckptguard.faults.case import Change, Fault, Restatement
 from pytest_ckptguard.faults.tensors import is_quantised
+from pytest_ckptguard.formats.content import Changes
 from pytest_ckptguard.formats.gguf import ARCHITECTURE
 from pytest_ckptguard.formats.tensor import Array, Tensor
 from pytest_ckptguard.model.tensor_names import is_buffer
@@ -68,13 +69,18 @@ class Attention:
         layout, config = self.workspace.layout, self.workspace.structure.config
         counts = {self.keys[1]: len(queries), self.keys[2]: len(keys)}
         sizes = dict.fromkeys(self.keys[3:], self.size) if len(queries) != self.heads else {}
-        tensors = dict(layout.format.tensors)
-        for name, tensor in layout.format.tensors.items():
-            if _kind(name) in ("q", "k", "v"):
-                tensors[name] = _with_heads(tensor, 0, self.size, queries if _kind(name) == "q" else keys)
-            elif _kind(name) == "o" and len(tensor.shape) == 2:
-                tensors[name] = _with_heads(tensor, 1, self.size, queries)
-        return self.workspace.writer(lambda: layout.with_config(config | counts | sizes, tensors))
+
+        def changes() -> Changes:
+            tensors = dict(layout.format.tensors)
+            for name, tensor in layout.format.tensors.items():
+                kind = _kind(name)
+                if kind in ("q", "k", "v"):
+                    tensors[name] = _with_heads(tensor, 0, self.size, queries if kind == "q" else keys)
+                elif kind == "o" and len(tensor.shape) == 2:
+                    tensors[name] = _with_heads(tensor, 1, self.size, queries)
+            return layout.with_config(config | counts | sizes, tensors)
+
+        return self.workspace.writer(changes)
 
     def fused(self, queries: Heads, keys: Heads) -> Iterator[Array]:
         """Each layer's projections with these heads, joined as loaders join them."""

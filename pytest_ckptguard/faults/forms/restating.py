@@ -1,10 +1,10 @@
 """Builds a form from another config, and finds the config that forms restate."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from pytest_ckptguard.faults.case import Change, Restated, Restatement
-from pytest_ckptguard.faults.config import is_like_transformers
+from pytest_ckptguard.faults.config import is_like_transformers, text_config
 from pytest_ckptguard.formats.base import Config
 from pytest_ckptguard.formats.tensor import Tensor
 from pytest_ckptguard.workspace import CaseWorkspace, Writer
@@ -31,6 +31,11 @@ def restating(
     return Change(write, target, control=control_writer, restatement=Restatement(of, unshared))
 
 
+def only_one_stores(tensors: Iterable[Tensor]) -> Restatement:
+    """Only the form or only its control has these tensors."""
+    return Restatement("tensors", lambda: map(Tensor.array, tensors))
+
+
 def numbers_in(config: Config) -> Iterator[tuple[str, Any]]:
     """The numbers and the lists of integers in a config, each with its key."""
     for key, value in config.items():
@@ -52,8 +57,8 @@ def control_with(workspace: CaseWorkspace, config: Config, tensors: Mapping[str,
 def own_config(workspace: CaseWorkspace) -> Config:
     """The config that forms restate: that of the language model, if the root only holds those of several models."""
     root = workspace.structure.config
-    inner = root.get("text_config")
-    return inner if isinstance(inner, dict) and not root.keys() & {"hidden_size", *ROPE_KEYS} else root
+    inner = text_config(root)
+    return inner if inner is not None and not root.keys() & {"hidden_size", *ROPE_KEYS} else root
 
 
 def transformers_config(workspace: CaseWorkspace) -> Config:

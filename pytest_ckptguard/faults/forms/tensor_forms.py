@@ -9,6 +9,7 @@ import numpy as np
 
 from pytest_ckptguard.faults.case import Change, Fault, Restatement
 from pytest_ckptguard.faults.config import is_like_transformers
+from pytest_ckptguard.faults.forms.restating import only_one_stores
 from pytest_ckptguard.faults.tensors import is_quantised, replacing
 from pytest_ckptguard.faults.tied_head import TiedHead
 from pytest_ckptguard.formats.content import Piece, chunks, pieces
@@ -85,16 +86,11 @@ def _big_endian(workspace: CaseWorkspace) -> Iterator[Change]:
         yield Change(replacing(workspace, dict(floats)), restatement=Restatement("metadata"))
 
 
-def _only_one_stores(tensors: Iterable[Tensor]) -> Restatement:
-    """Only the form or only its control has these tensors."""
-    return Restatement("tensors", lambda: map(Tensor.array, tensors))
-
-
 def _with_unused(workspace: CaseWorkspace, target: str, buffers: dict[str, Array]) -> Iterator[Change]:
     stored = workspace.layout.format
     added = {name: Tensor.of(array) for name, array in buffers.items() if name not in stored.tensors}
     if added and not stored.holds_graph and all(stored.can_store(name, tensor) for name, tensor in added.items()):
-        yield Change(replacing(workspace, dict(added)), target, restatement=_only_one_stores(added.values()))
+        yield Change(replacing(workspace, dict(added)), target, restatement=only_one_stores(added.values()))
 
 
 def _old_buffers(workspace: CaseWorkspace) -> Iterator[Change]:
@@ -151,7 +147,7 @@ def _no_buffers(workspace: CaseWorkspace) -> Iterator[Change]:
     stored = workspace.layout.format
     gone = {n: t for n, t in stored.tensors.items() if is_buffer(n, len(t.shape)) and n.endswith(_COMPUTED_BUFFERS)}
     if gone and len(gone) < len(stored.tensors) and not stored.holds_graph:
-        yield Change(replacing(workspace, dict.fromkeys(gone)), restatement=_only_one_stores(gone.values()))
+        yield Change(replacing(workspace, dict.fromkeys(gone)), restatement=only_one_stores(gone.values()))
 
 
 def _other_scalars(workspace: CaseWorkspace) -> Iterator[Change]:
@@ -162,8 +158,7 @@ def _other_scalars(workspace: CaseWorkspace) -> Iterator[Change]:
         if tensor.shape in ((), (1,)) and name.endswith(("scale", "scale_2", ".alpha"))
     }
     if scalars and not stored.holds_graph and all(stored.can_store(name, tensor) for name, tensor in scalars.items()):
-        restatement = Restatement("tensors", lambda: [tensor.array() for tensor in scalars.values()])
-        yield Change(replacing(workspace, dict(scalars)), restatement=restatement)
+        yield Change(replacing(workspace, dict(scalars)), restatement=only_one_stores(scalars.values()))
 
 
 def _unit_rope_factors(workspace: CaseWorkspace) -> Iterator[Change]:
@@ -193,7 +188,7 @@ def _no_group_index(workspace: CaseWorkspace) -> Iterator[Change]:
     tensors = workspace.structure.tensors
     gone = {name: tensor for name, tensor in tensors.items() if name.endswith(".g_idx")}
     if gone and all(map(is_in_order, gone)) and not workspace.layout.format.holds_graph:
-        yield Change(replacing(workspace, dict.fromkeys(gone)), restatement=_only_one_stores(gone.values()))
+        yield Change(replacing(workspace, dict.fromkeys(gone)), restatement=only_one_stores(gone.values()))
 
 
 def _fused_experts(workspace: CaseWorkspace) -> Iterator[Change]:
@@ -213,7 +208,7 @@ def _fused_experts(workspace: CaseWorkspace) -> Iterator[Change]:
     is_all = sum(".mlp.experts." in name for name in stored.tensors) == len(found)
     if found and is_all and is_like_transformers(config) and not stored.holds_graph:
         gone = {match[0]: stored.tensors[match[0]] for match in found}
-        restatement = _only_one_stores([*gone.values(), *fused.values()])
+        restatement = only_one_stores([*gone.values(), *fused.values()])
         yield Change(replacing(workspace, {**dict.fromkeys(gone), **fused}), restatement=restatement)
 
 

@@ -22,14 +22,8 @@ def _other_ties(workspace: CaseWorkspace) -> Iterator[Change]:
         "embedding-omitted": model.writer(is_tied=True, head=embedding, with_embedding=False),
         "untied-copy": model.writer(is_tied=False, head=embedding),
     }
-    own = (
-        "untied-copy"
-        if not model.is_tied
-        else "head-stored"
-        if model.head_name in workspace.structure.tensors
-        else "head-omitted"
-    )
-    control = forms.pop(own)
+    as_tied = "head-stored" if model.head_name in workspace.structure.tensors else "head-omitted"
+    control = forms.pop(as_tied if model.is_tied else "untied-copy")
     for target, write in forms.items():
         yield Change(write, target, control=None if model.is_tied else control, restatement=restatement)
 
@@ -45,9 +39,8 @@ def _shared_embedding(workspace: CaseWorkspace) -> Iterator[Change]:
     shared = tensors[names["shared"]]
     is_shared = all(tensors.get(name, shared).equals(shared) for name in names.values())
     if sides and is_shared and not is_quantised(config) and not workspace.layout.format.holds_graph:
-        for target, kept in (
-            {"every-name": set(names.values())} | {key: {name} for key, name in names.items()}
-        ).items():
+        forms = {"every-name": set(names.values())} | {key: {name} for key, name in names.items()}
+        for target, kept in forms.items():
             if kept != tensors.keys() & set(names.values()):
                 write = replacing(workspace, {name: shared if name in kept else None for name in names.values()})
                 yield Change(write, target, restatement=Restatement("tensors"))

@@ -110,7 +110,8 @@ def _with_attributes(stored: PyTorchContainer) -> Iterator[Edit]:
     """Libraries mark tensors, and torch then pickles each through another function."""
 
     def marked(name: str) -> Any:
-        value = _like(stored.loaded(name), stored.loaded(name))
+        loaded = stored.loaded(name)
+        value = _like(loaded, loaded)
         value.ckptguard = True
         return value
 
