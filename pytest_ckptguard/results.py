@@ -105,7 +105,6 @@ class Run(NamedTuple):
     run_command: str = ""  # set under `ckptguard run`: that command, with {options} where --case may go
     parts: Sequence[PartResult] = ()
     unchecked: Sequence[str] = ()  # further things that the run did not check, each as a sentence
-    edition: int | None = None  # None where no checkpoint test ran
     verdicts_off: Sequence[str] = ()  # the bad verdicts that `fail-on` leaves out
     contracts: str = "contracts/{family}.json"
     traced_files: Sequence[str] = ()  # with --ckptguard-coverage: the project's files that ran during a load

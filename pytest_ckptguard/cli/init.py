@@ -20,7 +20,7 @@ from pytest_ckptguard.guard.waivers import SPELLING
 from pytest_ckptguard.results import Finding
 from pytest_ckptguard.settings.locate import OWN_FILE, PYPROJECT, parse_toml
 from pytest_ckptguard.settings.parse import load_settings, read_settings
-from pytest_ckptguard.settings.values import NEWEST_EDITION, Settings
+from pytest_ckptguard.settings.values import Settings
 from pytest_ckptguard.text import counted, printable
 
 _MAX_FUNCTIONS_LISTED = 12
@@ -110,11 +110,7 @@ def _settings_text(proposal: Proposal) -> str:
     def quoted(text: str) -> str:
         return json.dumps(text, ensure_ascii=False)
 
-    lines = [
-        "# The catalogue of cases. An upgrade adds none until this number is raised.",
-        f"edition = {NEWEST_EDITION}",
-    ]
-    lines += ['# The code that reads checkpoints. An entry may name functions: "model.py::Model.load_*".']
+    lines = ['# The code that reads checkpoints. An entry may name functions: "model.py::Model.load_*".']
     if proposal.boundary:
         lines += ["boundary = [", *(f"  {quoted(entry)}," for entry in proposal.boundary), "]"]
     else:

@@ -26,7 +26,7 @@ from pytest_ckptguard.reports.write import SUFFIXES
 from pytest_ckptguard.scratch import remove_tree
 from pytest_ckptguard.settings.locate import OWN_FILE
 from pytest_ckptguard.settings.parse import closest
-from pytest_ckptguard.settings.values import NEWEST_EDITION, Settings
+from pytest_ckptguard.settings.values import Settings
 from pytest_ckptguard.text import printable_block
 
 _PLACEHOLDER = "{checkpoint}"
@@ -99,7 +99,7 @@ def _check_usage(options: argparse.Namespace, checkpoint: Path) -> None:
     if options.keep and os.path.isfile(options.keep):
         raise SettingsError(f"--keep: {options.keep} is not a folder")
     try:
-        Layout.read(checkpoint, NEWEST_EDITION)
+        Layout.read(checkpoint)
     except (CheckpointError, OSError) as error:
         raise SettingsError(f"{options.checkpoint} cannot serve as the valid checkpoint: {error}") from None
 
@@ -121,7 +121,7 @@ def _chosen_groups(names: Sequence[str], patterns: Sequence[str]) -> list[str] |
 def _settings(options: argparse.Namespace, checkpoint: Path) -> dict[str, Any]:
     """Return the settings that differ from the defaults. The limits grow with the checkpoint."""
     defaults = Settings(root=checkpoint)
-    settings: dict[str, Any] = {"edition": NEWEST_EDITION}
+    settings: dict[str, Any] = {}
     if options.error:
         settings["errors"] = list(
             dict.fromkeys([*defaults.errors, *(name.replace(":", ".") for name in options.error)])

@@ -90,12 +90,9 @@ def _read_marker(mark: pytest.Mark, run: RunConfig) -> Iterator[CheckpointItemSp
 
 
 def _groups(mark: pytest.Mark, cases: tuple[str, ...], settings: Settings) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Return the marker's groups of the catalogue, and its fault fixtures."""
+    """Return the marker's groups of the catalogue, and its fault fixtures. A fixture displaces a group of its name."""
     named, fixtures = _names(mark, "groups"), _names(mark, "fixtures") or ()
     offered = {name: group for name, group in GROUPS.items() if group.is_valid == (mark.name != MALFORMED)}
-    for name in fixtures:
-        if name in GROUPS and GROUPS[name].edition == 1:
-            raise SettingsError(f"the fixture {name!r} has the name of a built-in group; rename it")
     asked = named or tuple(name for name in offered if any(pattern.startswith(f"{name}/") for pattern in cases))
     for name in asked:
         if name in GROUPS and name not in offered:
@@ -103,13 +100,11 @@ def _groups(mark: pytest.Mark, cases: tuple[str, ...], settings: Settings) -> tu
                 f"the group {name!r} belongs to the marker {VALID if mark.name == MALFORMED else MALFORMED}"
             )
         _require_known("group", [name], offered)
-        if offered[name].edition > settings.edition and name not in (*fixtures, REFERENCES_GROUP):
-            raise SettingsError(f"the group {name!r} needs `edition = {offered[name].edition}` in the settings")
 
     def is_default(group: Group) -> bool:
-        if group.name == REFERENCES_GROUP:  # whoever gives references wants them loaded, in any edition
+        if group.name == REFERENCES_GROUP:
             return bool(settings.references or any(family.references for family in settings.per_family.values()))
-        return group.is_default and group.edition <= settings.edition
+        return group.is_default
 
     groups = (
         tuple(name for name, group in offered.items() if is_default(group) or name in asked) if named is None else named

@@ -153,7 +153,7 @@ class CheckpointItemRunner:
             remove_tree(folder)
             folder.mkdir(exist_ok=True)
             settings, place = self._run.settings, Path(tempfile.mkdtemp(dir=folder))
-            self._workspace = CaseWorkspace.of(valid, place, settings.size_limit, settings.edition)
+            self._workspace = CaseWorkspace.of(valid, place, settings.size_limit)
         return self._workspace
 
 

@@ -49,7 +49,7 @@ class Examination:
             result = self._runner.control_result()
             return Findings(control_digest=result.value, suspects=trace.asserts_with_effects(self._item.path))
 
-        discovery = self._runner.find_parts(run.settings.parts_for(spec.family), run.settings.edition)
+        discovery = self._runner.find_parts(run.settings.parts_for(spec.family))
         selection = self._selection(discovery)
         cases, why_no_case = selection.cases(run.case_patterns)
         line_trace = self._start_trace() if cases and run.traces_checks and mode_of(self._item) == NORMAL else None
@@ -101,7 +101,6 @@ class Examination:
         run, spec = self._run, self._spec
         ids = {each.case.id for each in judged}
         absent = [case for case in recorded if case not in ids] if not run.case_patterns else []
-        untested = [case for case in absent if case in selection.untested_ids]
         discovery, result = selection.discovery, self._facts.result
         is_valid_group = not spec.is_fixture and GROUPS[spec.group].is_valid
         used = {name: "" for part in discovery.parts for name in part.listed_names}
@@ -109,8 +108,7 @@ class Examination:
         tensors = {(each.case.part, each.case.tensor) for each in judged if each.case.tensor}
         return Findings(
             cases=[self._result(each, selection.plan) for each in judged],
-            untested=untested,
-            withdrawn=[case for case in absent if case not in untested and case in selection.withdrawn_ids],
+            untested=[case for case in absent if case in selection.untested_ids],
             ignored=[pattern for pattern in run.settings.ignore_for(spec.family) if selection.has_match(pattern)],
             chosen_by=[pattern for pattern in run.case_patterns if any(matches(pattern, case) for case in ids)],
             unmatched=[pattern for pattern in spec.cases if not selection.has_match(pattern)],

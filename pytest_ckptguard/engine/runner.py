@@ -63,7 +63,7 @@ class CaseRunner:
         self._first_accepted: dict[tuple[str, str], tuple[Case, Outcome]] = {}  # by part and tensor
         self._outcomes: dict[str, Outcome] = {}  # by case
 
-    def find_parts(self, globs: Sequence[str], edition: int) -> Discovery:
+    def find_parts(self, globs: Sequence[str]) -> Discovery:
         """Find out which parts of the checkpoint the loader uses, unless an earlier item has."""
 
         def try_load(name: str, write: Writer) -> tuple[bool, bool | None]:
@@ -73,7 +73,7 @@ class CaseRunner:
 
         if self._facts.parts is None:
             self._loads.progress = "finding the parts that the loader uses"
-            self._facts.parts = discover(self._workspace, try_load, globs, edition)
+            self._facts.parts = discover(self._workspace, try_load, globs)
         return self._facts.parts
 
     def control_result(self) -> Digest:

@@ -10,12 +10,11 @@ from pytest_ckptguard.faults import catalogue
 from pytest_ckptguard.faults.case import Case, Plan
 from pytest_ckptguard.faults.groups import GROUPS, REFERENCES_GROUP
 from pytest_ckptguard.faults.own import plan_own
-from pytest_ckptguard.faults.withdrawn import withdrawn_ids
 from pytest_ckptguard.formats.checkpoint import Checkpoint
 from pytest_ckptguard.parts.discovery import Discovery
 from pytest_ckptguard.parts.part import Part
 from pytest_ckptguard.patterns import matches, matches_any, may_match_in
-from pytest_ckptguard.settings.values import NEWEST_EDITION, Settings
+from pytest_ckptguard.settings.values import Settings
 from pytest_ckptguard.workspace import CaseWorkspace
 
 
@@ -63,15 +62,6 @@ class CaseSelection:
         """The ids that only an exhaustive run tests."""
         return {case.id for case in self._exhaustive} - {case.id for case in self.plan.cases}
 
-    @cached_property
-    def withdrawn_ids(self) -> set[str]:
-        """The ids that an earlier release gave this checkpoint, and that accused loaders which were right."""
-        if self.is_fixture:
-            return set()
-        by_name = {case.id for case in self._plan(True, self.discovery.defaults).cases}
-        withdrawn = by_name | withdrawn_ids(self.workspace, self.group)
-        return withdrawn - {case.id for case in self._exhaustive}
-
     def has_match(self, pattern: str) -> bool:
         """Tell whether a pattern of `ignore` names a case of this group, tested or not."""
         ids = [case.id for case in self.plan.cases] + ([f"{self.group}/{RESHARDED}"] if self.plan.why_optional else [])
@@ -79,7 +69,7 @@ class CaseSelection:
             return True
         if not may_match_in(pattern, self.group):
             return False
-        return any(matches(pattern, case_id) for case_id in (*self.untested_ids, *self.withdrawn_ids))
+        return any(matches(pattern, case_id) for case_id in self.untested_ids)
 
     @cached_property
     def _exhaustive(self) -> Sequence[Case]:
@@ -88,10 +78,10 @@ class CaseSelection:
         return self._plan(True, self.discovery.parts).cases
 
     def _plan(self, exhaustive: bool, parts: Sequence[Part]) -> Plan:
-        if self.group == REFERENCES_GROUP:  # whoever gives references wants them loaded, in any edition
+        if self.group == REFERENCES_GROUP:
             references = self.settings.references_for(self.family)
-            return catalogue.plan(self.workspace, self.group, exhaustive, NEWEST_EDITION, references, parts)
+            return catalogue.plan(self.workspace, self.group, exhaustive, references, parts)
         if not parts and not GROUPS[self.group].is_valid:
             why = "; ".join(f"{name}: {reason}" for name, reason in self.discovery.reasons.items())
             return Plan((), self.workspace.write, why_empty=f"no part of the checkpoint is left to damage ({why})")
-        return catalogue.plan(self.workspace, self.group, exhaustive, self.settings.edition, parts=parts)
+        return catalogue.plan(self.workspace, self.group, exhaustive, parts=parts)

@@ -33,7 +33,6 @@ class Case:
     tensor: str | None = None  # the one tensor that the case damages or removes
     role: str | None = None  # the tensor's role or the config field, in a tensor or config-field case
     os_errors: tuple[type[OSError], ...] = ()  # these count as a refusal too
-    edition: int = 1
     part: str = ""  # the part's name, where the id needs it
     damages: str = ""  # the file or state dict that a malformed case damages, as the report lists it
     needs_evidence: bool = False  # if it loads, it is a gap only where the result differs from the control's
@@ -71,7 +70,6 @@ class Fault(NamedTuple):
     name: str
     summary: str
     how: Any = None
-    edition: int = 1
 
 
 class Change(NamedTuple):
@@ -92,4 +90,4 @@ class Change(NamedTuple):
     def as_case(self, group: str, fault: Fault) -> Case:
         fields = self._asdict()
         description = ": ".join(filter(None, (fault.summary, fields.pop("detail"))))
-        return Case(group, fault.name, description=description, edition=fault.edition, **fields)
+        return Case(group, fault.name, description=description, **fields)

@@ -88,29 +88,27 @@ def plan(
     workspace: CaseWorkspace,
     group: str,
     exhaustive: bool = False,
-    edition: int = 1,
     references: Mapping[str, Path] | None = None,
     parts: Sequence[Part] = (),
 ) -> Plan:
-    """List the cases of ``group`` up to ``edition``, for each of ``parts``. No case is built until it is written.
+    """List the cases of ``group`` for each of ``parts``. No case is built until it is written.
 
     With no parts, the checkpoint's main weights and its config are damaged.
     """
     parts = parts or [_whole(workspace)]
     if group == "index" and not any(Kind.INDEX in part.kind for part in parts):
-        resharded = _resharded_plan(workspace, parts, edition)
+        resharded = _resharded_plan(workspace, parts)
         if resharded:
             return resharded
     cases: list[Case] = []
     if group == VALID_GROUP:
         cases += valid.folder_cases(workspace)
-    elif group == FORMS_GROUP and edition > 1:
+    elif group == FORMS_GROUP:
         cases += [change.as_case(group, form) for form in folder_forms.FORMS for change in form.how(workspace, parts)]
-    elif group == REFERENCES_GROUP and edition > 1:
+    elif group == REFERENCES_GROUP:
         cases += reference_cases(workspace, references or {})
-    for part in parts if edition >= GROUPS[group].edition else ():
+    for part in parts:
         cases += _part_cases(_view(workspace, part), part, group, exhaustive)
-    cases = [case for case in cases if case.edition <= edition]
     return Plan(cases, workspace.write, why_empty="" if cases else _why_empty(workspace, parts, group))
 
 
@@ -129,7 +127,7 @@ def _view(workspace: CaseWorkspace, part: Part) -> CaseWorkspace:
 
 
 def _part_cases(view: CaseWorkspace, part: Part, group: str, exhaustive: bool) -> Iterator[Case]:
-    """The part's cases of every edition, with its name in their ids."""
+    """The part's cases, with its name in their ids."""
     cases: list[Case] = []
     for section in SECTIONS:
         if (
@@ -186,7 +184,7 @@ def _rule_cases(view: CaseWorkspace, group: str, has_bare_ids: bool) -> Iterator
         description = f"{rule.summary}: {edit.detail}" if edit.detail else rule.summary
         names = edit.names if edit.names or edit.values else tuple(layout.format.files)
         case = Case(group, rule.name, target, description, partial(_write_edit, view, edit), names, edit.values)
-        yield replace(case, os_errors=edit.os_errors, edition=rule.edition)
+        yield replace(case, os_errors=edit.os_errors)
 
 
 def _write_edit(view: CaseWorkspace, edit: Edit, folder: Path) -> Path:
@@ -194,7 +192,7 @@ def _write_edit(view: CaseWorkspace, edit: Edit, folder: Path) -> Path:
     return view.write(folder, view.layout.placed(edit.build(format_folder)))
 
 
-def _resharded_plan(workspace: CaseWorkspace, parts: Sequence[Part], edition: int) -> Plan | None:
+def _resharded_plan(workspace: CaseWorkspace, parts: Sequence[Part]) -> Plan | None:
     """The ``index`` group of a checkpoint with no index: the first file that can be stored as shards stands in."""
     files = (part for part in parts if Kind.FILE | Kind.TENSORS in part.kind and part.layout.is_folder)
     part = next((part for part in files if not _has_earlier_step(part) and reshard(part.layout.format)), None)
@@ -209,7 +207,7 @@ def _resharded_plan(workspace: CaseWorkspace, parts: Sequence[Part], edition: in
     shards = _view(workspace, part).in_other_form(changes)
     indexed = replace(part, kind=part.kind | Kind.INDEX, layout=shards.layout, is_optional=False)
     cases = _part_cases(shards, indexed, "index", exhaustive=False)
-    kept = [replace(case, damages=part.name) for case in cases if case.edition <= edition]
+    kept = [replace(case, damages=part.name) for case in cases]
     why = f"the loader does not take {layout.format.file.name} resharded, with an index"
     return Plan(kept, shards.write, why_optional=why)
 

@@ -57,7 +57,7 @@ LIST_FAULTS = (
     Fault("inserted-entry", "such a list or pattern has an unknown entry besides its own", _with_inserted_entry, 2),
 )
 MODEL_TYPE = Fault("unknown-model-type", "`model_type` names no model")
-SIMILAR_TYPE = Fault("similar-model-type", "`model_type` only begins as that of the model", edition=2)
+SIMILAR_TYPE = Fault("similar-model-type", "`model_type` only begins as that of the model")
 DUPLICATE = Fault("duplicate-key", "a key is there twice, with the right value last")
 TEXT_FAULTS = (
     Fault("cut", "the JSON ends halfway", lambda text: text[: len(text) // 2]),
@@ -92,7 +92,7 @@ def side_cases(workspace: CaseWorkspace, exhaustive: bool) -> Iterator[Case]:
     for setting in workspace.structure.matched_sizes:
         without_target = workspace.writer(partial(_without_keys, workspace, setting))
         for case in _size_cases(workspace, setting):
-            yield replace(case, edition=2, needs_evidence=True, without_target=without_target)
+            yield replace(case, needs_evidence=True, without_target=without_target)
     layout = workspace.layout
     name = layout.config_file
     if name is None:
@@ -177,7 +177,7 @@ def _key_cases(workspace: CaseWorkspace, name: str) -> Iterator[Case]:
             write = workspace.writer(partial(workspace.layout.with_config, {**config, "model_type": wrong}))
             description = f"model_type is {wrong!r}, not {config['model_type']!r}"
             case = Case("config", fault.name, "model_type", description, write, ("model_type", "model type"), (wrong,))
-            yield replace(case, role="model_type", edition=fault.edition)
+            yield replace(case, role="model_type")
     sizes = [setting.name for setting in workspace.structure.settings if type(config.get(setting.name)) is int]
     if config and not _repeats_a_key(workspace, name):
         key = sizes[0] if sizes else min(config, key=str)
@@ -234,7 +234,7 @@ def _case(
     weights = (tensor for tensor in workspace.structure.weights if "." in tensor) if setting.is_confirmed else ()
     names = tuple(dict.fromkeys((*keys, *aliases, *setting.field.words, *layers, *weights)))
     write = workspace.writer(changes)
-    return Case(group, fault.name, name, description, write, names, values, role=name, edition=fault.edition)
+    return Case(group, fault.name, name, description, write, names, values, role=name)
 
 
 def is_like_transformers(config: Config) -> bool:

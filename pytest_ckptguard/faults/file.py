@@ -113,4 +113,4 @@ def file_cases(
             description = fault.summary.replace("the file", name, 1)
             names = (name.split("/")[-1], *_CAUSES.get(fault.name, ()))
             os_errors = ABSENCES.get(fault.name, ())
-            yield Case(group, fault.name, name, description, write, names, os_errors=os_errors, edition=fault.edition)
+            yield Case(group, fault.name, name, description, write, names, os_errors=os_errors)

@@ -15,7 +15,6 @@ class Group(NamedTuple):
     name: str
     is_valid: bool = False  # its cases must load, so it belongs to the marker valid_variants
     is_default: bool = True  # else it runs only when a marker names it
-    edition: int = 1
 
 
 GROUPS = {
@@ -27,15 +26,15 @@ GROUPS = {
         Group("file"),
         Group("header"),
         Group("index"),
-        Group("config-values", edition=2),
-        Group("training-state", edition=2),
+        Group("config-values"),
+        Group("training-state"),
         Group("tensor-dtype", is_default=False),
         Group("tensor-values", is_default=False),
         Group("config-absent", is_default=False),
-        Group("tokens", is_default=False, edition=2),
+        Group("tokens", is_default=False),
         Group(VALID_GROUP, is_valid=True),
-        Group(FORMS_GROUP, is_valid=True, edition=2),
-        Group(CONTENTS_GROUP, is_valid=True, is_default=False, edition=2),
-        Group(REFERENCES_GROUP, is_valid=True, edition=2),
+        Group(FORMS_GROUP, is_valid=True),
+        Group(CONTENTS_GROUP, is_valid=True, is_default=False),
+        Group(REFERENCES_GROUP, is_valid=True),
     )
 }

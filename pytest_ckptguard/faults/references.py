@@ -13,7 +13,7 @@ from pytest_ckptguard.snapshots import Snapshot, is_snapshot, read_snapshot
 from pytest_ckptguard.validator import CheckpointInfo, MalformedCheckpoint, names, validate
 from pytest_ckptguard.workspace import CaseWorkspace
 
-LOAD = Fault("load", "a checkpoint or a snapshot that the setting `references` matches", edition=2)
+LOAD = Fault("load", "a checkpoint or a snapshot that the setting `references` matches")
 FAULTS = (LOAD,)
 
 
@@ -28,7 +28,7 @@ def cases(workspace: CaseWorkspace, references: Mapping[str, Path]) -> Iterator[
         else:
             description = f"a copy of the reference {path.name}"
             write = partial(_write_copy, workspace, path, _read(path))
-        yield Case(GROUP, LOAD.name, name, description, write, edition=LOAD.edition)
+        yield Case(GROUP, LOAD.name, name, description, write)
 
 
 def _require_valid(snapshot: Snapshot) -> None:

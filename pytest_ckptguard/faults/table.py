@@ -31,10 +31,10 @@ def faults_of(group: str) -> list[Fault]:
 
 def _sections() -> Iterator[tuple[str, tuple[str, ...], Rows]]:
     for name, group in GROUPS.items():
-        heading = ("variant", "edition", "what differs") if group.is_valid else ("fault", "edition", "what is wrong")
+        heading = ("variant", "what differs") if group.is_valid else ("fault", "what is wrong")
         note = "" if group.is_default else " (only when named in `groups=`)"
         if faults_of(name):
-            yield f"`{name}`{note}", heading, _rows(faults_of(name), group.edition)
+            yield f"`{name}`{note}", heading, _rows(faults_of(name))
         yield from ((f"`{name}`: {formats}{note}", heading, rows) for rows, formats in _format_rows(group).items())
     sizes = [(field.meaning, _listed(field.names), _listed(field.always) or "none") for field in config_fields.SIZES]
     yield "Config fields", ("size", "names", "faults where no tensor confirms it"), sizes
@@ -50,14 +50,14 @@ def _format_rows(group: Group) -> dict[Rows, str]:
     """The rules of each format, with its name. Formats that have the same rules share one table."""
     tables: dict[Rows, str] = {}
     for known in known_formats():
-        rows = _rows(known.rules.get(group.name, ()), max(group.edition, known.edition))
+        rows = _rows(known.rules.get(group.name, ()))
         if rows:
             tables[rows] = f"{tables[rows]}, {known.name}" if rows in tables else known.name
     return tables
 
 
-def _rows(faults: Iterable[Fault | Rule], least_edition: int) -> Rows:
-    return tuple((f"`{fault.name}`", str(max(fault.edition, least_edition)), fault.summary) for fault in faults)
+def _rows(faults: Iterable[Fault | Rule]) -> Rows:
+    return tuple((f"`{fault.name}`", fault.summary) for fault in faults)
 
 
 def _listed(names: Sequence[str]) -> str:
@@ -73,7 +73,6 @@ def _markdown(title: str, heading: tuple[str, ...], rows: Rows) -> str:
 def _plain(title: str, heading: tuple[str, ...], rows: Rows) -> str:
     width = max(len(row[0].strip("`")) for row in rows)
     lines = [title]
-    for name, *cells in rows:
-        text = f"edition {cells[0]}  {cells[1]}" if heading[1] == "edition" else cells[0]
+    for name, text, *_ in rows:
         lines.append(f"  {name.strip('`'):{width}}  {text}")
     return "\n".join(lines).replace("`", "") + "\n"

@@ -62,7 +62,7 @@ SHAPE_FAULTS = (
 )
 TENSOR = Fault("tensor", "one tensor is gone")
 LAYER = Fault("layer", "a whole layer is gone: the last if the config counts them, else the one before it")
-EXPERT = Fault("expert", "every tensor of one expert is gone", edition=2)
+EXPERT = Fault("expert", "every tensor of one expert is gone")
 MISSING_FAULTS = (TENSOR, LAYER, EXPERT)
 INTEGER = Fault("integer", "a float tensor is stored as integers of the same width")
 VALUE_FAULTS = (
@@ -128,7 +128,7 @@ def _expert_cases(workspace: CaseWorkspace) -> Iterator[Case]:
         names = (target, "expert", *dict.fromkeys(form for name in gone for form in spoken_names(name)))
         write = replacing(workspace, dict.fromkeys(gone))
         description = f"every tensor of the expert {target} is missing"
-        yield Case("tensor-missing", EXPERT.name, target, description, write, names, edition=EXPERT.edition)
+        yield Case("tensor-missing", EXPERT.name, target, description, write, names)
 
 
 def dtype_cases(workspace: CaseWorkspace, exhaustive: bool) -> Iterator[Case]:
@@ -181,7 +181,7 @@ def _case(
     write = replacing(workspace, {name: tensor})
     role = workspace.structure.places[name].role
     called = spoken_names(name)
-    return Case(group, fault.name, name, f"{name} {detail}", write, called, values, name, role, edition=fault.edition)
+    return Case(group, fault.name, name, f"{name} {detail}", write, called, values, name, role)
 
 
 def is_quantised(config: Config) -> bool:

@@ -15,14 +15,14 @@ from pytest_ckptguard.formats.tensor import Shape
 from pytest_ckptguard.workspace import CaseWorkspace
 
 GROUP = "training-state"
-WRONG_SHAPE = Fault("moment-shape", "a moment, such as `exp_avg`, is longer than its parameter", edition=2)
-BROADCAST = Fault("moment-broadcast", "a moment has one value, so that it would broadcast", edition=2)
-MISSING = Fault("moment-missing", "the state of a parameter lacks one of its moments", edition=2)
-SWAPPED = Fault("states-swapped", "two parameters of different shapes have each other's state", edition=2)
-UNLISTED = Fault("state-unlisted", "there is state for a parameter that no group lists", edition=2)
-FEWER = Fault("parameter-missing", "a group lists one parameter too few", edition=2)
-MORE = Fault("parameter-extra", "a group lists one parameter too many", edition=2)
-GROUP_MISSING = Fault("group-missing", "the last group of parameters is gone", edition=2)
+WRONG_SHAPE = Fault("moment-shape", "a moment, such as `exp_avg`, is longer than its parameter")
+BROADCAST = Fault("moment-broadcast", "a moment has one value, so that it would broadcast")
+MISSING = Fault("moment-missing", "the state of a parameter lacks one of its moments")
+SWAPPED = Fault("states-swapped", "two parameters of different shapes have each other's state")
+UNLISTED = Fault("state-unlisted", "there is state for a parameter that no group lists")
+FEWER = Fault("parameter-missing", "a group lists one parameter too few")
+MORE = Fault("parameter-extra", "a group lists one parameter too many")
+GROUP_MISSING = Fault("group-missing", "the last group of parameters is gone")
 FAULTS = (WRONG_SHAPE, BROADCAST, MISSING, SWAPPED, UNLISTED, FEWER, MORE, GROUP_MISSING)
 
 Moments = dict[Any, dict[str, Shape]]  # the shape of each moment, by parameter and then by name
@@ -85,7 +85,7 @@ def _case(workspace: CaseWorkspace, stored: TorchSaved, fault: Fault, target: st
     write = workspace.writer(lambda: workspace.layout.placed(stored.with_node({**stored.node, **changed})))
     words = [word for word in target.split(".") if not word.isdigit()]
     names = (target, *words, "optimizer", "parameter")
-    return Case(GROUP, fault.name, target, f"the optimizer's {target} {detail}", write, names, edition=fault.edition)
+    return Case(GROUP, fault.name, target, f"the optimizer's {target} {detail}", write, names)
 
 
 def _keys(node: Any) -> list[Any]:

@@ -27,7 +27,7 @@ _APPLE_DOUBLE = struct.pack(">II16sH", 0x00051607, 0x00020000, b"Mac OS X".ljust
 
 def takes_links(layout: Layout) -> bool:
     """Whether the readers of every format in the checkpoint take a file that is a symbolic link."""
-    # An ONNX file may be in a part that is not the main one, or in an edition that does not read it.
+    # An ONNX file may be in a part that is not the main one.
     return layout.format.takes_links and not any(name.endswith(".onnx") for name in layout.names)
 
 
@@ -182,9 +182,7 @@ def folder_cases(workspace: CaseWorkspace) -> Iterator[Case]:
     may_link = takes_links(workspace.layout)
     for variant in FOLDER_VARIANTS:
         if may_link or variant.how not in (write_linked, _linked_folder):
-            yield Case(
-                "valid", variant.name, "", variant.summary, partial(variant.how, workspace), edition=variant.edition
-            )
+            yield Case("valid", variant.name, "", variant.summary, partial(variant.how, workspace))
 
 
 def config_cases(workspace: CaseWorkspace, exhaustive: bool) -> Iterator[Case]:
@@ -193,7 +191,7 @@ def config_cases(workspace: CaseWorkspace, exhaustive: bool) -> Iterator[Case]:
     if name and config is not None and not workspace.layout.has_yaml_config:
         for variant in CONFIG_VARIANTS:
             write = workspace.writer(partial(_rewritten, name, variant.how, config))
-            yield Case("valid", variant.name, name, variant.summary, write, edition=variant.edition)
+            yield Case("valid", variant.name, name, variant.summary, write)
 
 
 def _rewritten(name: str, text: Callable[[Config], bytes], config: Config) -> dict[str, bytes]:

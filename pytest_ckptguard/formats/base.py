@@ -57,7 +57,6 @@ class Rule(NamedTuple):
     name: str
     summary: str
     edits: Callable[[Any], Iterable[Edit]]  # gets the instance of the format that lists the rule
-    edition: int = 1  # the first edition of the catalogue that has this rule
 
 
 class Extent(NamedTuple):
@@ -89,7 +88,6 @@ class Format(ABC):
     name: ClassVar[str]
     suffixes: ClassVar[tuple[str, ...]] = ()  # only to tell the user that a file so named is malformed
     is_index: ClassVar[bool] = False  # its file lists other files, so in a folder it is looked for first
-    edition: ClassVar[int] = 1  # in an earlier edition of the catalogue, its files are in an unknown format
     takes_links: ClassVar[bool] = True  # False where its readers refuse a file that is a symbolic link
     holds_graph: ClassVar[bool] = False  # it defines the computation too, so no tensor can be renamed or cast
     why_unparsed: str = ""  # set where the file may be valid but cannot be read here; a clause for the user

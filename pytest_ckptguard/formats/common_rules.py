@@ -32,11 +32,6 @@ _ODD_NAMES = {
 }
 
 
-def added_in(edition: int, *rules: Rule) -> tuple[Rule, ...]:
-    """The rules, as ones that begin with this edition of the catalogue."""
-    return tuple(rule._replace(edition=edition) for rule in rules)
-
-
 def escaped(document: object) -> bytes:
     """JSON text in which every dot, underscore and slash of a string is an escape."""
 
@@ -61,7 +56,7 @@ def _adding(name: str, summary: str, choices: Callable[[], dict[str, dict[str, T
             if all(key not in stored.tensors and stored.can_store(key, tensor) for key, tensor in added.items()):
                 yield _holding(stored, {**added, **stored.tensors}, target)
 
-    return Rule(name, summary, edits, edition=2)
+    return Rule(name, summary, edits)
 
 
 def _holding(stored: Format, tensors: dict[str, Tensor], target: str = "") -> Edit:
@@ -72,7 +67,7 @@ def _only(name: str, summary: str, tensors: dict[str, Tensor]) -> Rule:
     def edits(stored: Format) -> Iterable[Edit]:
         return [_holding(stored, tensors)]
 
-    return Rule(name, summary, edits, edition=2)
+    return Rule(name, summary, edits)
 
 
 def _shapes() -> dict[str, dict[str, Tensor]]:

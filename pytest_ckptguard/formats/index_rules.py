@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from pytest_ckptguard.formats.base import NOT_A_FILE, NOT_FOUND, Edit, Indexed, Rule
-from pytest_ckptguard.formats.common_rules import DEEP_JSON, UNESCAPED, added_in
+from pytest_ckptguard.formats.common_rules import DEEP_JSON, UNESCAPED
 from pytest_ckptguard.formats.content import DANGLING_LINK, Entry, Folder, Span
 from pytest_ckptguard.formats.json_text import NOT_UTF8, Json, dump, not_utf8, respaced, reversed_keys
 
@@ -51,10 +51,10 @@ INDEX_RULES = (
     shard_rule("shard-dangling", "a shard is a link to nothing", lambda _: DANGLING_LINK, *NOT_FOUND),
     shard_rule("shard-folder", "a shard is a folder", lambda _: Folder(), *NOT_A_FILE),
     shard_rule("shard-short", "a shard lacks its last byte", lambda path: Span(path, 0, path.stat().st_size - 1)),
-    *added_in(2, _syntax_rule("json-deep", "the index opens 100,000 lists", lambda _: DEEP_JSON, "json", "nest")),
+    _syntax_rule("json-deep", "the index opens 100,000 lists", lambda _: DEEP_JSON, "json", "nest"),
 )
 VALID_RULES = (
     text_rule("index-key-order", "the index's keys are in reverse order", lambda index: dump(reversed_keys(index))),
     text_rule("index-whitespace", "the index has tabs, spaces and CRLF", respaced),
-    *added_in(2, text_rule("index-utf8", "the index holds UTF-8 that is not escaped", _unescaped)),
+    text_rule("index-utf8", "the index holds UTF-8 that is not escaped", _unescaped),
 )

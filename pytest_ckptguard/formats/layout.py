@@ -15,7 +15,6 @@ from pytest_ckptguard.formats.content import Changes, Entry
 from pytest_ckptguard.formats.json_text import dump, parse_config
 from pytest_ckptguard.formats.registry import describe_unknown, format_of, known_formats, open_format, read_head
 from pytest_ckptguard.formats.tensor import Tensor
-from pytest_ckptguard.settings.values import NEWEST_EDITION
 
 CONFIG_FILE = "config.json"
 YAML_SUFFIXES = (".yaml", ".yml")
@@ -46,14 +45,14 @@ class Layout:
     empty_folders: tuple[str, ...] = ()  # sentence-transformers writes one for a module that has no weights
 
     @classmethod
-    def read(cls, path: Path, edition: int = NEWEST_EDITION) -> "Layout":
+    def read(cls, path: Path) -> "Layout":
         """Open the checkpoint at ``path``. A CheckpointError gives only the cause; the caller names the checkpoint."""
         try:
             if not path.is_dir():
-                stored = _open_weights(path.parent, [path.name], edition)
+                stored = _open_weights(path.parent, [path.name])
                 return cls(path, tuple(stored.files), stored, stored.config, None, is_folder=False)
             names, empty = list_folder(path)
-            stored = _open_weights(path, names, edition)
+            stored = _open_weights(path, names)
             beside = (stored.folder / CONFIG_FILE).relative_to(path).as_posix()
             config_file = next((name for name in (beside, CONFIG_FILE) if name in names), None)
             if stored.config is not None or config_file is None:
@@ -156,10 +155,10 @@ def _dump_yaml(config: Config) -> bytes:
     return yaml.safe_dump(config, sort_keys=False, allow_unicode=True).encode()
 
 
-def _open_weights(root: Path, names: list[str], edition: int) -> Format:
+def _open_weights(root: Path, names: list[str]) -> Format:
     """Open the file among ``names`` that is most likely to hold the weights."""
-    formats = {name: format_of(root / name, edition) for name in names}
-    order = known_formats(edition)
+    formats = {name: format_of(root / name) for name in names}
+    order = known_formats()
     has_safetensors = any(name.endswith(".safetensors") and "/" not in name for name in names)
 
     def rank(name: str) -> tuple[bool, bool, bool, int, bool, int, bool, int]:
@@ -190,9 +189,9 @@ def _open_weights(root: Path, names: list[str], edition: int) -> Format:
     if accident and not formats[main]:
         raise CheckpointError(f"{main} {accident}")
     try:
-        return open_format(root / main, edition)
+        return open_format(root / main)
     except CheckpointError:
         # Saving a model as one file over its shards removes those, and leaves their index behind.
         if re.sub(r"(\.\w+)\.index(\.\w+)?\.json$", r"\2\1", main) not in set(names) - {main}:
             raise
-    return _open_weights(root, [name for name in names if name != main], edition)
+    return _open_weights(root, [name for name in names if name != main])

@@ -15,7 +15,6 @@ from pytest_ckptguard.formats.pytorch.container import LegacyPyTorch
 from pytest_ckptguard.formats.safetensors import Safetensors
 from pytest_ckptguard.formats.sharded import Sharded
 from pytest_ckptguard.formats.unknown import Unknown, describe_unknown
-from pytest_ckptguard.settings.values import NEWEST_EDITION
 from pytest_ckptguard.validator import MalformedCheckpoint
 from pytest_ckptguard.validator.files import LFS_SIGNATURE
 
@@ -25,23 +24,22 @@ __all__ = ["LFS_SIGNATURE", "describe_unknown", "format_of", "known_formats", "o
 BUILT_IN: tuple[type[Format], ...] = (Ftw, Sharded, Safetensors, Gguf, PyTorch, LegacyPyTorch, Npz, Dcp, Nemo, Onnx)
 
 
-def known_formats(edition: int = NEWEST_EDITION) -> tuple[type[Format], ...]:
-    """The formats of an edition. Those of other packages come first, so that one can refine a built-in format."""
-    return tuple(known for known in (*added_formats(), *BUILT_IN) if known.edition <= edition)
+def known_formats() -> tuple[type[Format], ...]:
+    """List the formats. Those of other packages come first, so that one can refine a built-in format."""
+    return (*added_formats(), *BUILT_IN)
 
 
-def format_of(file: Path, edition: int = NEWEST_EDITION) -> type[Format] | None:
+def format_of(file: Path) -> type[Format] | None:
     """The first format that recognises the file's content."""
     head = read_head(file)
-    return next((known for known in known_formats(edition) if known.recognises(file, head)), None)
+    return next((known for known in known_formats() if known.recognises(file, head)), None)
 
 
-def open_format(file: Path, edition: int = NEWEST_EDITION) -> Format:
+def open_format(file: Path) -> Format:
     """Read a checkpoint's main file. What cannot be parsed here is Unknown; what is malformed is a CheckpointError."""
-    found = format_of(file, edition)
+    found = format_of(file)
     if found is None:
-        newer = format_of(file)
-        return Unknown(file, f"its format, {newer.name}, is read from edition {newer.edition} on" if newer else "")
+        return Unknown(file)
     try:
         return found(file)
     except Unparsed as error:

@@ -25,8 +25,7 @@ def _updated(entries: dict[str, str], record: ItemRecord) -> dict[str, str]:
     """Return an item's entries in the baseline after this run. Forms are recorded whether or not they are gaps."""
     if record.findings is None:
         return entries
-    gone = {*record.fixed, *record.findings.withdrawn}
-    updated = {case: verdict for case, verdict in entries.items() if case not in gone}
+    updated = {case: verdict for case, verdict in entries.items() if case not in record.fixed}
     for case in record.findings.cases:
         if case.group == FORMS_GROUP and not case.gap and case.verdict in (*FORM_VERDICTS, "loaded-unchecked"):
             updated[case.case] = "declined" if case.verdict == "declined" else "loaded"

@@ -98,6 +98,8 @@ class ResultCollector:
     def summary(self) -> list[str]:
         """Return the lines for the terminal, once the run has ended."""
         result, lines = self._result, list(self._notes)
+        if result and self._run.settings.edition is not None:
+            lines.append("The setting `edition` has no effect, and can be deleted")
         # The guard's own failure says all that there is to say of it.
         was_cut_short = result and not result.complete and self._collected.keys
         if result and (result.items or result.problems or result.coverage_ran or was_cut_short):
@@ -125,7 +127,6 @@ class ResultCollector:
                 items=[record.result for record in records],
                 cases=cases,
                 parts=unchecked.part_results(records),
-                edition=settings.edition if records else None,
                 verdicts_off=[verdict for verdict in BAD_VERDICTS if verdict not in settings.failing_verdicts],
             )
         if not self._run.traces_checks:

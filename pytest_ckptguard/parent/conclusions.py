@@ -57,9 +57,8 @@ class ItemConclusions:
     def conclude(self, item: pytest.Item, findings: Findings) -> Conclusion:
         if self._record is None:
             return Conclusion("failed", "another plugin has run this test outside pytest's protocol")
-        excused = {*findings.untested, *findings.withdrawn}
         known = self._baseline.gaps.get(self._record.key, {})
-        known = {case: verdict for case, verdict in known.items() if case not in excused}
+        known = {case: verdict for case, verdict in known.items() if case not in findings.untested}
         cases = [case._replace(test=item.nodeid) for case in findings.cases]  # a worker's id may differ
         cases, fixed = compare_with_baseline(cases, known, is_whole=not self._run.case_patterns)
         if self._record.key.group == FORMS_GROUP:

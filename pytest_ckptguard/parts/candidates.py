@@ -18,31 +18,30 @@ from pytest_ckptguard.parts.part import SEPARATOR, Kind, Part
 ROOT_KEY = "."  # names the tensors that lie at the root of a file, beside whole state dicts
 
 
-def find_candidates(layout: Layout, edition: int) -> list[Part]:
+def find_candidates(layout: Layout) -> list[Part]:
     """The parts of the checkpoint, the default ones first. Each file belongs to one of them.
 
     Every config file is a ``SIDE_CONFIG`` here: which one describes a model depends on what the loader uses.
     """
-    parts = list(_parts_of(layout, edition, is_default=True))
+    parts = list(_parts_of(layout, is_default=True))
     taken = {layout.name_of(name) for name in layout.format.files}
     bare = replace(layout, config=None, config_file=None)
-    # The first edition only lists the other files, and to parse one can take an import of torch.
-    formats = {name: format_of(layout.root / name) for name in layout.names if name not in taken and edition > 1}
+    formats = {name: format_of(layout.root / name) for name in layout.names if name not in taken}
     recognised = {name: found for name, found in formats.items() if found}
     for name in sorted(recognised, key=lambda name: not recognised[name].is_index):
         if name in taken:
             continue
         try:
-            stored = open_format(layout.root / name, edition)
+            stored = open_format(layout.root / name)
         except CheckpointError:
             continue  # a leftover such as a stale index; it is listed below as a plain file
         own = replace(bare, format=stored, config=stored.config)
-        parts += _parts_of(own, edition, is_default=False)
+        parts += _parts_of(own, is_default=False)
         taken.update(own.name_of(file) for file in stored.files)
     parts += [_plain_file(bare, name, name == layout.config_file) for name in layout.names if name not in taken]
     parts.sort(key=lambda part: (not part.is_default, part.name))
     models = [part for part in parts if Kind.TENSORS in part.kind and _holds_model(part)]
-    return [replace(part, has_bare_ids=part.is_default and (edition == 1 or len(models) < 2)) for part in parts]
+    return [replace(part, has_bare_ids=part.is_default and len(models) < 2) for part in parts]
 
 
 def why_no_fault(part: Part) -> str:
@@ -97,13 +96,12 @@ def _holds_model(part: Part) -> bool:
     return part.is_default or (has_weights and may_be_weights(part))
 
 
-def _parts_of(layout: Layout, edition: int, is_default: bool) -> Iterator[Part]:
+def _parts_of(layout: Layout, is_default: bool) -> Iterator[Part]:
     """The part that one stored format is, and those inside it."""
     stored = layout.format
     file = layout.name_of(stored.file.name)
     keys = [*stored.state_dicts, *stored.optimizers]
-    # The first edition takes state dicts under names that it does not know for one model.
-    is_split = len(keys) > 1 and (edition > 1 or stored.key is not None)
+    is_split = len(keys) > 1
     config_key = find_config(stored.root) if isinstance(stored, TorchSaved) else None
     kind = Kind.FILE | Kind.INDEX if stored.is_index else Kind.FILE
     if stored.config is not None and config_key is None:

@@ -36,7 +36,6 @@ MAX_ROLES = 1500  # in one part
 TryLoad = Callable[[str, Writer], tuple[bool, bool | None]]
 
 _NOT_NAMED = "the setting `parts` does not name it"
-_NOT_IN_EDITION = "edition 1 damages one weights file and its config; `edition = 2` tries every part"
 _UNREAD = "the loader does not use it: the result is the same when it is damaged"
 _UNNOTICED = "the loader takes the checkpoint when it is damaged, and there is no result that could show a difference"
 _NOTHING_INSIDE = "the loader uses none of the state dicts in it"
@@ -49,41 +48,28 @@ class Discovery:
 
     parts: Sequence[Part]
     reasons: dict[str, str]
-    # The first edition's parts as it chose them by name. A case of theirs that ``parts`` lack has been withdrawn.
-    defaults: Sequence[Part]
 
 
-def discover(workspace: CaseWorkspace, try_load: TryLoad, globs: Sequence[str] = (), edition: int = 1) -> Discovery:
+def discover(workspace: CaseWorkspace, try_load: TryLoad, globs: Sequence[str] = ()) -> Discovery:
     """Find the parts that the loader uses, or take those that ``globs`` name. The control must load.
 
     Raises SettingsError for a glob that matches nothing, and CheckpointError for a checkpoint past a limit.
     """
-    candidates = find_candidates(workspace.layout, max(edition, 2) if globs else edition)
+    candidates = find_candidates(workspace.layout)
     damageable = [part for part in candidates if not why_no_fault(part)]
-    defaults = [
-        replace(part, kind=Kind.CONFIG, layout=workspace.layout) if part.is_config_file else part
-        for part in candidates
-        if part.is_default
-    ]
     trials = _Trials(workspace, try_load)
     if globs:
-        parts = pair_configs(_within_limits(_named(candidates, globs)), edition)
-    elif edition == 1:
-        parts = trials.used_defaults(_within_limits(defaults), [part for part in damageable if not part.is_default])
+        parts = pair_configs(_within_limits(_named(candidates, globs)))
     else:
-        parts = pair_configs(trials.used_among(_within_limits(damageable)), edition)
+        parts = pair_configs(trials.used_among(_within_limits(damageable)))
     listed = {name for part in parts for name in part.listed_names}
     unused = [part for part in candidates if listed.isdisjoint(part.listed_names)]
-    if globs or edition > 1:
-        parts = [_with_optional(part, unused, trials.absent.get(part.name)) for part in parts]
+    parts = [_with_optional(part, unused, trials.absent.get(part.name)) for part in parts]
     reasons: dict[str, str] = {}
     for part in candidates:
-        if globs or (edition == 1 and not part.is_default):
-            reason = _NOT_NAMED if globs else why_no_fault(part) or _NOT_IN_EDITION
-        else:
-            reason = why_no_fault(part) or trials.reasons.get(part.name, _NOTHING_INSIDE)
+        reason = _NOT_NAMED if globs else why_no_fault(part) or trials.reasons.get(part.name, _NOTHING_INSIDE)
         reasons |= {name: reason for name in part.listed_names if name not in listed}
-    return Discovery(parts, reasons, defaults)
+    return Discovery(parts, reasons)
 
 
 class _Effect(Enum):
@@ -122,18 +108,6 @@ class _Trials:
             # A loader that notices no damage to any weights is at fault, and so is one that notices none at all.
             weights = [part for part in (stores if used else stores + configs) if part.is_default]
         return _with_their_files(used + weights, parts)
-
-    def used_defaults(self, defaults: Sequence[Part], others: Sequence[Part]) -> list[Part]:
-        """The first edition's parts. They all stay, unless the loader takes its weights from one of ``others``."""
-        rivals = [part for part in _stores(others) if may_be_weights(part)]
-        own = [part for part in _stores([*defaults, *others]) if part.is_default]
-        if not rivals or any(map(self._try, own)):
-            return list(defaults)
-        taken = next(filter(self._try, rivals), None)
-        if taken is None:
-            return list(defaults)
-        used = [part for part in _configs(defaults) if self._uses_config(part)]
-        return [part for part in _with_their_files([*used, taken], defaults) if part.is_default]
 
     def _uses_config(self, part: Part) -> bool:
         effect = self._load(part, "as junk", probes.as_junk)

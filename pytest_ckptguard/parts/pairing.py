@@ -10,7 +10,7 @@ from pytest_ckptguard.model.structure import ModelStructure
 from pytest_ckptguard.parts.part import Kind, Part
 
 
-def pair_configs(parts: Sequence[Part], edition: int) -> list[Part]:
+def pair_configs(parts: Sequence[Part]) -> list[Part]:
     """Give each model its own config, and each config the models whose shapes its integers are matched against.
 
     A model has at most one config of its own, and a config is the own of at most one model.
@@ -19,14 +19,14 @@ def pair_configs(parts: Sequence[Part], edition: int) -> list[Part]:
     paired = {part.name: part for part in parts}
     for model in models:
         # The keys of a GGUF file are a standard, so their names say all.
-        if Kind.CONFIG in model.kind and edition > 1 and not isinstance(model.layout.format, Gguf):
+        if Kind.CONFIG in model.kind and not isinstance(model.layout.format, Gguf):
             paired[model.name] = replace(model, layout=replace(model.layout, described=(model.layout.format,)))
     offers = []
     for config in parts:
         if config.kind not in (Kind.CONFIG, Kind.SIDE_CONFIG) or config.layout.config is None:
             continue
         near = _models_near(config, models)
-        described = tuple(model.layout.format for model in near or models) if edition > 1 else ()
+        described = tuple(model.layout.format for model in near or models)
         layout = replace(config.layout, described=described)
         paired[config.name] = replace(config, layout=layout)
         for model in [*near, *(part for part in parts if part.is_default and Kind.FILE in part.kind and not models)]:

@@ -26,7 +26,7 @@ class Part:
     name: str  # the file's path inside the checkpoint, then "::KEY" for something inside the file
     kind: Kind
     layout: Layout
-    is_default: bool = False  # it is among the weights and the config that the first edition damages
+    is_default: bool = False  # it is the checkpoint's main weights, or their config
     has_bare_ids: bool = False  # its cases' ids do not name it
     is_optional: bool = False  # a loader may do without its main file, so the absence of that is no fault
     needs_evidence: bool = False  # a case that loads is a gap only if the result differs from the control's

@@ -168,7 +168,6 @@ class Findings(NamedTuple):
     cases: Sequence[CaseResult] = ()
     why_no_case: str = ""
     untested: Sequence[str] = ()  # the baseline's cases that exist, and that only an exhaustive run tests
-    withdrawn: Sequence[str] = ()  # the baseline's cases that were false accusations
     ignored: Sequence[str] = ()  # the `ignore` patterns that matched
     chosen_by: Sequence[str] = ()  # the --ckptguard-case patterns that matched
     unmatched: Sequence[str] = ()  # the patterns of the marker's `cases` that match nothing in this group

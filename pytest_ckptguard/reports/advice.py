@@ -84,7 +84,7 @@ def reader_hint(run: Run) -> Advice | None:
         text,
         [
             f"@pytest.mark.malformed_checkpoints(groups=[{malformed}])",
-            '@pytest.mark.valid_variants(groups=["valid", "contents"])  # with edition = 2',
+            '@pytest.mark.valid_variants(groups=["valid", "contents"])',
         ],
     )
 

@@ -17,7 +17,6 @@ from pytest_ckptguard.results import (
     ItemResult,
     Run,
 )
-from pytest_ckptguard.settings.values import NEWEST_EDITION
 from pytest_ckptguard.text import counted
 
 VERDICTS = (*GOOD_VERDICTS, *BAD_VERDICTS, *OPTIONAL_VERDICTS)
@@ -219,8 +218,6 @@ def _unchecked(run: Run) -> Iterator[Row]:
     if run.verdicts_off:
         text = f"`fail-on` turns off {', '.join(run.verdicts_off)}; `extend-fail-on` adds verdicts and turns none off"
         yield Row("", text)
-    if run.edition is not None and run.edition < NEWEST_EDITION:
-        yield Row("", f"edition {run.edition} leaves the newer cases off; set `edition = {NEWEST_EDITION}` to run them")
 
     skipped = [item for item in run.items if item.outcome == "skipped"]
     tested = {item.family for item in run.items if item.outcome != "skipped"}

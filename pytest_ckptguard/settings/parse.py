@@ -10,7 +10,7 @@ from typing import Any
 from pytest_ckptguard.errors import SettingsError
 from pytest_ckptguard.results import BAD_VERDICTS, OPTIONAL_VERDICTS
 from pytest_ckptguard.settings.locate import find_settings_file, read_table
-from pytest_ckptguard.settings.values import NEWEST_EDITION, FamilySettings, Settings
+from pytest_ckptguard.settings.values import FamilySettings, Settings
 
 Parser = Callable[[str, Any], Any]
 
@@ -29,8 +29,6 @@ def read_settings(file: Path) -> Settings:
         settings = Settings(root=file.parent, file=file, **_fields("", table, KEYS))
         if settings.exclude and not settings.boundary:
             raise SettingsError("'exclude' is set, but there is no 'boundary' to take it from")
-        if settings.edition < 2 and (settings.parts or any(each.parts for each in settings.per_family.values())):
-            raise SettingsError("'parts' needs `edition = 2`")
     except SettingsError as error:
         raise SettingsError(f"{file}: {error}") from None
     return settings
@@ -113,14 +111,6 @@ def _templates(key: str, value: Any) -> tuple[str, ...]:
     return tuple(_template(key, entry) for entry in _some_texts(key, value))
 
 
-def _edition(key: str, value: Any) -> int:
-    if type(value) is not int or value < 1:
-        raise _wrong(key, f"a whole number from 1 to {NEWEST_EDITION}, without quotes", value)
-    if value > NEWEST_EDITION:
-        raise SettingsError(f"{key!r} is {value}, and the newest here is {NEWEST_EDITION}; upgrade pytest-ckptguard")
-    return value
-
-
 def _switch(key: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise _wrong(key, "true or false, without quotes", value)
@@ -201,7 +191,7 @@ KEYS: Mapping[str, Parser] = {
     "size-limit": _positive,
     "baseline": _path,
     "per-family": _per_family,
-    "edition": _edition,
+    "edition": lambda key, value: value,
     "extend-fail-on": _verdicts,
     "strict-errors": _switch,
     "keep-asserts": _paths,

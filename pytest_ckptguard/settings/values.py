@@ -9,8 +9,6 @@ from typing import NamedTuple
 from pytest_ckptguard.errors import SettingsError
 from pytest_ckptguard.results import BAD_VERDICTS
 
-NEWEST_EDITION = 2
-
 
 class FamilySettings(NamedTuple):
     """One table under ``per-family``."""
@@ -40,7 +38,7 @@ class Settings(NamedTuple):
     size_limit: float = 1024
     baseline: str = "ckptguard-baseline.json"
     per_family: Mapping[str, FamilySettings] = MappingProxyType({})
-    edition: int = 1
+    edition: object = None  # stored settings may have this key, which has no effect
     extend_fail_on: tuple[str, ...] = ()
     strict_errors: bool = False
     keep_asserts: tuple[str, ...] = ()

@@ -17,7 +17,6 @@ from pytest_ckptguard.formats.layout import Layout, list_files, make_folders
 from pytest_ckptguard.formats.registry import open_format
 from pytest_ckptguard.model.structure import ModelStructure
 from pytest_ckptguard.scratch import FolderPool, remove_tree
-from pytest_ckptguard.settings.values import NEWEST_EDITION
 from pytest_ckptguard.workspace.reuse import FileReuser
 from pytest_ckptguard.workspace.source import CHECKPOINT_FOLDER, SourceCheckpoint
 
@@ -43,12 +42,10 @@ class CaseWorkspace:
         self._forms: dict[tuple[Path, str | None], CaseWorkspace] = {}  # by the weights that each replaces
 
     @classmethod
-    def of(
-        cls, valid: Path | Checkpoint, folder: Path, size_limit: float, edition: int = NEWEST_EDITION
-    ) -> "CaseWorkspace":
+    def of(cls, valid: Path | Checkpoint, folder: Path, size_limit: float) -> "CaseWorkspace":
         """Work in ``folder``, which is empty. ``size_limit`` is in MiB. Raises CheckpointError with the way out."""
         folder = Path(os.path.abspath(folder))
-        return cls(SourceCheckpoint(valid, folder / "valid", size_limit, edition), folder)
+        return cls(SourceCheckpoint(valid, folder / "valid", size_limit), folder)
 
     @cached_property
     def structure(self) -> ModelStructure:

@@ -27,7 +27,7 @@ class SourceCheckpoint:
     since a fixture may write them again while another worker runs. Large ones are read where they are.
     """
 
-    def __init__(self, valid: Path | Checkpoint, spare: Path, size_limit: float, edition: int) -> None:
+    def __init__(self, valid: Path | Checkpoint, spare: Path, size_limit: float) -> None:
         self._checkpoint: weakref.ref[Checkpoint] | None = None
         self._contents: object = None
         self._label = f"the valid checkpoint {valid}"
@@ -38,11 +38,11 @@ class SourceCheckpoint:
                 _check_size(valid.sizes(), size_limit)
                 self._checkpoint, self._contents = weakref.ref(valid), _contents(valid)
                 valid = valid.write(spare / CHECKPOINT_FOLDER)
-            self.layout = self._given = _read(Path(os.path.abspath(valid)), size_limit, edition)
+            self.layout = self._given = _read(Path(os.path.abspath(valid)), size_limit)
             self._state = _file_state(self._given.root, self._given.names)
             is_small = sum(size for size, *_ in self._state.values()) < LARGE_FILE
             if is_small and self._checkpoint is None:
-                self.layout = Layout.read(_copied(self._given, spare), edition)
+                self.layout = Layout.read(_copied(self._given, spare))
         except (CheckpointError, OSError) as error:
             raise CheckpointError(f"{self._label} cannot be used: {error}") from None
 
@@ -82,7 +82,7 @@ def _copied(layout: Layout, folder: Path) -> Path:
     return root / layout.path.relative_to(layout.root)
 
 
-def _read(path: Path, size_limit: float, edition: int) -> Layout:
+def _read(path: Path, size_limit: float) -> Layout:
     if not path.exists():
         cause = f"is a link to {os.readlink(path)}, which does not exist" if path.is_symlink() else "does not exist"
         raise CheckpointError(f"it {cause}. Put a small valid checkpoint there, or correct the setting `checkpoints`")
@@ -90,7 +90,7 @@ def _read(path: Path, size_limit: float, edition: int) -> Layout:
     root, names = (path, list_files(path)) if path.is_dir() else (path.parent, [path.name])
     _check_size({name: (root / name).stat().st_size for name in names}, size_limit)
     try:
-        layout = Layout.read(path, edition)
+        layout = Layout.read(path)
     except CheckpointError as error:
         raise CheckpointError(f"{error}. Every case is made from it, so download or write it again") from None
     _check_size({name: (root / name).stat().st_size for name in layout.names}, size_limit)

@@ -1,6 +1,6 @@
 """A whole run on a checkpoint of real size, beside copying its weights once for each case.
 
-python tests/benchmarks/bench_cases.py [CHECKPOINT] [--edition N]
+python tests/benchmarks/bench_cases.py [CHECKPOINT]
 
 The test's body only opens the files. Without CHECKPOINT, distilbert/distilgpt2 is fetched with huggingface_hub.
 Aims: at most 1/3 of the time of the copies, and at most 3 times the checkpoint's size in scratch space.
@@ -94,12 +94,12 @@ def sampled_sizes(folder):
         thread.join()
 
 
-def main(checkpoint, edition, folder):
+def main(checkpoint, folder):
     layout = Layout.read(checkpoint)
     scratch = folder / "scratch"
     scratch.mkdir()
     (folder / "test_open.py").write_text(TEST.format(checkpoint=str(checkpoint)))
-    (folder / "pyproject.toml").write_text(f"[tool.ckptguard]\nedition = {edition}\nsize-limit = 100_000\n")
+    (folder / "pyproject.toml").write_text("[tool.ckptguard]\nsize-limit = 100_000\n")
     copy = cost_of_a_copy([layout.format.folder / name for name in layout.format.files], folder)
     with sampled_sizes(scratch) as sizes:
         arguments = ["-m", "pytest", "-p", "pytest_ckptguard", "-q", "--ckptguard-report=report.json"]
@@ -114,7 +114,6 @@ def main(checkpoint, edition, folder):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("checkpoint", nargs="?")
-    parser.add_argument("--edition", type=int, default=1)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
-        main(Path(options.checkpoint or distilgpt2()).absolute(), options.edition, Path(temporary))
+        main(Path(options.checkpoint or distilgpt2()).absolute(), Path(temporary))

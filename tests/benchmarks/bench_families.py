@@ -1,6 +1,6 @@
 """A whole run beside a bare script that writes the same cases and calls the same loader, once in each mode.
 
-    python tests/benchmarks/bench_families.py [--families N] [--edition N] [--runs N]
+    python tests/benchmarks/bench_families.py [--families N] [--runs N]
     python tests/benchmarks/bench_families.py --project DIR --test FILE::FUNCTION -- PYTEST ARGUMENTS
 
 The second form measures a real project, whose test takes `family` and `checkpoint` and no other fixture.
@@ -47,12 +47,12 @@ from pytest_ckptguard.settings.parse import load_settings
 
 file, name = sys.argv[1].split("::")
 load, settings = runpy.run_path(str(Path(file).resolve()))[name], load_settings([], Path.cwd())
-groups = [name for name, group in GROUPS.items() if group.is_default and group.edition <= settings.edition]
+groups = [name for name, group in GROUPS.items() if group.is_default]
 for valid in sorted(settings.checkpoint_path("x").parent.iterdir()):
     with tempfile.TemporaryDirectory() as scratch:
-        copy = CaseWorkspace.of(valid, Path(tempfile.mkdtemp(dir=scratch)), 1024, settings.edition)
+        copy = CaseWorkspace.of(valid, Path(tempfile.mkdtemp(dir=scratch)), 1024)
         for group in groups:
-            for case in plan(copy, group, edition=settings.edition).cases:
+            for case in plan(copy, group).cases:
                 folder = tempfile.mkdtemp(dir=scratch)
                 try:
                     load(valid.name, case.write(Path(folder)))
@@ -67,13 +67,11 @@ open(sys.argv[1], "w").write(str(resource.getrusage(resource.RUSAGE_SELF).ru_max
 """
 
 
-def make_project(folder, families, edition=1):
+def make_project(folder, families):
     (folder / "tests").mkdir(parents=True)
     (folder / "tests/test_load.py").write_text(TEST)
     (folder / "loader.py").write_text(LOADER)
-    (folder / "pyproject.toml").write_text(
-        f"[tool.ckptguard]\ncheckpoints = 'checkpoints/{{family}}'\nedition = {edition}\n"
-    )
+    (folder / "pyproject.toml").write_text("[tool.ckptguard]\ncheckpoints = 'checkpoints/{family}'\n")
     parts = {f"{part}_proj": (16, 16) for part in "qkvo"} | {"up": (28, 16), "down": (16, 28), "norm": (16,)}
     tensors = {f"layers.{layer}.{part}.weight": shape for layer in range(2) for part, shape in parts.items()}
     config = {"vocab_size": 37, "hidden_size": 16, "intermediate_size": 28, "num_hidden_layers": 2}
@@ -109,7 +107,6 @@ def compare(folder, test, arguments, runs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--families", type=int, default=50)
-    parser.add_argument("--edition", type=int, default=2)
     parser.add_argument("--runs", type=int, default=2)
     parser.add_argument("--project", type=Path)
     parser.add_argument("--test", default="tests/test_load.py::test_load")
@@ -120,7 +117,7 @@ def main():
         return
     with tempfile.TemporaryDirectory() as scratch:
         sizes = (max(options.families // 10, 1), options.families)
-        projects = {f"{size} families": make_project(Path(scratch, str(size)), size, options.edition) for size in sizes}
+        projects = {f"{size} families": make_project(Path(scratch, str(size)), size) for size in sizes}
         compare(projects[f"{options.families} families"], options.test, (), options.runs)
         runs = {name: lambda each=each: python(*PYTEST, folder=each, statuses=(1,)) for name, each in projects.items()}
         print_table("Ten times the families (target: at most 11)", best_of(options.runs, runs))

@@ -7,7 +7,6 @@ from guard_projects import run_command, write
 
 from pytest_ckptguard import Checkpoint
 from pytest_ckptguard.settings.parse import load_settings
-from pytest_ckptguard.settings.values import NEWEST_EDITION
 
 LOADER = "import torch\ndef read(path):\n    return torch.load(path)\n"
 needs_pytest_9 = pytest.mark.skipif(pytest.version_tuple < (9,), reason="pytest 8 does not read this form")
@@ -38,7 +37,7 @@ def test_it_proposes_a_boundary_and_families_and_a_second_run_changes_nothing(tm
     )
     assert run_command(tmp_path, "init").status == 0
     settings = load_settings([], tmp_path)
-    assert (settings.file, settings.edition) == (tmp_path / "pyproject.toml", NEWEST_EDITION)
+    assert settings.file == tmp_path / "pyproject.toml"
     assert settings.boundary == ("src/zoo/engine.py", "src/zoo/families/*/loader.py")
     assert (settings.families, settings.checkpoints) == ("src/zoo/families/*/loader.py", "tests/data/models/{family}")
     write(tmp_path, {"tests/test_ckptguard.py": "# mine"})

@@ -23,10 +23,10 @@ def verdicts(scratch, loader, group, only=(), errors=(ValueError,), valid=None, 
     """Return the Verdict of each case, by id."""
     settings = Settings(root=Path(__file__).parent, **settings)
     (scratch / "valid").mkdir()
-    workspace = CaseWorkspace.of(valid or small_checkpoint(), scratch / "valid", 100, settings.edition)
+    workspace = CaseWorkspace.of(valid or small_checkpoint(), scratch / "valid", 100)
     project = ProjectCode(settings.root, Boundary.resolve(settings))
     loads = Loads(loader, workspace, scratch, ExceptionReader(project, errors, settings.strict_errors))
     runner = CaseRunner(loads, LoaderFacts(), group)
-    parts = runner.find_parts(settings.parts_for("default"), settings.edition)
+    parts = runner.find_parts(settings.parts_for("default"))
     selection = CaseSelection(workspace, parts, settings, "default", group, only=only)
     return {each.case.id: each.verdict for each in runner.run(selection.plan, selection.cases()[0])}

@@ -22,8 +22,8 @@ def synthetic(tmp_path, config, tensors):
     return copy_of(Checkpoint.synthetic(config, tensors), tmp_path)
 
 
-def cases_of(copy, *groups, exhaustive=False, edition=1):
-    return {case.id: case for group in groups for case in plan(copy, group, exhaustive, edition).cases}
+def cases_of(copy, *groups, exhaustive=False):
+    return {case.id: case for group in groups for case in plan(copy, group, exhaustive).cases}
 
 
 def outcome(copy, write, load, tmp_path):

@@ -10,7 +10,6 @@ from formats.format_samples import SAMPLES, facts, make, write_gguf
 from pytest_ckptguard.faults.catalogue import plan
 from pytest_ckptguard.faults.groups import GROUPS, VALID_GROUP
 from pytest_ckptguard.faults.probes import changed
-from pytest_ckptguard.faults.withdrawn import withdrawn_ids
 
 
 @pytest.fixture(scope="module", params=SAMPLES)
@@ -53,7 +52,7 @@ def test_every_file_case_is_refused(sample, tmp_path):
 def test_ids_are_unique_and_the_same_for_another_copy(sample, tmp_path):
     copy, _ = sample
     again = copy_of(copy.layout.path, tmp_path)
-    ids = [[case.id for group in GROUPS for case in plan(each, group, True, edition=2).cases] for each in (copy, again)]
+    ids = [[case.id for group in GROUPS for case in plan(each, group, True).cases] for each in (copy, again)]
     assert ids[0] == ids[1] == list(dict.fromkeys(ids[0]))
 
 
@@ -94,10 +93,10 @@ def test_the_model_arguments_of_a_torch_file_are_its_config(tmp_path):
     assert saved["model_args"] == {"n_layer": 2, "labels": {0: "no"}}
 
 
-def test_the_faults_that_numpy_takes_are_withdrawn(tmp_path):
+def test_the_faults_that_numpy_takes_are_not_made(tmp_path):
     copy = copy_of(make("npz", tmp_path), tmp_path)
     gone = {"header/data-long:head.weight", "header/member-twice:head.weight"}
-    assert gone <= withdrawn_ids(copy, "header") - cases_of(copy, "header", edition=2).keys()
+    assert gone.isdisjoint(cases_of(copy, "header"))
 
 
 @pytest.mark.parametrize("wrap", [lambda t: t, lambda t: (t, t + 1)], ids=["a tensor", "a tuple"])
@@ -107,5 +106,5 @@ def test_a_torch_file_that_holds_no_mapping_gets_variants_of_the_same_value(tmp_
     torch.save(saved, tmp_path / "values.pt")
     copy = copy_of(tmp_path / "values.pt", tmp_path)
     assert "header/root-list:values.pt" not in cases_of(copy, "header")
-    for result in outcomes(copy, cases_of(copy, "valid", edition=2).values(), torch.load, tmp_path).values():
+    for result in outcomes(copy, cases_of(copy, "valid").values(), torch.load, tmp_path).values():
         torch.testing.assert_close(result, saved)

@@ -410,7 +410,7 @@ def verdicts_of_careless_reader(valid, holds, group, variant, tmp_path):
             raise ValueError("this is not what the reader expects")
 
     only = [f"{group}/{variant}", f"{group}/{variant}:*"]
-    found = verdicts(tmp_path, load, group, only, valid=valid, edition=2, parts=["*"])
+    found = verdicts(tmp_path, load, group, only, valid=valid, parts=["*"])
     if [verdict.name for verdict in found.values()] == ["skipped"]:
         pytest.skip(next(iter(found.values())).detail)
     return found

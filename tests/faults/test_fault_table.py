@@ -23,7 +23,7 @@ def test_the_page_is_current():
 def test_the_plain_table_lists_every_fault_that_runs_under_its_group(tmp_path):
     sections = [section.splitlines() for section in render_table().split("\n\n")]
     listed = {(title.split()[0].rstrip(":"), row.split()[0]) for title, *rows in sections for row in rows}
-    cases = cases_of(copy_of(small_model(), tmp_path), *GROUPS, edition=2)
+    cases = cases_of(copy_of(small_model(), tmp_path), *GROUPS)
     assert {(case.group, case.fault) for case in cases.values()} <= listed
 
 

@@ -28,7 +28,7 @@ def test_llama_cpp_generates_the_same_or_declines(quantised, tmp_path, monkeypat
         subprocess.run([quantize, model, tmp_path / "small.gguf", quantised], check=True, capture_output=True)
         model = tmp_path / "small.gguf"
     copy = copy_of(model, tmp_path)
-    cases, found = cases_of(copy, "forms", edition=2), {}
+    cases, found = cases_of(copy, "forms"), {}
     plain = generated(model)
     for case in cases.values():
         if not case.replaces:

@@ -72,8 +72,8 @@ def compared(copy, cases, loader, tmp_path):
 )
 def test_transformers_computes_the_same_or_declines(architecture, pattern, some, tmp_path):
     copy = copy_of(Checkpoint.from_transformers(architecture), tmp_path)
-    cases = cases_of(copy, "forms", "valid", edition=2).values()
-    chosen = [case for case in cases if case.edition == 2 and fnmatchcase(case.id, pattern)]
+    cases = cases_of(copy, "forms", "valid").values()
+    chosen = [case for case in cases if fnmatchcase(case.id, pattern)]
     found = compared(copy, chosen, load, tmp_path)
     assert some <= found.keys()
     for case in ("valid/linked-folder", "forms/sharded:linked"):  # links may be refused here
@@ -88,7 +88,7 @@ def test_a_model_that_is_tied_by_default_has_the_forms_of_a_tie(tmp_path):
     model = Checkpoint.from_transformers("gpt2")
     del model.config["tie_word_embeddings"]
     copy = copy_of(model, tmp_path)
-    cases = [case for case in cases_of(copy, "forms", edition=2).values() if case.fault == "tie"]
+    cases = [case for case in cases_of(copy, "forms").values() if case.fault == "tie"]
     targets = ("head-stored", "embedding-omitted", "untied-copy")
     assert compared(copy, cases, load, tmp_path) == {f"forms/tie:{target}": "same" for target in targets}
 
@@ -101,7 +101,7 @@ def test_transformers_tokenizes_and_stops_alike_in_every_form(is_old, tmp_path):
         return [tokenizer(f"a cab {tokenizer.eos_token} bad").input_ids, tokenizer.all_special_ids, stops]
 
     def forms_of(copy):
-        cases = cases_of(copy, "forms", edition=2).values()
+        cases = cases_of(copy, "forms").values()
         return [case for case in cases if case.fault in ("merges", "special-tokens", "no-generation-config")]
 
     folder = Checkpoint.from_transformers("llama", tokenizer=True).write(tmp_path / "model")
@@ -125,7 +125,7 @@ def test_no_fault_of_the_values_leaves_the_model_as_it_was(tmp_path):
         return None if report["missing_keys"] else output_of(model)
 
     copy = copy_of(Checkpoint.from_transformers("llama"), tmp_path)
-    found = compared(copy, cases_of(copy, "config-values", edition=2).values(), load_strictly, tmp_path)
+    found = compared(copy, cases_of(copy, "config-values").values(), load_strictly, tmp_path)
     assert len(found) > 7
     assert "same" not in found.values()
 
@@ -172,8 +172,8 @@ def test_peft_computes_the_same_for_every_form_of_an_adapter(tmp_path):
         tmp_path / "lora"
     )
     copy = copy_of(tmp_path / "lora", tmp_path)
-    parts = discover(copy, lambda *_: (False, None), ["adapter_*"], edition=2).parts
-    cases = [c for c in plan(copy, "forms", edition=2, parts=parts).cases if c.fault.startswith(("lora", "other-c"))]
+    parts = discover(copy, lambda *_: (False, None), ["adapter_*"]).parts
+    cases = [c for c in plan(copy, "forms", parts=parts).cases if c.fault.startswith(("lora", "other-c"))]
     cases = [case for case in cases if not case.target.endswith(".index.json")]  # PEFT reads no shards
     assert len(cases) == 11
     for case in cases:
@@ -189,7 +189,7 @@ def test_token_ids_are_nested_only_where_no_default_takes_their_place(model_type
 
     config = {"model_type": model_type, "eos_token_id": 7, "text_config": {"model_type": "llama"}}
     copy = copy_of(Checkpoint.synthetic(config, {"weight": (2, 3)}), tmp_path)
-    cases = [case for case in cases_of(copy, "forms", edition=2).values() if case.fault == "nested-token-ids"]
+    cases = [case for case in cases_of(copy, "forms").values() if case.fault == "nested-token-ids"]
     assert compared(copy, cases, load_stops, tmp_path) == ({"forms/nested-token-ids": "same"} if is_offered else {})
 
 
@@ -224,7 +224,7 @@ def test_diffusers_computes_the_same_for_every_form_of_an_adapter(tmp_path):
         for factor, shape in {"lora_A": (2, 8), "lora_B": (8, 2)}.items()
     }
     copy = copy_of(adapter.write(tmp_path / "lora") / "model.safetensors", tmp_path)
-    cases = [case for case in cases_of(copy, "forms", edition=2).values() if case.fault.startswith("lora")]
+    cases = [case for case in cases_of(copy, "forms").values() if case.fault.startswith("lora")]
     assert {case.fault for case in cases} == {"lora-kohya-names", "lora-stored-alpha", "lora-rank-one", "lora-padded"}
     for case in cases:
         expected = outcome(copy, case.control or copy.write, load_adapter, tmp_path)
@@ -234,5 +234,5 @@ def test_diffusers_computes_the_same_for_every_form_of_an_adapter(tmp_path):
 
 @pytest.mark.parametrize(("model_type", "is_offered"), [("qwen2", True), ("stablelm", False)])
 def test_heads_are_padded_only_for_a_model_that_reads_its_head_size(model_type, is_offered, tmp_path):
-    cases = cases_of(copy_of(Checkpoint.from_transformers(model_type), tmp_path), "forms", edition=2)
+    cases = cases_of(copy_of(Checkpoint.from_transformers(model_type), tmp_path), "forms")
     assert ("forms/padded-heads:doubled" in cases) == is_offered

@@ -221,7 +221,7 @@ PROVED = {"forms/" + re.match(r"[\w-]+", case)[0] for case, *_ in BUGS}
 def run(valid, load, tmp_path, group="forms", only=()):
     scratch = tmp_path / str(len(list(tmp_path.iterdir())))
     scratch.mkdir()
-    found = verdicts(scratch, load, group, only, valid=valid, edition=2)
+    found = verdicts(scratch, load, group, only, valid=valid)
     return {case: verdict.name for case, verdict in found.items()}
 
 
@@ -255,7 +255,7 @@ def test_a_loader_that_returns_what_is_stored_is_never_said_to_change_the_model(
     ],
 )
 def test_a_form_is_not_offered_where_it_would_be_another_model(tmp_path, model, fault):
-    forms = cases_of(copy_of(model(tmp_path / "model"), tmp_path), "forms", edition=2)
+    forms = cases_of(copy_of(model(tmp_path / "model"), tmp_path), "forms")
     assert forms
     assert [case for case in forms if fault in case] == []
 
@@ -280,7 +280,7 @@ def test_numbered_files_that_are_all_read_are_no_steps_of_a_run(tmp_path):
 def test_an_older_config_of_an_adapter_keeps_an_option_that_is_zero(tmp_path):
     config = {"peft_type": "LORA", "r": 2, "lora_alpha": 4, "layers_to_transform": 0, "use_dora": False}
     folder = write(tmp_path / "lora", config, {"q.lora_A.weight": (2, 3), "q.lora_B.weight": (5, 2)})
-    case = cases_of(copy_of(folder, tmp_path), "forms", edition=2)["forms/lora-older-config"]
+    case = cases_of(copy_of(folder, tmp_path), "forms")["forms/lora-older-config"]
     (tmp_path / "form").mkdir()
     assert config.keys() - read(case.write(tmp_path / "form"))[0].keys() == {"use_dora"}
 

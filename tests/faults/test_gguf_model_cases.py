@@ -5,8 +5,6 @@ import pytest
 from case_runner import cases_of, copy_of
 from engine.engine_runs import verdicts
 
-from pytest_ckptguard.faults.withdrawn import withdrawn_ids
-
 gguf = pytest.importorskip("gguf")
 
 
@@ -77,7 +75,7 @@ def loader(bug=None):
     ],
 )
 def test_a_case_catches_its_bug(tmp_path, case, bug, verdict):
-    found = verdicts(tmp_path, loader(bug), case.partition("/")[0], [case], valid=write_model(tmp_path), edition=2)
+    found = verdicts(tmp_path, loader(bug), case.partition("/")[0], [case], valid=write_model(tmp_path))
     if (case[-6:], found[case].name) == ("linked", "skipped"):
         pytest.skip("symbolic links cannot be made here")
     assert found[case].name == verdict
@@ -86,18 +84,16 @@ def test_a_case_catches_its_bug(tmp_path, case, bug, verdict):
 @pytest.mark.parametrize("has_head", [True, False])
 @pytest.mark.parametrize(("group", "expected"), [("forms", "loaded"), ("tokens", "rejected")])
 def test_a_right_loader_is_not_accused(tmp_path, group, expected, has_head):
-    found = verdicts(tmp_path, loader(), group, valid=write_model(tmp_path, has_head), edition=2)
+    found = verdicts(tmp_path, loader(), group, valid=write_model(tmp_path, has_head))
     assert len(found) >= 3
     found.pop("forms/alignment-24:model.gguf", None)  # newer versions of the package demand a power of two
     others = {case: verdict.name for case, verdict in found.items() if verdict.name != expected}
     assert others in ({}, {"forms/gguf-parts:linked": "skipped"})
 
 
-def test_what_both_reference_readers_take_is_withdrawn(tmp_path):
+def test_what_both_reference_readers_take_is_no_case(tmp_path):
     copy = copy_of(write_model(tmp_path), tmp_path)
-    withdrawn = withdrawn_ids(copy, "header") | withdrawn_ids(copy, "config")
-    assert {"header/tensor-count-low:model.gguf", "config/plus-one:llama.vocab_size"} <= withdrawn
-    live = cases_of(copy, "header", "config", edition=2)
+    live = cases_of(copy, "header", "config")
     assert [case for case in live if "count-low:" in case or "vocab_size" in case] == [
         "header/key-count-low:model.gguf"
     ]

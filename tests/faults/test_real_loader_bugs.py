@@ -1,4 +1,4 @@
-"""Each case of the second edition catches a loader with its bug, and accuses no loader that is right."""
+"""Each case that a public bug inspired catches a loader with its bug, and accuses no loader that is right."""
 
 import importlib.util
 import json
@@ -121,7 +121,7 @@ def models(tmp_path_factory):
 def run(models, tmp_path, model, loader, group, **options):
     scratch = tmp_path / str(len(list(tmp_path.iterdir())))
     scratch.mkdir()
-    found = verdicts(scratch, loader, group, valid=models[model], edition=2, **options)
+    found = verdicts(scratch, loader, group, valid=models[model], **options)
     return {case: verdict.name for case, verdict in found.items()}
 
 
@@ -243,12 +243,12 @@ def test_another_value_is_a_gap_only_if_the_result_keeps_the_old_one(models, tmp
 
 def test_a_value_that_another_field_has_too_is_not_changed(tmp_path):
     folder = DECODERS["plain"](tmp_path / "model", rope_local_base_freq=1e4)
-    forms = cases_of(copy_of(folder, tmp_path), "forms", edition=2)
+    forms = cases_of(copy_of(folder, tmp_path), "forms")
     assert [case for case in forms if "other-value" in case] == ["forms/other-value:rms_norm_eps"]
 
 
 def test_a_generation_config_that_says_more_than_the_config_is_never_left_out(models, tmp_path):
-    assert "forms/no-generation-config" not in cases_of(copy_of(models["plain"], tmp_path), "forms", edition=2)
+    assert "forms/no-generation-config" not in cases_of(copy_of(models["plain"], tmp_path), "forms")
 
 
 def test_a_form_is_declined_even_if_its_own_control_is_refused_too(models, tmp_path):

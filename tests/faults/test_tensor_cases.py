@@ -7,7 +7,6 @@ from reference_loader import small_model
 from pytest_ckptguard import Checkpoint
 from pytest_ckptguard.faults.catalogue import plan
 from pytest_ckptguard.faults.probes import changed, removed
-from pytest_ckptguard.faults.withdrawn import withdrawn_ids
 from pytest_ckptguard.formats.tensor import Tensor
 from pytest_ckptguard.model.tensor_names import place_of, spoken_names
 from pytest_ckptguard.model.ties import find_ties
@@ -211,4 +210,4 @@ def test_packed_weights_of_bitsandbytes_may_have_any_shape_with_the_same_bytes(t
     copy = synthetic(tmp_path, {}, {"proj.weight": (24, 1), "proj.weight.absmax": (3,)})
     cases = cases_of(copy, "tensor-shape")
     assert "tensor-shape/grow-first:proj.weight" in cases
-    assert "tensor-shape/transpose:proj.weight" in withdrawn_ids(copy, "tensor-shape") - cases.keys()
+    assert "tensor-shape/transpose:proj.weight" not in cases

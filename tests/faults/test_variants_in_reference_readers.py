@@ -50,7 +50,7 @@ def test_a_variant_or_a_form_of_the_container_holds_the_same_tensors(sample, nam
     copy = sample(name)
     read = reader_of(name, copy)
     own_forms = {rule.name for rule, _ in copy.layout.format.edits("forms")}
-    cases = cases_of(copy, "valid", "forms", edition=2).values()
+    cases = cases_of(copy, "valid", "forms").values()
     chosen = [case for case in cases if case.group == "valid" or case.fault in own_forms]
     if name == "gguf":  # this sample's reader opens every name that ends so
         chosen = [case for case in chosen if case.fault != "system-files"]
@@ -69,7 +69,7 @@ def test_a_variant_of_a_torch_file_keeps_its_promise_of_alignment(sample, tmp_pa
             return facts({name: from_torch(t) for name, t in load_torch(path / "pytorch_model.bin", mmap=True).items()})
 
     expected = outcome(copy, copy.write, read, tmp_path)
-    found = outcomes(copy, cases_of(copy, "valid", edition=2).values(), read, tmp_path)
+    found = outcomes(copy, cases_of(copy, "valid").values(), read, tmp_path)
     assert [case for case, tensors in found.items() if tensors != expected] == []
 
 
@@ -90,7 +90,7 @@ def test_other_contents_are_read_as_they_were_written(sample, name, tmp_path):
         def read(path):
             return checked_readers.read_ftw(checked_readers.checks(), path / "freetoken_weight.json")
 
-    cases = cases_of(copy, "contents", edition=2).values()
+    cases = cases_of(copy, "contents").values()
     assert len(cases) > 25
     both = outcomes(copy, cases, lambda path: (set(read(path)), set(Layout.read(path).format.tensors)), tmp_path)
     for case, found in both.items():
@@ -108,12 +108,12 @@ def test_the_text_variants_of_a_config_hold_the_same_values(sample, tmp_path):
             )
         )
 
-    cases = [case for case in cases_of(copy, "valid", edition=2).values() if case.target == "config.json"]
+    cases = [case for case in cases_of(copy, "valid").values() if case.target == "config.json"]
     assert set(outcomes(copy, cases, read, tmp_path).values()) == {outcome(copy, copy.write, read, tmp_path)}
 
 
 def test_a_safetensors_file_as_a_torch_file_is_read_by_torch(sample, tmp_path):
     copy = sample("safetensors")
-    case = cases_of(copy, "forms", edition=2)["forms/other-container:pytorch_model.bin"]
+    case = cases_of(copy, "forms")["forms/other-container:pytorch_model.bin"]
     found = outcome(copy, case.write, lambda path: facts(SAMPLES["torch"][1](path / "pytorch_model.bin")), tmp_path)
     assert found == outcome(copy, copy.write, reader_of("safetensors", copy), tmp_path)

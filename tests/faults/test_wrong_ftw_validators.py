@@ -77,7 +77,7 @@ def test_a_wrong_validator_has_a_gap(valid, tmp_path, monkeypatch, bug):
     group, only = BUGS[bug].partition("/")[0], [f"{BUGS[bug]}*"]
     is_strict = bug == "lets FileNotFoundError out"
     load = validator(bug, monkeypatch)
-    found = verdicts(tmp_path, load, group, only, valid=valid, edition=2, strict_errors=is_strict)
+    found = verdicts(tmp_path, load, group, only, valid=valid, strict_errors=is_strict)
     names = {verdict.name for verdict in found.values()}
     if names == {"skipped"}:
         pytest.skip("symbolic links cannot be made here")
@@ -86,7 +86,7 @@ def test_a_wrong_validator_has_a_gap(valid, tmp_path, monkeypatch, bug):
 
 @pytest.mark.parametrize("group", ["file", "index", "valid", "contents"])
 def test_the_right_validator_has_none(valid, tmp_path, monkeypatch, group):
-    found = verdicts(tmp_path, validator(None, monkeypatch), group, valid=valid, edition=2, strict_errors=True)
+    found = verdicts(tmp_path, validator(None, monkeypatch), group, valid=valid, strict_errors=True)
     assert len(found) > 15
     assert [case for case, verdict in found.items() if verdict.name in GAPS] == []
 

@@ -70,17 +70,17 @@ MALFORMED_GROUPS = ("file", "header", "index", "tensor-shape", "tensor-missing",
 class Sample:
     """A valid checkpoint, and the cases that a run makes from it."""
 
-    def __init__(self, name, tmp_path, as_file=False, edition=2):
+    def __init__(self, name, tmp_path, as_file=False):
         (tmp_path / "valid").mkdir()
         self.file = WRITERS[name](tmp_path / "valid")
-        self.edition, self.tmp_path = edition, tmp_path
+        self.tmp_path = tmp_path
         self.read, self.strict = READERS[name.partition("-")[0]], LOADERS[name.partition("-")[0]]
         (tmp_path / "work").mkdir()
-        self.workspace = CaseWorkspace.of(self.file if as_file else self.file.parent, tmp_path / "work", 100, edition)
+        self.workspace = CaseWorkspace.of(self.file if as_file else self.file.parent, tmp_path / "work", 100)
         self.stored = self.workspace.layout.format
 
     def cases(self, *groups):
-        return [case for group in groups for case in plan(self.workspace, group, edition=self.edition).cases]
+        return [case for group in groups for case in plan(self.workspace, group).cases]
 
     def written(self, *groups):
         """Each case that can be built here, with its main file, which lasts until the next."""
@@ -180,14 +180,6 @@ def test_an_edited_checkpoint_opens_in_the_reference_reader(name, tmp_path):
     draft = Checkpoint.read(tmp_path)
     draft.tensors["embed.weight"] += 1
     assert same(READERS[name](draft.write(tmp_path / "edited") / file.name), draft.tensors)
-
-
-@pytest.mark.parametrize("name", ["onnx", "dcp", "nemo"])
-def test_edition_one_has_only_the_cases_of_an_unknown_format(name, tmp_path):
-    sample = Sample(name, tmp_path, edition=1)
-    assert {case.group for case in sample.cases(*MALFORMED_GROUPS)} == {"file"}
-    for case, file in sample.written("valid"):
-        assert same(sample.read(file), weights()), case.id
 
 
 @pytest.mark.parametrize(

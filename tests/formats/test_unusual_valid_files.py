@@ -79,10 +79,9 @@ def test_a_pickle_that_is_not_safe_to_load_is_unparsed(torch, file, extra, proto
     assert (stored.tensors, list(stored.files)) == ({}, [file.name])
 
 
-def test_the_format_from_before_zip_is_read_from_edition_2_on(torch, file, tmp_path):
+def test_the_format_from_before_zip_is_read(torch, file, tmp_path):
     torch.save({"a": torch.ones(2), "b": torch.ones(3)}, file, _use_new_zipfile_serialization=False)
-    assert "edition 2" in open_format(file, edition=1).why_unparsed
-    stored = open_format(file, edition=2)
+    stored = open_format(file)
     written = changed(stored, lambda _: stored.encode({"b": stored.tensors["b"]}, None), tmp_path)
     assert not zipfile.is_zipfile(written)
     assert list(load_torch(written)) == ["b"]
@@ -95,7 +94,7 @@ def test_shards_from_before_zip_are_read(torch, tmp_path):
     for name in "ab":
         torch.save({name: torch.ones(2)}, tmp_path / f"{name}.bin", _use_new_zipfile_serialization=False)
     index = write_index(tmp_path, {"a": "a.bin", "b": "b.bin"})
-    assert list(open_format(index, edition=1).tensors) == ["a", "b"]
+    assert list(open_format(index).tensors) == ["a", "b"]
 
 
 def test_an_index_with_an_unparsed_shard_keeps_all_its_files(torch, tmp_path):
@@ -122,7 +121,7 @@ def test_a_file_of_a_distributed_checkpoint_is_not_taken_for_a_whole_one(torch, 
     with open(tmp_path / "__0_0.distcp", "wb") as stream:
         torch.save(torch.ones(2), stream)
         torch.save(torch.ones(3), stream)
-    assert "torch.distributed.checkpoint" in open_format(tmp_path / "__0_0.distcp", edition=1).why_unparsed
+    assert "torch.distributed.checkpoint" in open_format(tmp_path / "__0_0.distcp").why_unparsed
 
 
 def test_state_dicts_and_optimizers_are_told_by_their_structure(torch, file):

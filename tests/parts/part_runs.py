@@ -22,14 +22,13 @@ GROUPS = ("tensor-shape", "tensor-missing", "config", "file", "header", "trainin
 class PartRun:
     """The parts that ``loader`` uses. It returns arrays and plain values in dicts and lists, or nothing."""
 
-    def __init__(self, checkpoint, loader, globs=(), edition=2):
+    def __init__(self, checkpoint, loader, globs=()):
         self._scratch = Path(tempfile.mkdtemp(dir=checkpoint.parent))
         self._loader = loader
-        self.edition = edition
-        self.workspace = CaseWorkspace.of(checkpoint, self._scratch, 1024, edition)
+        self.workspace = CaseWorkspace.of(checkpoint, self._scratch, 1024)
         self.control = _comparable(loader(checkpoint))
         self.tried = []
-        self.found = discover(self.workspace, self._try_load, globs, edition)
+        self.found = discover(self.workspace, self._try_load, globs)
         self.parts = {part.name: part for part in self.found.parts}
         self.reasons = self.found.reasons
 
@@ -37,7 +36,7 @@ class PartRun:
         return self.workspace.with_layout(self.parts[name].layout).structure
 
     def cases(self, pattern="*"):
-        plans = (plan(self.workspace, group, edition=self.edition, parts=self.found.parts) for group in GROUPS)
+        plans = (plan(self.workspace, group, parts=self.found.parts) for group in GROUPS)
         cases = [case for planned in plans for case in planned.cases if matches(pattern, case.id)]
         # One wrong shape for each tensor keeps the tests quick, and the others do not depend on the part.
         return [case for case in cases if case.group != "tensor-shape" or case.fault == "grow-first"]

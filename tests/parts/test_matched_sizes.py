@@ -59,11 +59,6 @@ def test_what_known_sizes_explain_is_no_match(tmp_path):
     assert matched(run, "params.json") == ["latent_dim"]
 
 
-def test_the_first_edition_matches_nothing(tmp_path):
-    run = run_on(tmp_path, {"config.json": {"width": 12}, "model.safetensors": WEIGHTS}, edition=1)
-    assert matched(run, "config.json") == []
-
-
 def test_a_config_of_two_models_and_one_in_another_folder_are_matched_too(tmp_path):
     files = {
         "gan.json": {"generator": {"width": 20}, "critic": {"width": 9}},

@@ -70,14 +70,13 @@ def constant(loader):
 BODIES = pytest.mark.parametrize("body", [lambda loader: loader, silent, constant], ids=["result", "none", "constant"])
 
 
-@pytest.mark.parametrize("edition", [1, 2])
-def test_one_model_has_ids_without_a_part(run, edition):
-    found = run(ONE_MODEL, load_model, edition=edition)
+def test_one_model_has_ids_without_a_part(run):
+    found = run(ONE_MODEL, load_model)
     assert {name: (part.kind, part.has_bare_ids, part.is_optional) for name, part in found.parts.items()} == {
         "config.json": (Kind.CONFIG, True, False),
         "model.safetensors": (Kind.FILE | Kind.TENSORS, True, False),
     }
-    assert found.tried == (["config.json as junk", "config.json left out"] if edition == 2 else [])
+    assert found.tried == ["config.json as junk", "config.json left out"]
 
 
 @BODIES
@@ -103,13 +102,6 @@ def test_the_variant_that_the_loader_asks_for_gets_the_config(run, body):
     found = run(WITH_VARIANT, body(lambda path: load_model(path, "model.fp16.safetensors")))
     assert set(found.reasons) == {"model.safetensors"}
     assert found.parts["config.json"].layout.format.file.name == "model.fp16.safetensors"
-
-
-def test_the_first_edition_leaves_its_file_alone_if_the_loader_takes_another(run):
-    found = run(WITH_VARIANT, lambda path: load_model(path, "model.fp16.safetensors"), edition=1)
-    assert "does not use it" in found.reasons["model.safetensors"]
-    assert "`edition = 2`" in found.reasons["model.fp16.safetensors"]
-    assert [part.name for part in found.found.defaults] == ["config.json", "model.safetensors"]
 
 
 def test_a_copy_that_is_only_opened_is_not_used(run):
@@ -155,15 +147,13 @@ def test_a_config_of_sizes_is_required_even_if_the_loader_swallows_its_errors(ru
 
 
 @BODIES
-@pytest.mark.parametrize(("edition", "expected"), [(1, set(ONE_MODEL)), (2, {"model.safetensors"})])
-def test_a_config_that_is_never_read_keeps_its_cases_only_in_the_first_edition(run, body, edition, expected):
-    found = run(ONE_MODEL, body(lambda path: read_weights(path / "model.safetensors")), edition=edition)
-    assert set(found.parts) == expected
+def test_a_config_that_is_never_read_has_no_case(run, body):
+    found = run(ONE_MODEL, body(lambda path: read_weights(path / "model.safetensors")))
+    assert set(found.parts) == {"model.safetensors"}
 
 
-@pytest.mark.parametrize("edition", [1, 2])
-def test_a_loader_that_reads_nothing_still_gets_cases(run, edition):
-    assert set(run(WITH_VARIANT, lambda path: None, edition=edition).parts) == set(ONE_MODEL)
+def test_a_loader_that_reads_nothing_still_gets_cases(run):
+    assert set(run(WITH_VARIANT, lambda path: None).parts) == set(ONE_MODEL)
 
 
 def test_an_index_that_the_loader_passes_over_is_left_alone_and_its_shards_are_not(run):

@@ -22,7 +22,7 @@ def test_only_a_matched_size_that_the_loader_uses_is_a_gap(pytester):
     weights = arrays(fc__weight=(12, 20))
     files = {"hparams.yaml": "net: {channels: [12], old_dim: 20}\nepochs: 12\n", "new.safetensors": weights}
     write_files(pytester.path / "model", {**files, "old.safetensors": weights})
-    pytester.makepyprojecttoml('[tool.pytest.ini_options]\n[tool.ckptguard]\nedition = 2\ncheckpoints = "model"\n')
+    pytester.makepyprojecttoml('[tool.pytest.ini_options]\n[tool.ckptguard]\ncheckpoints = "model"\n')
     pytester.makepyfile(test_loader=LOADER)
     result = pytester.runpytest_subprocess("-p", "ckptguard", "--ckptguard-report=report.json")
     assert result.ret == pytest.ExitCode.TESTS_FAILED

@@ -59,8 +59,6 @@ def test_several_state_dicts_in_one_file(tmp_path, keys):
     assert PartRun(file, load_laxly).gaps("tensor-missing/*1.bias") == {
         f"tensor-missing/tensor:gan.pt::{key}::1.bias" for key in keys
     }
-    first_edition = PartRun(file, load_strictly, edition=1)
-    assert set(first_edition.parts) == ({"gan.pt", "gan.pt::model"} if "model" in keys else {"gan.pt"})
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -126,4 +124,3 @@ def test_an_orbax_folder_of_several_steps(tmp_path):
     assert all(name.startswith("2/") for name in strict.parts)
     assert strict.gaps() == set()
     assert PartRun(folder, load_or_start_anew).gaps("file/empty:*") == {f"file/empty:{name}" for name in strict.parts}
-    assert not [name for name in PartRun(folder, load, edition=1).parts if name.startswith("1/")]

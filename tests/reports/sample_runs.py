@@ -97,5 +97,4 @@ def crowded_run(families=12, targets=14, name="model"):
         traced_files=[f"src/{name}.py"],
         parts=[PartResult("test", "family0", f"{name}{n}", 0, f"{name} {n}") for n in many],
         unchecked=[name],
-        edition=1,
     )

@@ -151,7 +151,6 @@ def test_a_new_gap_stands_out_from_known_ones():
     ("change", "expected"),
     [
         ({"complete": False}, "the run stopped early"),
-        ({"edition": 1}, "edition 1 leaves the newer cases off; set `edition = 2`"),
         ({"verdicts_off": ["accepted", "hung"]}, "`fail-on` turns off accepted, hung; `extend-fail-on`"),
         ({"unchecked": ["the control exercises little"]}, "Not checked:\nthe control exercises little"),
         (
@@ -239,7 +238,7 @@ def test_the_next_commands_work_from_where_pytest_started():
 
 
 def test_the_summary_ends_with_what_was_not_checked_and_one_command():
-    *_, unchecked, last = summary(run_of(both("accepted"), edition=1)).split("\n\n")
+    *_, unchecked, last = summary(run_of(both("accepted"), unchecked=["something"])).split("\n\n")
     assert unchecked.startswith("Not checked:")
     assert last == "Next, write the contracts that the validator needs:\nckptguard learn"
 

@@ -8,7 +8,6 @@ from formats.format_samples import SAMPLES, make
 from pytest_ckptguard.errors import CannotBuild
 from pytest_ckptguard.faults.catalogue import plan
 from pytest_ckptguard.faults.groups import GROUPS, REFERENCES_GROUP
-from pytest_ckptguard.settings.values import NEWEST_EDITION
 from pytest_ckptguard.validator import MalformedCheckpoint, validate
 from pytest_ckptguard.workspace import CaseWorkspace
 
@@ -38,7 +37,7 @@ def outcomes(workspace, groups, tmp_path):
     """Each case that can be built here, with the message of its refusal by default, and else under ``strict``."""
     found = []
     for group in groups:
-        for case in plan(workspace, group, edition=NEWEST_EDITION).cases:
+        for case in plan(workspace, group).cases:
             with workspace.case_folder(tmp_path) as folder:
                 try:
                     path = case.write(folder)

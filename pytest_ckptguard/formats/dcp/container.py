@@ -47,7 +47,6 @@ class DcpContainer(TorchSaved):
 
     name = "torch.distributed.checkpoint"
     is_index = True
-    edition = 2
 
     def __init__(self, file: Path) -> None:
         super().__init__(file)

@@ -47,14 +47,14 @@ def _files_rule(
 
         yield Edit(build, sample, names=(sample, *names), os_errors=NOT_FOUND if _GONE in names else ())
 
-    return Rule(name, summary, edits, edition=2)
+    return Rule(name, summary, edits)
 
 
 def _whole_rule(name: str, summary: str, files: Callable[[Draft], Changes], *names: str) -> Rule:
     def edits(stored: DcpContainer) -> Iterator[Edit]:
         yield Edit(lambda _: files(Draft(stored)), stored.file.name, names=names)
 
-    return Rule(name, summary, edits, edition=2)
+    return Rule(name, summary, edits)
 
 
 def _rows(value: Any, *ranges: tuple[int, int]) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from pytest_ckptguard.formats import index_rules
 from pytest_ckptguard.formats.base import NOT_A_FILE, NOT_FOUND, Edit, Rule
-from pytest_ckptguard.formats.common_rules import EXTRA, added_in
+from pytest_ckptguard.formats.common_rules import EXTRA
 from pytest_ckptguard.formats.content import Changes, Folder, Link, Span
 from pytest_ckptguard.formats.ftw.container import Draft, FtwContainer
 from pytest_ckptguard.formats.index_rules import shard_rule, text_rule
@@ -412,12 +412,9 @@ INDEX_RULES = (
     field_rule("tensors-object", "`tensors` is an object", _root, "tensors", _by_position),
     *SHARD_RULES,
     *TENSOR_RULES,
-    *added_in(
-        2,
-        rule("shard-folder-sized", "a shard of 4,096 bytes is a folder", _folder_of_the_right_size),
-        shard_rule("shard-link-loop", "a shard is a link to itself", lambda path: Link(path.name), *NOT_FOUND),
-        rule("shard-key-twice", "a shard's entry has `nbytes` twice", _repeated_key("shards", "nbytes")),
-        rule("tensor-key-twice", "a tensor's entry has `dtype` twice", _repeated_key("tensors", "dtype")),
-        _number_rule("integer-overflow", str(2**63), "integer"),
-    ),
+    rule("shard-folder-sized", "a shard of 4,096 bytes is a folder", _folder_of_the_right_size),
+    shard_rule("shard-link-loop", "a shard is a link to itself", lambda path: Link(path.name), *NOT_FOUND),
+    rule("shard-key-twice", "a shard's entry has `nbytes` twice", _repeated_key("shards", "nbytes")),
+    rule("tensor-key-twice", "a tensor's entry has `dtype` twice", _repeated_key("tensors", "dtype")),
+    _number_rule("integer-overflow", str(2**63), "integer"),
 )

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from pytest_ckptguard.formats import index_rules
 from pytest_ckptguard.formats.base import Edit, Rule
-from pytest_ckptguard.formats.common_rules import CONTENTS_RULES, EXTRA, NO_TENSORS, added_in
+from pytest_ckptguard.formats.common_rules import CONTENTS_RULES, EXTRA, NO_TENSORS
 from pytest_ckptguard.formats.content import Link
 from pytest_ckptguard.formats.ftw.container import Draft, FtwContainer
 from pytest_ckptguard.formats.ftw.rules import BANK_LAYERS, Change, EditInfo, rule
@@ -110,10 +110,9 @@ VALID_RULES = (
     _empty_rule("first", slice(0)),
     _empty_rule("second", slice(1)),
     _empty_rule("last", slice(None)),
-    *added_in(2, rule("large-limit", "`shard_limit` is 8 GiB, the writer's default", _default_limit)),
+    rule("large-limit", "`shard_limit` is 8 GiB, the writer's default", _default_limit),
 )
-CONTENTS = added_in(
-    2,
+CONTENTS = (
     *CONTENTS_RULES,
     NO_TENSORS,
     rule("default-limit", "there is one shard, under the writer's default `shard_limit`", _as_written_by_default),

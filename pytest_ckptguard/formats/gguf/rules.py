@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pytest_ckptguard.formats.base import NOT_FOUND, Edit, Rule
-from pytest_ckptguard.formats.common_rules import WRAPPING_SIZES, added_in
+from pytest_ckptguard.formats.common_rules import WRAPPING_SIZES
 from pytest_ckptguard.formats.gguf.container import GgufContainer, GgufFile, Pair, Record, pair, u32, u64
 from pytest_ckptguard.formats.tensor import Tensor, aligned
 from pytest_ckptguard.validator.gguf import (
@@ -246,16 +246,13 @@ HEADER_RULES = (
     _absent_rule("no-architecture", f"`{ARCHITECTURE}` is absent", lambda _: [ARCHITECTURE]),
     _absent_rule("no-quantization-version", f"a quantised model has no `{QUANTIZATION_VERSION}`", _quantization_keys),
     _absent_rule("no-family-key", "a key that the architecture requires is absent", _family_keys),
-    *added_in(
-        2,
-        _added_record_rule("tensor-twice", "a tensor is there twice, with the same shape", _namesake, "duplicate"),
-        _pair_rule("key-empty", "a key is empty", pair("", 1), "key"),
-        _pair_rule("item-type", "an array's type is unknown", _UNKNOWN_ITEMS, "type", shown=UNKNOWN_TYPE),
-        _pair_rule("string-huge", "a string's length is 2^63", Pair(KEY, u32(STRING) + u64(2**63)), "length", "string"),
-        _count_rule("tensor-count-huge", "the count of tensors is past 2^62", miscounted_records=2**62),
-        _record_rule("shape-wraps", "the element count is right modulo 2^64", _wrapping_shape, "shape", "overflow"),
-        _record_rule("offset-wraps", "an offset is just below 2^64", _wrapping_offset, "offset"),
-    ),
+    _added_record_rule("tensor-twice", "a tensor is there twice, with the same shape", _namesake, "duplicate"),
+    _pair_rule("key-empty", "a key is empty", pair("", 1), "key"),
+    _pair_rule("item-type", "an array's type is unknown", _UNKNOWN_ITEMS, "type", shown=UNKNOWN_TYPE),
+    _pair_rule("string-huge", "a string's length is 2^63", Pair(KEY, u32(STRING) + u64(2**63)), "length", "string"),
+    _count_rule("tensor-count-huge", "the count of tensors is past 2^62", miscounted_records=2**62),
+    _record_rule("shape-wraps", "the element count is right modulo 2^64", _wrapping_shape, "shape", "overflow"),
+    _record_rule("offset-wraps", "an offset is just below 2^64", _wrapping_offset, "offset"),
 )
 INDEX_RULES = (
     Rule("part-absent", "a part of a split file is absent", _part_absent),

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from pytest_ckptguard.formats.base import Edit, Rule, Unparsed, import_extra
-from pytest_ckptguard.formats.common_rules import CONTENTS_RULES, EXTRA, NO_TENSORS, UNESCAPED, added_in
+from pytest_ckptguard.formats.common_rules import CONTENTS_RULES, EXTRA, NO_TENSORS, UNESCAPED
 from pytest_ckptguard.formats.content import Span, zeros
 from pytest_ckptguard.formats.gguf.container import GgufContainer, GgufFile, Pair, pair, string, u32, u64
 from pytest_ckptguard.formats.gguf.rules import KEY, QUANTIZATION_VERSION, alignment_rule, file_rule
@@ -87,32 +87,28 @@ VALID_RULES = (
     alignment_rule("alignment-64", "the alignment is 64", pair(ALIGNMENT, 64), 64),
     file_rule("extra-metadata", "there is one more key", lambda part: part.with_value(KEY, ["caf\u00e9", ""])),
     file_rule("header-key-order", "the keys are in reverse order", lambda part: replace(part, pairs=part.pairs[::-1])),
-    *added_in(
-        2,
-        _header_end_rule("alignment-64-padded", "the alignment is 64, and 32 would find the data elsewhere", 64, 1),
-        _header_end_rule("alignment-4096", "the alignment is 4096, so that the tensors are padded", 4096, 1),
-        _header_end_rule("header-aligned", "the header ends where the data begins, with no padding", 32, 0),
-        _keys_rule("value-types", "there is a key of every type", lambda: [u32(k) + v for k, v in _VALUES.items()]),
-        _keys_rule(
-            "array-types",
-            "there is an array of every type",
-            lambda: [u32(ARRAY) + _array(kind, value, value, value) for kind, value in _VALUES.items()],
-        ),
-        _keys_rule(
-            "empty-values",
-            "there are an empty string and empty arrays",
-            lambda: [u32(STRING) + string(""), *(u32(ARRAY) + _array(kind) for kind in (STRING, UINT8))],
-        ),
-        _keys_rule(
-            "long-values",
-            "a string has more than 1 MiB, and an array has 2,000 strings",
-            lambda: [u32(STRING) + string("x" * 2**20), u32(ARRAY) + _array(STRING, *[string("a")] * 2000)],
-        ),
-        file_rule("tensor-order", "the tensors are in reverse order", lambda p: replace(p, records=p.records[::-1])),
+    _header_end_rule("alignment-64-padded", "the alignment is 64, and 32 would find the data elsewhere", 64, 1),
+    _header_end_rule("alignment-4096", "the alignment is 4096, so that the tensors are padded", 4096, 1),
+    _header_end_rule("header-aligned", "the header ends where the data begins, with no padding", 32, 0),
+    _keys_rule("value-types", "there is a key of every type", lambda: [u32(k) + v for k, v in _VALUES.items()]),
+    _keys_rule(
+        "array-types",
+        "there is an array of every type",
+        lambda: [u32(ARRAY) + _array(kind, value, value, value) for kind, value in _VALUES.items()],
     ),
+    _keys_rule(
+        "empty-values",
+        "there are an empty string and empty arrays",
+        lambda: [u32(STRING) + string(""), *(u32(ARRAY) + _array(kind) for kind in (STRING, UINT8))],
+    ),
+    _keys_rule(
+        "long-values",
+        "a string has more than 1 MiB, and an array has 2,000 strings",
+        lambda: [u32(STRING) + string("x" * 2**20), u32(ARRAY) + _array(STRING, *[string("a")] * 2000)],
+    ),
+    file_rule("tensor-order", "the tensors are in reverse order", lambda p: replace(p, records=p.records[::-1])),
 )
-FORM_RULES = added_in(
-    2,
+FORM_RULES = (
     _header_end_rule("alignment-24", "the alignment is 24, which is no power of two", 24, 1),
     _keys_rule(
         "nested-array",
@@ -122,4 +118,4 @@ FORM_RULES = added_in(
     file_rule("data-gaps", "there is a gap before each tensor", _with_gaps),
     Rule("no-final-padding", "the last tensor is not padded", _without_final_padding),
 )
-CONTENTS = (*CONTENTS_RULES, NO_TENSORS, Rule("quantised", "there is a tensor of this type", _quantised, edition=2))
+CONTENTS = (*CONTENTS_RULES, NO_TENSORS, Rule("quantised", "there is a tensor of this type", _quantised))

@@ -53,7 +53,6 @@ class NemoContainer(Format):
     """The archive, kept in memory as ``members``. Its tensors are those of the PyTorch file inside."""
 
     name = "NeMo"
-    edition = 2
 
     def __init__(self, file: Path) -> None:
         super().__init__(file)

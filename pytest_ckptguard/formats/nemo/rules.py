@@ -24,7 +24,7 @@ def _file_rule(
         if applies(stored):
             yield Edit(lambda _: {stored.file.name: data(stored)}, stored.file.name, names=names)
 
-    return Rule(name, summary, edits, edition=2)
+    return Rule(name, summary, edits)
 
 
 def _members_rule(name: str, summary: str, members: Callable[[NemoContainer], list[Member]]) -> Rule:
@@ -50,7 +50,7 @@ def _member_rule(
         names = (target, "config" if target == CONFIG else "weights")
         yield Edit(lambda _: stored.files_with(members()), target, names=names, os_errors=os_errors)
 
-    return Rule(name, summary, edits, edition=2)
+    return Rule(name, summary, edits)
 
 
 def _data_rule(name: str, summary: str, target: str, data: Callable[[bytes], bytes]) -> Rule:

@@ -5,7 +5,7 @@ from typing import Any
 
 from pytest_ckptguard.formats.archive import NO_DIRECTORY, Member, members_edit, replaced
 from pytest_ckptguard.formats.base import Edit, Rule
-from pytest_ckptguard.formats.common_rules import CONTENTS_RULES, NO_TENSORS, added_in
+from pytest_ckptguard.formats.common_rules import CONTENTS_RULES, NO_TENSORS
 from pytest_ckptguard.formats.content import Piece, Span
 from pytest_ckptguard.formats.json_text import reversed_keys, without
 from pytest_ckptguard.formats.npz.container import SUFFIX, NpzContainer, framed, header_of, is_big_endian, npy_member
@@ -122,14 +122,11 @@ VALID_RULES = (
     Rule("member-order", "the arrays are in reverse order", _reversed),
     Rule("fortran-order", "an array is stored by column", _fortran_order),
     _start_rule("header-v2", "an array's header is of version 2", lambda header: framed(header, version=2)),
-    *added_in(
-        2,
-        _start_rule("header-v3", "an array's header is of version 3", lambda header: framed(header, version=3)),
-        _start_rule("header-key-order", "a header's keys are in reverse order", lambda h: framed(reversed_keys(h))),
-        _start_rule("header-spelling", "a header has double quotes, no spaces and no padding", _compact),
-        _start_rule("header-long", "a header is padded past 255 bytes", lambda h: _unpadded(repr(h).ljust(501))),
-        Rule("all-fortran-order", "every array is stored by column", _all_by_column),
-        Rule("archive-comment", "the archive ends with a comment", _commented),
-    ),
+    _start_rule("header-v3", "an array's header is of version 3", lambda header: framed(header, version=3)),
+    _start_rule("header-key-order", "a header's keys are in reverse order", lambda h: framed(reversed_keys(h))),
+    _start_rule("header-spelling", "a header has double quotes, no spaces and no padding", _compact),
+    _start_rule("header-long", "a header is padded past 255 bytes", lambda h: _unpadded(repr(h).ljust(501))),
+    Rule("all-fortran-order", "every array is stored by column", _all_by_column),
+    Rule("archive-comment", "the archive ends with a comment", _commented),
 )
 RULES = {"header": HEADER_RULES, "valid": VALID_RULES, "contents": (*CONTENTS_RULES, NO_TENSORS)}

@@ -25,7 +25,6 @@ class OnnxContainer(Format):
     """A protobuf, kept in memory as ``model``, whose tensors are the weights among its main graph's initializers."""
 
     name = "ONNX"
-    edition = 2
     takes_links = False
     holds_graph = True
 

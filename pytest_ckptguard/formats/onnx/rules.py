@@ -36,7 +36,7 @@ def _model_rule(name: str, summary: str, change: Callable[[Model], object], *nam
 
         yield Edit(build, stored.file.name, names=names)
 
-    return Rule(name, summary, edits, edition=2)
+    return Rule(name, summary, edits)
 
 
 def _tensor_rule(name: str, summary: str, change: Callable[[Model, TensorProto, Tensor], object], *names: str) -> Rule:
@@ -57,7 +57,7 @@ def _tensor_rule(name: str, summary: str, change: Callable[[Model, TensorProto, 
 
         yield Edit(build, sample, names=(sample, *names))
 
-    return Rule(name, summary, edits, edition=2)
+    return Rule(name, summary, edits)
 
 
 def _field_rule(
@@ -112,7 +112,7 @@ def _key_rule(name: str, summary: str, key: str, value: Callable[[Span, Tensor],
             NOT_FOUND if key == "location" else (),
         )
 
-    return Rule(name, summary, edits, edition=2)
+    return Rule(name, summary, edits)
 
 
 def _outside_rule(name: str, summary: str, location: Callable[[Path], str]) -> Rule:
@@ -129,7 +129,7 @@ def _outside_rule(name: str, summary: str, location: Callable[[Path], str]) -> R
 
         yield Edit(build, sample, names=(sample, "location", _OUTSIDE))
 
-    return Rule(name, summary, edits, edition=2)
+    return Rule(name, summary, edits)
 
 
 def _length_long(stored: OnnxContainer) -> Iterator[Edit]:
@@ -210,8 +210,8 @@ INDEX_RULES = (
     _key_rule("length-word", "a `length` is no number", "length", lambda *_: "ckptguard"),
     _key_rule("length-negative", "a `length` is negative", "length", lambda *_: -1),
     _key_rule("length-short", "a `length` is an element short", "length", lambda _, t: t.nbytes - t.dtype.itemsize),
-    Rule("length-long", "a `length` is an element long", _length_long, edition=2),
-    Rule("checksum-wrong", "a bit is flipped in a data file that has a `checksum`", _checksum_wrong, edition=2),
+    Rule("length-long", "a `length` is an element long", _length_long),
+    Rule("checksum-wrong", "a bit is flipped in a data file that has a `checksum`", _checksum_wrong),
 )
 RULES = {
     "header": HEADER_RULES,

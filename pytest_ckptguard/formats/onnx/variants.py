@@ -54,7 +54,7 @@ def _rule(name: str, summary: str, change: Change, applies: Applies = lambda _: 
         if applies(stored):
             yield Edit(build, stored.file.name)
 
-    return Rule(name, summary, edits, edition=2)
+    return Rule(name, summary, edits)
 
 
 def _protobuf_rule(name: str, summary: str, data: Callable[[Model], bytes]) -> Rule:
@@ -63,7 +63,7 @@ def _protobuf_rule(name: str, summary: str, data: Callable[[Model], bytes]) -> R
     def edits(stored: OnnxContainer) -> Iterator[Edit]:
         yield Edit(lambda _: {stored.file.name: data(copy.deepcopy(stored.model))}, stored.file.name)
 
-    return Rule(name, summary, edits, edition=2)
+    return Rule(name, summary, edits)
 
 
 def _has_external(stored: OnnxContainer) -> bool:

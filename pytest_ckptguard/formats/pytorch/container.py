@@ -170,7 +170,9 @@ class PyTorchContainer(TorchSaved, Archive):
 
     def __init__(self, file: Path) -> None:
         if file.suffix == ".distcp":  # its content does not tell: it is one such archive for each tensor
-            raise Unparsed("it belongs to a checkpoint of torch.distributed.checkpoint, whose folder edition 2 reads")
+            raise Unparsed(
+                "it belongs to a checkpoint of torch.distributed.checkpoint, which is read as a whole folder"
+            )
         super().__init__(file)
         pickled = next(member for name, member in self.members.items() if name.partition("/")[2] == PICKLE)
         self.top = pickled.name.partition("/")[0]
@@ -187,7 +189,6 @@ class LegacyPyTorch(TorchSaved):
     """PyTorch's format from before version 1.6: five pickles, then the storages."""
 
     name = "PyTorch before zip"
-    edition = 2
 
     def __init__(self, file: Path) -> None:
         super().__init__(file)

@@ -7,7 +7,7 @@ from typing import Any
 
 from pytest_ckptguard.formats.archive import NO_DIRECTORY, Member, members_edit, replaced
 from pytest_ckptguard.formats.base import Edit, Rule
-from pytest_ckptguard.formats.common_rules import CONTENTS_RULES, NO_TENSORS, added_in
+from pytest_ckptguard.formats.common_rules import CONTENTS_RULES, NO_TENSORS
 from pytest_ckptguard.formats.content import read_all, spooled
 from pytest_ckptguard.formats.pytorch.container import PICKLE, PyTorchContainer
 
@@ -202,10 +202,9 @@ VALID_RULES = (
     Rule("top-folder", "the archive's top folder has another name", _renamed_top),
     Rule("shared-storage", "two tensors are views of one storage", _shared_storage),
     Rule("not-contiguous", "a tensor is stored by column", _not_contiguous),
-    *added_in(2, Rule("strided", "a tensor is every second value of a larger storage", _strided)),
+    Rule("strided", "a tensor is every second value of a larger storage", _strided),
 )
-FORM_RULES = added_in(
-    2,
+FORM_RULES = (
     Rule("deflated", "the archive is deflated", _deflated),
     Rule("saved-on-gpu", "the storages are marked as a GPU's", _saved_on_gpu),
     _saving_rule(

@@ -11,7 +11,6 @@ from pytest_ckptguard.formats.common_rules import (
     NO_TENSORS,
     UNESCAPED,
     WRAPPING_SIZES,
-    added_in,
     escaped,
 )
 from pytest_ckptguard.formats.content import Content, Span, patched
@@ -262,17 +261,14 @@ HEADER_RULES = (
     Rule("shared-range", "two tensors have the same range", _shared_range),
     _file_rule("trailing-byte", "a byte follows the last range", lambda s: [Span.of(s.file), b"\0"], "trailing"),
     Rule("duplicate-key", "a tensor is listed twice", _duplicate_key),
-    *added_in(
-        2,
-        Rule("duplicate-field", "a tensor's entry has `dtype` twice", _duplicate_field),
-        _text_rule("json-deep", "the header opens 100,000 lists", lambda _: DEEP_JSON, "json", "nest"),
-        # These keep the count of elements, so that a check of the size alone cannot object.
-        _field_rule("shape-negative-pair", "two dimensions are -1", "shape", lambda shape: [*shape, -1, -1]),
-        _field_rule("shape-float", "a dimension is 1.0", "shape", lambda shape: [*shape, 1.0]),
-        _field_rule("shape-wraps", "the element count is right modulo 2^64", "shape", lambda s: [*s, *WRAPPING_SIZES]),
-        _field_rule("offsets-float", "the offsets are floats", OFFSETS, lambda offsets: [float(at) for at in offsets]),
-        Rule("offsets-negative", "a range is counted from the end, as in Python", _negative_offsets),
-    ),
+    Rule("duplicate-field", "a tensor's entry has `dtype` twice", _duplicate_field),
+    _text_rule("json-deep", "the header opens 100,000 lists", lambda _: DEEP_JSON, "json", "nest"),
+    # These keep the count of elements, so that a check of the size alone cannot object.
+    _field_rule("shape-negative-pair", "two dimensions are -1", "shape", lambda shape: [*shape, -1, -1]),
+    _field_rule("shape-float", "a dimension is 1.0", "shape", lambda shape: [*shape, 1.0]),
+    _field_rule("shape-wraps", "the element count is right modulo 2^64", "shape", lambda s: [*s, *WRAPPING_SIZES]),
+    _field_rule("offsets-float", "the offsets are floats", OFFSETS, lambda offsets: [float(at) for at in offsets]),
+    Rule("offsets-negative", "a range is counted from the end, as in Python", _negative_offsets),
 )
 VALID_RULES = (
     _header_rule("header-key-order", "the header's keys are in reverse order", reversed_keys),
@@ -282,22 +278,18 @@ VALID_RULES = (
     _header_rule("extra-metadata", "the metadata has one more entry", lambda h: _with_metadata(h, "caf\u00e9")),
     Rule("no-metadata", "metadata that holds only `format` is left out", _without_metadata),
     Rule("data-order", "the tensors' data is in another order", _reordered_data),
-    *added_in(
-        2,
-        _bare_metadata_rule("empty-metadata", "metadata that holds only `format` is empty", {}),
-        _header_rule("metadata-order", "the metadata stands between two tensors", _metadata_in_the_middle),
-        _header_rule("metadata-json", "a metadata value looks like a header", lambda h: _with_metadata(h, _DECOY)),
-        _header_rule("header-large", "the header has more than 1 MiB", lambda h: _with_metadata(h, "x" * 2**20)),
-        _text_rule(
-            "header-escapes",
-            "names and fields are written with `\\u` escapes",
-            lambda h: escaped(_with_metadata(h, UNESCAPED)),
-        ),
-        _padding_rule("length-like-pickle", "the first byte is that of a pickle", lambda n: b" " * ((0x80 - n) % 256)),
+    _bare_metadata_rule("empty-metadata", "metadata that holds only `format` is empty", {}),
+    _header_rule("metadata-order", "the metadata stands between two tensors", _metadata_in_the_middle),
+    _header_rule("metadata-json", "a metadata value looks like a header", lambda h: _with_metadata(h, _DECOY)),
+    _header_rule("header-large", "the header has more than 1 MiB", lambda h: _with_metadata(h, "x" * 2**20)),
+    _text_rule(
+        "header-escapes",
+        "names and fields are written with `\\u` escapes",
+        lambda h: escaped(_with_metadata(h, UNESCAPED)),
     ),
+    _padding_rule("length-like-pickle", "the first byte is that of a pickle", lambda n: b" " * ((0x80 - n) % 256)),
 )
-FORM_RULES = added_in(
-    2,
+FORM_RULES = (
     _text_rule("header-leading-space", "the header begins with a space", lambda h: b" " + header_text(h)),
     _padding_rule("header-newlines", "the header is padded with line ends", lambda length: b"\n" * (8 - length % 8)),
     _bare_metadata_rule("null-metadata", "metadata that holds only `format` is `null`", None),

@@ -6,7 +6,7 @@ from typing import Any
 
 from pytest_ckptguard.formats import index_rules
 from pytest_ckptguard.formats.base import NOT_FOUND, Edit, Rule
-from pytest_ckptguard.formats.common_rules import CONTENTS_RULES, added_in
+from pytest_ckptguard.formats.common_rules import CONTENTS_RULES
 from pytest_ckptguard.formats.content import Changes, Span
 from pytest_ckptguard.formats.index_rules import text_rule
 from pytest_ckptguard.formats.json_text import Json, dump, with_duplicate, without
@@ -146,6 +146,6 @@ VALID_RULES = (
     *index_rules.VALID_RULES,
     text_rule("index-metadata", "the index's metadata has one more entry", _with_more_metadata),
     _sharding_rule("resharded", "the tensors are in another count of shards", _other_sharding),
-    *added_in(2, _sharding_rule("interleaved", "every layer is spread over the shards", _interleaved)),
+    _sharding_rule("interleaved", "every layer is spread over the shards", _interleaved),
 )
 RULES = {"index": INDEX_RULES, "valid": VALID_RULES, "contents": CONTENTS_RULES}

@@ -1,4 +1,4 @@
-"""What the markers' `cases` and `groups` choose, and what the second edition adds to a run."""
+"""What the markers' `cases` and `groups` choose, and what a run with all groups gives."""
 
 import small_zoo
 from small_zoo import GROW_EMBED
@@ -19,30 +19,31 @@ def test_each_pattern_of_cases_must_match(project):
     assert "'tensor-shape/*:ghost' in `cases` matches no case" in project.run(NORMAL_ONLY).texts["settings"]
 
 
-def test_a_new_group_needs_the_new_edition_but_a_fixture_may_have_its_name(project):
-    small_zoo.create(project, "malformed_checkpoints(groups='tokens')")
-    assert "needs `edition = 2`" in project.run().output
+def test_a_fixture_with_the_name_of_a_group_takes_its_place(project):
+    small_zoo.create(project)
     fixture = "import pytest\n@pytest.fixture\ndef forms(draft_checkpoint):\n"
     fixture += "    del draft_checkpoint.tensors['norm.weight']\n    return draft_checkpoint\n"
-    project.write({"tests/conftest.py": fixture, "ckptguard.toml": small_zoo.SETTINGS + "edition = 2"})
+    project.write({"tests/conftest.py": fixture})
     small_zoo.write_test(project, "malformed_checkpoints(groups=[], fixtures='forms')")
     assert project.run_with_report(NORMAL_ONLY).verdicts() == {"forms/fixture": "rejected"}
 
 
-def test_the_second_edition_keeps_every_id_of_the_first(project):
+def test_the_setting_edition_changes_no_case_and_is_said_to_be_needless(project):
     small_zoo.create(project, BOTH_MARKERS)
     first = project.run_with_report(NORMAL_ONLY)
-    project.write({"ckptguard.toml": small_zoo.SETTINGS + "edition = 2"})
+    assert "edition" not in first.output.replace(project.path.name, "")
+    project.write({"ckptguard.toml": small_zoo.SETTINGS + "edition = 1"})
     second = project.run_with_report(NORMAL_ONLY)
-    assert first.verdicts().items() < second.verdicts().items()
-    assert not any(case.startswith("forms/") for case in first.verdicts())
+    assert first.verdicts() == second.verdicts()
+    assert any(case.startswith("forms/") for case in first.verdicts())
+    assert second.output.count("`edition` has no effect, and can be deleted") == 1
     parts = {part["path"]: part for part in second.report["parts"]}
     assert parts.keys() == {"config.json", "model.safetensors"}
     assert all(part["cases"] and part["test"] == "tests/test_zoo.py::test_load" for part in parts.values())
 
 
 def test_a_form_that_loaded_when_the_baseline_was_recorded_may_not_be_declined(project):
-    small_zoo.create(project, "valid_variants(groups='forms')", "edition = 2")
+    small_zoo.create(project, "valid_variants(groups='forms')")
     before = project.run_with_report(NORMAL_ONLY, "--ckptguard-update-baseline")
     assert {"loaded", "declined"} <= set(before.verdicts().values())
     assert project.run(NORMAL_ONLY).outcomes == {"test_load[ant-forms]": "passed"}
