@@ -2,8 +2,8 @@
 
 TYPE_CHECKING = False  # importing typing would slow down `ckptguard check`
 if TYPE_CHECKING:
+    from pytest_ckptguard.checkpoints.engine.program import run_program
     from pytest_ckptguard.formats.checkpoint import Checkpoint
-    from pytest_ckptguard.program import run_program
 
 __all__ = ["Checkpoint", "run_program"]
 
@@ -18,7 +18,7 @@ def __getattr__(name: str) -> object:
 
         return Checkpoint
     if name == "run_program":
-        from pytest_ckptguard.program import run_program
+        from pytest_ckptguard.checkpoints.engine.program import run_program
 
         return run_program
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_ckptguard.markers import CHECKPOINT_MARKERS, MALFORMED, OPTIMIZED_MODE, SOURCE_GUARD, VALID
+from pytest_ckptguard.support.markers import CHECKPOINT_MARKERS, MALFORMED, OPTIMIZED_MODE, SOURCE_GUARD, VALID
 
 if TYPE_CHECKING:
-    from pytest_ckptguard.collection.run_config import RunConfig
     from pytest_ckptguard.formats.checkpoint import Checkpoint
+    from pytest_ckptguard.settings.run_config import RunConfig
 
 _WORKER = "ckptguard-worker"
 _SETTINGS_FILES = ("ckptguard.toml", "pyproject.toml")
@@ -108,18 +108,18 @@ class _Starter:
     def start(self) -> "RunConfig":
         """Read the settings and register the hooks that this process needs, unless that is done already."""
         if self._run is None:
-            from pytest_ckptguard.pytest_internals import spare_from_rewriting
+            from pytest_ckptguard.support.pytest_internals import spare_from_rewriting
 
             spare_from_rewriting(self._config, "pytest_ckptguard")
-            from pytest_ckptguard.collection.run_config import RunConfig
-            from pytest_ckptguard.collection.safeguards import Safeguards
             from pytest_ckptguard.errors import CkptguardError
+            from pytest_ckptguard.optimized.safeguards import Safeguards
+            from pytest_ckptguard.settings.run_config import RunConfig
 
             try:
                 self._run = RunConfig(self._config, self._settings_file, self._other_settings)
                 self._config.pluginmanager.register(Safeguards(self._run, bool(self.worker)), "ckptguard-safeguards")
                 if not self.worker:
-                    from pytest_ckptguard.parent.startup import start_parent
+                    from pytest_ckptguard.session.startup import start_parent
 
                     self._conclusions = start_parent(self._run, self._first_path)
             except CkptguardError as error:
@@ -132,7 +132,7 @@ class _Starter:
         if not self.worker and not plugins.is_registered(self._conclusions):
             plugins.register(self._conclusions, "ckptguard-conclusions")
         if (self.worker or run.has_debugger) and not plugins.has_plugin("ckptguard-runner"):
-            from pytest_ckptguard.collection.checkpoint_runner import CheckpointItemRunner
+            from pytest_ckptguard.checkpoints.items.checkpoint_runner import CheckpointItemRunner
 
             plugins.register(CheckpointItemRunner(run, self.worker or self._conclusions), "ckptguard-runner")
 
@@ -141,7 +141,7 @@ class _Starter:
         if any(mark.name in CHECKPOINT_MARKERS for mark in metafunc.definition.iter_markers()):
             run = self.start()
             self._add_checkpoint_hooks(run)
-            from pytest_ckptguard.collection.checkpoint_items import parametrize
+            from pytest_ckptguard.checkpoints.items.checkpoint_items import parametrize
 
             parametrize(metafunc, run)
 
@@ -164,11 +164,11 @@ class _Starter:
         report = yield
         if report.skipped and not self.worker and _has_checkpoint_tests(collector):
             self.start()
-            from pytest_ckptguard.collection.safeguards import fail_skipped_tests
+            from pytest_ckptguard.optimized.safeguards import fail_skipped_tests
 
             fail_skipped_tests(collector, report)
         if not isinstance(collector, pytest.Session | pytest.Directory) and self._is_used_by(report.result):
-            from pytest_ckptguard.collection.twins import with_twins
+            from pytest_ckptguard.optimized.twins import with_twins
 
             report.result = with_twins(report.result, self.start(), self.worker.mode if self.worker else None)
         return report
@@ -177,11 +177,11 @@ class _Starter:
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         if self._is_used_by(items) and not self.worker:
             run = self.start()
-            from pytest_ckptguard.collection.twins import arrange
+            from pytest_ckptguard.optimized.twins import arrange
 
             arrange(items, run)
             if run.case_patterns:
-                from pytest_ckptguard.collection.checkpoint_items import deselect_other_groups
+                from pytest_ckptguard.checkpoints.items.checkpoint_items import deselect_other_groups
 
                 deselect_other_groups(items, run)
 
@@ -211,7 +211,8 @@ def _has_checkpoint_tests(collector: pytest.Collector) -> bool:
 @pytest.fixture
 def optimized_mode(request: pytest.FixtureRequest) -> bool:
     """Gives the test a twin under python -O. True in the twin, False in the original."""
-    from pytest_ckptguard.collection.twins import is_twin, require_twin
+    from pytest_ckptguard.checkpoints.items.item_spec import is_twin
+    from pytest_ckptguard.optimized.twins import require_twin
 
     starter = request.config.stash[_STARTER]
     if not starter.worker:
@@ -222,7 +223,7 @@ def optimized_mode(request: pytest.FixtureRequest) -> bool:
 @pytest.fixture
 def valid_checkpoint(request: pytest.FixtureRequest) -> "Path | Checkpoint":
     """The family's valid checkpoint, from the setting `checkpoints`. Override it to return a path or a Checkpoint."""
-    from pytest_ckptguard.collection.checkpoint_fixtures import configured_checkpoint
+    from pytest_ckptguard.checkpoints.items.checkpoint_fixtures import configured_checkpoint
 
     return configured_checkpoint(request, request.config.stash[_STARTER].start())
 
@@ -230,6 +231,6 @@ def valid_checkpoint(request: pytest.FixtureRequest) -> "Path | Checkpoint":
 @pytest.fixture
 def draft_checkpoint(valid_checkpoint: "Path | Checkpoint") -> "Checkpoint":
     """A private copy of the family's valid checkpoint, to edit into a fault."""
-    from pytest_ckptguard.collection.checkpoint_fixtures import draft_of
+    from pytest_ckptguard.checkpoints.items.checkpoint_fixtures import draft_of
 
     return draft_of(valid_checkpoint)

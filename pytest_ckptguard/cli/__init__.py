@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from pytest_ckptguard.errors import CkptguardError
-from pytest_ckptguard.text import printable_block
+from pytest_ckptguard.support.text import printable_block
 
 COMMANDS = {
     "run": "try every case on a loader or a program, with no settings and no test",

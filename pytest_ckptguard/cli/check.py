@@ -7,11 +7,11 @@ import sys
 from pathlib import Path
 
 from pytest_ckptguard.cli.target import PATHS_HELP, Target
-from pytest_ckptguard.files import display_path
 from pytest_ckptguard.guard.messages import describe_findings, describe_problem, next_step
 from pytest_ckptguard.guard.scan import Scan
-from pytest_ckptguard.results import Run
-from pytest_ckptguard.text import counted, printable
+from pytest_ckptguard.support.files import display_path
+from pytest_ckptguard.support.results import Run
+from pytest_ckptguard.support.text import counted, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -2,7 +2,7 @@
 
 import argparse
 
-from pytest_ckptguard.faults.table import render_table
+from pytest_ckptguard.checkpoints.faults.table import render_table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

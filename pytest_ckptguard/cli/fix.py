@@ -10,7 +10,6 @@ from collections.abc import Iterator, Sequence
 from pytest_ckptguard.cli.check import describe_scan, fails
 from pytest_ckptguard.cli.target import PATHS_HELP, Target
 from pytest_ckptguard.errors import SettingsError
-from pytest_ckptguard.files import display_path, installed_module
 from pytest_ckptguard.guard.fix.affected import AffectedLine, find_uses_of_assertion_error
 from pytest_ckptguard.guard.fix.error_class import ErrorClass
 from pytest_ckptguard.guard.fix.files import FileChange, plan_change, write_change
@@ -18,7 +17,8 @@ from pytest_ckptguard.guard.fix.style import ProjectStyle
 from pytest_ckptguard.guard.fix.verify import CannotFix
 from pytest_ckptguard.guard.rules import ASSERT, UNREADABLE
 from pytest_ckptguard.guard.scan import problem_with
-from pytest_ckptguard.text import counted, printable
+from pytest_ckptguard.support.files import display_path, installed_module
+from pytest_ckptguard.support.text import counted, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,18 +10,18 @@ from pathlib import Path
 from pytest_ckptguard.cli.pytest_config import KEY, PLUGIN, PytestConfig, find_pytest_config, read_text, with_section
 from pytest_ckptguard.cli.survey import Proposal, ignored_suffixes, survey
 from pytest_ckptguard.errors import SettingsError
-from pytest_ckptguard.files import display_path, write_atomically
 from pytest_ckptguard.guard.boundary import MODULE_LEVEL, Boundary
 from pytest_ckptguard.guard.rules import ASSERT
 from pytest_ckptguard.guard.scan import scan_boundary
 from pytest_ckptguard.guard.source import read_source
 from pytest_ckptguard.guard.statements import walk_statements
 from pytest_ckptguard.guard.waivers import SPELLING
-from pytest_ckptguard.results import Finding
 from pytest_ckptguard.settings.locate import OWN_FILE, PYPROJECT, parse_toml
 from pytest_ckptguard.settings.parse import load_settings, read_settings
 from pytest_ckptguard.settings.values import Settings
-from pytest_ckptguard.text import counted, printable
+from pytest_ckptguard.support.files import display_path, write_atomically
+from pytest_ckptguard.support.results import Finding
+from pytest_ckptguard.support.text import counted, printable
 
 _MAX_FUNCTIONS_LISTED = 12
 _STARTER = '''\

@@ -7,18 +7,18 @@ import tempfile
 import time
 from pathlib import Path
 
+from pytest_ckptguard.checkpoints.builders.samples import read_samples
 from pytest_ckptguard.errors import CheckpointError, CkptguardError, SettingsError
-from pytest_ckptguard.files import display_path, write_atomically
 from pytest_ckptguard.learn.document import rendered, summary
 from pytest_ckptguard.learn.edits import merge
 from pytest_ckptguard.learn.family import Learner
 from pytest_ckptguard.learn.from_fixture import FixtureCheckpoints
-from pytest_ckptguard.learn.samples import read_samples
-from pytest_ckptguard.results import DEFAULT_FAMILY
 from pytest_ckptguard.settings.families import family_names
 from pytest_ckptguard.settings.parse import load_settings
 from pytest_ckptguard.settings.values import Settings
-from pytest_ckptguard.text import counted, printable, printable_block
+from pytest_ckptguard.support.files import display_path, write_atomically
+from pytest_ckptguard.support.results import DEFAULT_FAMILY
+from pytest_ckptguard.support.text import counted, printable, printable_block
 from pytest_ckptguard.validator import ContractError, MalformedCheckpoint
 from pytest_ckptguard.validator.contract import check_contract
 from pytest_ckptguard.validator.contract_format import parse_contract, read_document

@@ -15,19 +15,19 @@ from typing import Any
 
 import tomlkit
 
+from pytest_ckptguard.checkpoints.faults.groups import GROUPS
 from pytest_ckptguard.cli.loader_import import Loader, find_loader
 from pytest_ckptguard.errors import CheckpointError, SettingsError
-from pytest_ckptguard.faults.groups import GROUPS
-from pytest_ckptguard.files import display_path, installed_module
 from pytest_ckptguard.formats.layout import Layout
-from pytest_ckptguard.patterns import may_match_in
 from pytest_ckptguard.reports.commands import quote
 from pytest_ckptguard.reports.write import SUFFIXES
-from pytest_ckptguard.scratch import remove_tree
 from pytest_ckptguard.settings.locate import OWN_FILE
 from pytest_ckptguard.settings.parse import closest
 from pytest_ckptguard.settings.values import Settings
-from pytest_ckptguard.text import printable_block
+from pytest_ckptguard.support.files import display_path, installed_module
+from pytest_ckptguard.support.patterns import may_match_in
+from pytest_ckptguard.support.scratch import remove_tree
+from pytest_ckptguard.support.text import printable_block
 
 _PLACEHOLDER = "{checkpoint}"
 _TEST_FILE = "test_ckptguard_run.py"

@@ -4,11 +4,11 @@ import argparse
 import sys
 from pathlib import Path
 
+from pytest_ckptguard.checkpoints.snapshots import is_snapshot, take_snapshot
+from pytest_ckptguard.checkpoints.snapshots.snapshot import FORMAT
 from pytest_ckptguard.errors import CannotBuild, CheckpointError, SettingsError
-from pytest_ckptguard.files import bytes_if_readable, write_atomically
-from pytest_ckptguard.snapshots import is_snapshot, take_snapshot
-from pytest_ckptguard.snapshots.snapshot import FORMAT
-from pytest_ckptguard.text import printable
+from pytest_ckptguard.support.files import bytes_if_readable, write_atomically
+from pytest_ckptguard.support.text import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from pathspec import GitIgnoreSpec
 
 from pytest_ckptguard.cli.loader_search import find_loaders, is_test
-from pytest_ckptguard.files import bytes_if_readable, display_path
 from pytest_ckptguard.guard.paths import sources_under
+from pytest_ckptguard.support.files import bytes_if_readable, display_path
 
 _CHECKPOINT_SUFFIXES = (".safetensors", ".gguf", ".npz", ".pt", ".pth", ".ckpt", ".bin")
 _MIN_FOR_A_GLOB = 3

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from pytest_ckptguard.cli.sift import sift
 from pytest_ckptguard.errors import SettingsError
-from pytest_ckptguard.files import display_path, installed_module
 from pytest_ckptguard.guard.boundary import Boundary
 from pytest_ckptguard.guard.scan import Scan, scan_boundary
-from pytest_ckptguard.results import Finding
 from pytest_ckptguard.settings.parse import load_settings
+from pytest_ckptguard.support.files import display_path, installed_module
+from pytest_ckptguard.support.results import Finding
 
 PATHS_HELP = "with settings, these narrow the boundary; with none, they are the boundary"
 
@@ -47,7 +47,7 @@ class Target:
         scan = scan_boundary(self.boundary, sift(self.regions))
         if not self.settings.boundary or not os.path.lexists(self.settings.baseline_path):
             return scan
-        from pytest_ckptguard.baseline import Baseline
+        from pytest_ckptguard.settings.baseline import Baseline
 
         scanned = {display_path(region.path, self.settings.root) for region in self.regions}
         scanned = {installed_module(name) or name for name in scanned}

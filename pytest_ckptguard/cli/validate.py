@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from pytest_ckptguard.errors import SettingsError
-from pytest_ckptguard.text import counted, printable
+from pytest_ckptguard.support.text import counted, printable
 from pytest_ckptguard.validator import (
     CheckpointInfo,
     Contract,

@@ -14,8 +14,8 @@ from importlib.metadata import version
 from pathlib import Path
 
 from pytest_ckptguard import validator
-from pytest_ckptguard.files import bytes_if_readable, write_atomically
-from pytest_ckptguard.text import counted, printable
+from pytest_ckptguard.support.files import bytes_if_readable, write_atomically
+from pytest_ckptguard.support.text import counted, printable
 
 MANIFEST = "VENDORED.txt"
 _MARK = "These files were copied by `ckptguard vendor`"

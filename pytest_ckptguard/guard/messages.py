@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from pytest_ckptguard.files import installed_module
 from pytest_ckptguard.guard.rules import ASSERT, DEBUG_ONLY, STALE_WAIVER, UNREADABLE
 from pytest_ckptguard.guard.waivers import SPELLING
-from pytest_ckptguard.results import Finding
-from pytest_ckptguard.text import printable
+from pytest_ckptguard.support.files import installed_module
+from pytest_ckptguard.support.results import Finding
+from pytest_ckptguard.support.text import printable
 
 _PROBLEMS = {
     ASSERT: "python -O removes this assert, so a bad checkpoint would load",

@@ -10,7 +10,7 @@ from pytest_ckptguard.guard.boundary import Region
 from pytest_ckptguard.guard.source import Source
 from pytest_ckptguard.guard.statements import first_line, last_line, own_nodes, walk_statements
 from pytest_ckptguard.guard.waivers import Waiver, find_waivers, statements_by_line
-from pytest_ckptguard.results import Finding
+from pytest_ckptguard.support.results import Finding
 
 ASSERT = "assert"
 DEBUG_ONLY = "debug-only"

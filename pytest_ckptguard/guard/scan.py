@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pytest_ckptguard.files import display_path
 from pytest_ckptguard.guard.boundary import MODULE_LEVEL, Boundary, BoundaryEntry, Region, selects
 from pytest_ckptguard.guard.prefilter import might_hold_finding
 from pytest_ckptguard.guard.rules import UNREADABLE, find_in_source
 from pytest_ckptguard.guard.source import TOO_DEEP, Source, Unreadable, decode, read_bytes, read_source
-from pytest_ckptguard.results import Finding
 from pytest_ckptguard.settings.parse import closest
+from pytest_ckptguard.support.files import display_path
+from pytest_ckptguard.support.results import Finding
 
 
 class Scan(NamedTuple):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from pytest_ckptguard.learn.configs import (
+from pytest_ckptguard.checkpoints.builders.configs import (
     HEAD_COUNTS,
     LAYER_COUNTS,
     Json,
@@ -12,8 +12,8 @@ from pytest_ckptguard.learn.configs import (
     scope_of,
     size_key,
 )
-from pytest_ckptguard.learn.samples import Sample
-from pytest_ckptguard.model import config_fields as table
+from pytest_ckptguard.checkpoints.builders.samples import Sample
+from pytest_ckptguard.checkpoints.model import config_fields as table
 
 _OTHER_HEAD_SIZES = ("v_head_dim", "kv_channels", "attention_head_dim", "head_size", "head_ratio")
 # With one of these, a config describes layers that differ from what its other fields say.

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from itertools import permutations
 from typing import Any
 
-from pytest_ckptguard.learn.configs import Json, changed, counts_modules
-from pytest_ckptguard.learn.samples import Sample
+from pytest_ckptguard.checkpoints.builders.configs import Json, changed, counts_modules
+from pytest_ckptguard.checkpoints.builders.samples import Sample
 from pytest_ckptguard.learn.survey import LABELS, Survey
 from pytest_ckptguard.validator.contract_config import ABSENT
 from pytest_ckptguard.validator.contract_format import Model, parse_model

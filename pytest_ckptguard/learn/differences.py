@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pytest_ckptguard.learn.samples import Sample
+from pytest_ckptguard.checkpoints.builders.samples import Sample
 
 
 class Subject(NamedTuple):

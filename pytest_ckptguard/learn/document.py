@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from pytest_ckptguard.learn.configs import Json
+from pytest_ckptguard.checkpoints.builders.configs import Json
 from pytest_ckptguard.learn.conventions import ASSUMED_EMPTY
-from pytest_ckptguard.text import counted
+from pytest_ckptguard.support.text import counted
 from pytest_ckptguard.validator.contract_format import Model, parse_model
 from pytest_ckptguard.validator.formula import Formula
 

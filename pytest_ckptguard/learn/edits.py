@@ -9,7 +9,7 @@ import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from pytest_ckptguard.learn.configs import Json
+from pytest_ckptguard.checkpoints.builders.configs import Json
 
 Place = tuple[str, ...]
 _DIGEST = 5  # characters for an entry's place, and as many for its value

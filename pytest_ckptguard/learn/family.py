@@ -8,18 +8,18 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from pytest_ckptguard.checkpoints.builders.architecture import Architecture, find_architecture
+from pytest_ckptguard.checkpoints.builders.configs import Json
+from pytest_ckptguard.checkpoints.builders.samples import Sample
 from pytest_ckptguard.errors import CheckpointError
 from pytest_ckptguard.formats.from_transformers import offline_and_quiet
-from pytest_ckptguard.learn.architecture import Architecture, find_architecture
-from pytest_ckptguard.learn.configs import Json
 from pytest_ckptguard.learn.document import tidied, unconstrained
 from pytest_ckptguard.learn.from_samples import add_roles, add_seen_sizes, learn_samples
 from pytest_ckptguard.learn.from_survey import learn_architecture
 from pytest_ckptguard.learn.renaming import has_other_names, renamed, stored_prefix
-from pytest_ckptguard.learn.samples import Sample
 from pytest_ckptguard.learn.value_checks import add_number_checks, add_word_checks
 from pytest_ckptguard.learn.weaken import weaken
-from pytest_ckptguard.text import counted
+from pytest_ckptguard.support.text import counted
 from pytest_ckptguard.validator.contract import choose_model
 from pytest_ckptguard.validator.contract_format import FORMAT, GGUF_METADATA, VERSION, parse_model
 

@@ -8,7 +8,7 @@ from math import log
 from operator import and_, or_
 from typing import NamedTuple
 
-from pytest_ckptguard.learn.configs import Json
+from pytest_ckptguard.checkpoints.builders.configs import Json
 from pytest_ckptguard.learn.rows import Observations, Row
 from pytest_ckptguard.validator.contract_format import INDICES
 from pytest_ckptguard.validator.formula import UNKNOWN

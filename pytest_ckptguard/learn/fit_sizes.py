@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pytest_ckptguard.learn.configs import Json
+from pytest_ckptguard.checkpoints.builders.configs import Json
 from pytest_ckptguard.learn.fit_conditions import candidate_tests, evaluate_tests
 from pytest_ckptguard.learn.rows import Observations, Row
 from pytest_ckptguard.validator.contract_format import INDICES

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from pytest_ckptguard.learn.configs import (
+from pytest_ckptguard.checkpoints.builders.configs import (
     LAYER_COUNTS,
     Json,
     counts_modules,
@@ -16,14 +16,14 @@ from pytest_ckptguard.learn.configs import (
     scope_of,
     size_key,
 )
+from pytest_ckptguard.checkpoints.builders.samples import Sample
+from pytest_ckptguard.checkpoints.model import config_fields as table
+from pytest_ckptguard.checkpoints.model.config_sizes import GGUF_TOKENS
+from pytest_ckptguard.checkpoints.model.tensor_names import ADAPTER, EMBEDDING, HEAD
 from pytest_ckptguard.learn.conventions import ASSUMED_EMPTY, usual_fields, usual_rules
 from pytest_ckptguard.learn.fit_conditions import candidate_tests, fit_condition
 from pytest_ckptguard.learn.plausible_sizes import plausible_sizes
 from pytest_ckptguard.learn.rows import Observations, Row
-from pytest_ckptguard.learn.samples import Sample
-from pytest_ckptguard.model import config_fields as table
-from pytest_ckptguard.model.config_sizes import GGUF_TOKENS
-from pytest_ckptguard.model.tensor_names import ADAPTER, EMBEDDING, HEAD
 from pytest_ckptguard.validator.contract_config import ABSENT, stated
 from pytest_ckptguard.validator.contract_format import GGUF_METADATA, parse_model, stacks_of
 from pytest_ckptguard.validator.formula import UNKNOWN, parse_formula

@@ -3,20 +3,20 @@
 from functools import cache
 from typing import Any
 
-from pytest_ckptguard.learn import variations
-from pytest_ckptguard.learn.architecture import Architecture
-from pytest_ckptguard.learn.configs import Json, changed, counts_modules, flattened, keys_of, scope_of
+from pytest_ckptguard.checkpoints.builders import variations
+from pytest_ckptguard.checkpoints.builders.architecture import Architecture
+from pytest_ckptguard.checkpoints.builders.configs import Json, changed, counts_modules, flattened, keys_of, scope_of
+from pytest_ckptguard.checkpoints.builders.samples import Sample
+from pytest_ckptguard.checkpoints.model import config_fields as table
 from pytest_ckptguard.learn.conventions import ASSUMED_EMPTY, usual_fields, usual_rules
 from pytest_ckptguard.learn.defaults import add_defaults
 from pytest_ckptguard.learn.differences import Subject
 from pytest_ckptguard.learn.fit_conditions import candidate_tests, fit_condition
 from pytest_ckptguard.learn.fit_sizes import as_entry, fit_size
 from pytest_ckptguard.learn.rows import Observations, Row
-from pytest_ckptguard.learn.samples import Sample
 from pytest_ckptguard.learn.survey import Survey
 from pytest_ckptguard.learn.task_heads import add_task_heads, add_ties, choose_prefix, sample_relatives
 from pytest_ckptguard.learn.weaken import weaken
-from pytest_ckptguard.model import config_fields as table
 from pytest_ckptguard.validator.contract_config import ABSENT
 from pytest_ckptguard.validator.contract_format import parse_model, stacks_of
 from pytest_ckptguard.validator.formula import parse_formula

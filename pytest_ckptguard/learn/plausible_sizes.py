@@ -10,11 +10,11 @@ from collections.abc import Iterator, Sequence
 from itertools import combinations, permutations
 from typing import Any
 
-from pytest_ckptguard.learn.configs import LAYER_COUNTS, Json, is_size, keys_of, scope_of
+from pytest_ckptguard.checkpoints.builders.configs import LAYER_COUNTS, Json, is_size, keys_of, scope_of
+from pytest_ckptguard.checkpoints.model import config_fields as table
+from pytest_ckptguard.checkpoints.model.config_sizes import GGUF_TOKENS
+from pytest_ckptguard.checkpoints.model.tensor_names import ADAPTER
 from pytest_ckptguard.learn.rows import Observations, Row
-from pytest_ckptguard.model import config_fields as table
-from pytest_ckptguard.model.config_sizes import GGUF_TOKENS
-from pytest_ckptguard.model.tensor_names import ADAPTER
 
 _SMALL = 8  # up to here, a size is as likely to be a constant of the code as a field that happens to equal it
 _LARGEST_CONSTANT = 4  # a larger size that no field equals may well be a sum of some

@@ -3,9 +3,9 @@
 import copy
 from collections.abc import Sequence
 
-from pytest_ckptguard.learn.configs import Json
+from pytest_ckptguard.checkpoints.builders.configs import Json
+from pytest_ckptguard.checkpoints.builders.samples import Sample
 from pytest_ckptguard.learn.from_samples import add_roles, add_seen_sizes
-from pytest_ckptguard.learn.samples import Sample
 from pytest_ckptguard.validator.contract_format import parse_model, stacks_of
 from pytest_ckptguard.validator.contract_tensors import find_prefix, outer_prefix
 from pytest_ckptguard.validator.formula import parse_formula

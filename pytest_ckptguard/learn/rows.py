@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from pytest_ckptguard.learn.samples import Numbers, Sample, Shape
+from pytest_ckptguard.checkpoints.builders.samples import Numbers, Sample, Shape
 from pytest_ckptguard.validator.contract_config import ConfigValues
 from pytest_ckptguard.validator.contract_format import INDICES, Model, stacks_of
 from pytest_ckptguard.validator.formula import parse_formula

@@ -9,10 +9,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from pytest_ckptguard.errors import CheckpointError
-from pytest_ckptguard.learn import variations
-from pytest_ckptguard.learn.architecture import Architecture
-from pytest_ckptguard.learn.configs import (
+from pytest_ckptguard.checkpoints.builders import variations
+from pytest_ckptguard.checkpoints.builders.architecture import Architecture
+from pytest_ckptguard.checkpoints.builders.configs import (
     HEAD_COUNTS,
     Config,
     changed,
@@ -22,9 +21,10 @@ from pytest_ckptguard.learn.configs import (
     keys_of,
     per_layer_keys,
 )
+from pytest_ckptguard.checkpoints.builders.samples import Sample
+from pytest_ckptguard.checkpoints.model import config_fields as table
+from pytest_ckptguard.errors import CheckpointError
 from pytest_ckptguard.learn.differences import Subject, are_equal, differences, shapes_agree
-from pytest_ckptguard.learn.samples import Sample
-from pytest_ckptguard.model import config_fields as table
 from pytest_ckptguard.validator.contract_config import ABSENT, stated
 
 LABELS = "num_labels"

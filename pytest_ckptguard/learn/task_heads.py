@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from pytest_ckptguard.learn import variations
-from pytest_ckptguard.learn.architecture import Architecture
-from pytest_ckptguard.learn.configs import Config, Json, changed
+from pytest_ckptguard.checkpoints.builders import variations
+from pytest_ckptguard.checkpoints.builders.architecture import Architecture
+from pytest_ckptguard.checkpoints.builders.configs import Config, Json, changed
+from pytest_ckptguard.checkpoints.builders.samples import Sample, split_name
+from pytest_ckptguard.checkpoints.model.tensor_names import HEAD
 from pytest_ckptguard.learn.rows import Observations
-from pytest_ckptguard.learn.samples import Sample, split_name
 from pytest_ckptguard.learn.survey import LABELS, Survey
-from pytest_ckptguard.model.tensor_names import HEAD
 from pytest_ckptguard.validator.contract_format import parse_model, stacks_of
 from pytest_ckptguard.validator.contract_tensors import find_prefix
 

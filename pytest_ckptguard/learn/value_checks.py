@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from pytest_ckptguard.learn.architecture import Architecture
-from pytest_ckptguard.learn.configs import Json, is_size, keys_of
-from pytest_ckptguard.learn.samples import Sample
-from pytest_ckptguard.model import config_fields as table
+from pytest_ckptguard.checkpoints.builders.architecture import Architecture
+from pytest_ckptguard.checkpoints.builders.configs import Json, is_size, keys_of
+from pytest_ckptguard.checkpoints.builders.samples import Sample
+from pytest_ckptguard.checkpoints.model import config_fields as table
 
 _ACTIVATION = re.compile(r"(^|[._])(act|act_fn|activation|activation_function|activation_fn)$")
 _NOT_NEGATIVE = re.compile(r"(rope_theta|freq_base|norm\w*_eps(ilon)?|rope\w*(\.\w+)?\.factor)$")

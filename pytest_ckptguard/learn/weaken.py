@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from pytest_ckptguard.learn.configs import Json
-from pytest_ckptguard.learn.samples import Sample
+from pytest_ckptguard.checkpoints.builders.configs import Json
+from pytest_ckptguard.checkpoints.builders.samples import Sample
 from pytest_ckptguard.validator.contract_config import Violation, stated
 from pytest_ckptguard.validator.contract_format import parse_model
 

@@ -4,13 +4,13 @@ import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pytest_ckptguard.faults.groups import REFERENCES_GROUP
+from pytest_ckptguard.checkpoints.faults.groups import REFERENCES_GROUP
 from pytest_ckptguard.reports.cases import TENSOR_GROUPS, grouped, has_role, new_gaps
 from pytest_ckptguard.reports.causes import Cause, unread_families
 from pytest_ckptguard.reports.commands import on_folder, quote, rerun, with_options
 from pytest_ckptguard.reports.remedies import ASSERT, WITH_CONTRACT, WITHOUT_CONTRACT
 from pytest_ckptguard.reports.words import families
-from pytest_ckptguard.results import CaseResult, Run
+from pytest_ckptguard.support.results import CaseResult, Run
 
 _READER_GROUPS = ("file", "header", "index")
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
-from pytest_ckptguard.faults.groups import GROUPS
-from pytest_ckptguard.results import NORMAL, OPTIMIZED, TWIN_SUFFIX, CaseResult
+from pytest_ckptguard.checkpoints.faults.groups import GROUPS
+from pytest_ckptguard.support.results import NORMAL, OPTIMIZED, TWIN_SUFFIX, CaseResult
 
 TENSOR_GROUPS = {"tensor-shape", "tensor-missing"}
 _GROUP_RANKS = {group: rank for rank, group in enumerate(GROUPS)}

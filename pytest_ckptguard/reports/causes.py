@@ -21,8 +21,8 @@ from pytest_ckptguard.reports.cases import (
 )
 from pytest_ckptguard.reports.remedies import ASSERT, RAISED_ASSERTION, Defect, defect_of
 from pytest_ckptguard.reports.words import families, some_of
-from pytest_ckptguard.results import NORMAL, CaseResult, Run
-from pytest_ckptguard.text import counted
+from pytest_ckptguard.support.results import NORMAL, CaseResult, Run
+from pytest_ckptguard.support.text import counted
 
 MAX_ERRORS = 2  # classes of error that get a cause of their own for one defect; the rarer ones share one
 _READ_BY_VALIDATOR = (".safetensors", ".gguf", ".ftw")

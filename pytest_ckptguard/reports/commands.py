@@ -4,8 +4,8 @@ import os
 import posixpath
 import shlex
 
-from pytest_ckptguard.faults.groups import BOTH_MODES
-from pytest_ckptguard.results import DEFAULT_FAMILY, CaseResult, Run
+from pytest_ckptguard.checkpoints.faults.groups import BOTH_MODES
+from pytest_ckptguard.support.results import DEFAULT_FAMILY, CaseResult, Run
 
 
 def rerun(case: CaseResult, run: Run) -> str:

@@ -4,8 +4,8 @@ from pytest_ckptguard.reports.cases import grouped
 from pytest_ckptguard.reports.causes import Cause
 from pytest_ckptguard.reports.commands import rerun
 from pytest_ckptguard.reports.words import MEANINGS, MODE_NAMES, what_the_loader_said
-from pytest_ckptguard.results import Run
-from pytest_ckptguard.text import counted, printable
+from pytest_ckptguard.support.results import Run
+from pytest_ckptguard.support.text import counted, printable
 
 MAX_SAID = 400
 MAX_SUBJECTS = 100

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from pytest_ckptguard.reports.cases import distinct, group_order, grouped, mode_differences, new_gaps
 from pytest_ckptguard.reports.words import MODE_NAMES
-from pytest_ckptguard.results import GOOD_VERDICTS, MODES, CaseResult, ItemResult, Run
-from pytest_ckptguard.text import counted
+from pytest_ckptguard.support.results import GOOD_VERDICTS, MODES, CaseResult, ItemResult, Run
+from pytest_ckptguard.support.text import counted
 
 HEAT_LEVELS = 4
 

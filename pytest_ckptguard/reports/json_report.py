@@ -5,7 +5,7 @@ import json
 from pytest_ckptguard.reports.cases import distinct
 from pytest_ckptguard.reports.causes import Cause, group_by_cause
 from pytest_ckptguard.reports.commands import rerun
-from pytest_ckptguard.results import Run
+from pytest_ckptguard.support.results import Run
 
 VERSION = 1
 _CASE_KEYS = "test family group case mode verdict error message site known description detail gap kept"

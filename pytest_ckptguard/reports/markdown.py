@@ -10,8 +10,8 @@ from pytest_ckptguard.reports.commands import rerun
 from pytest_ckptguard.reports.families import rank_families
 from pytest_ckptguard.reports.sections import Section, gaps_title, headline, sections, totals
 from pytest_ckptguard.reports.words import MEANINGS, MODE_NAMES, example_in_words
-from pytest_ckptguard.results import DEFAULT_FAMILY, Run
-from pytest_ckptguard.text import counted, printable, shortened
+from pytest_ckptguard.support.results import DEFAULT_FAMILY, Run
+from pytest_ckptguard.support.text import counted, printable, shortened
 
 # GitHub drops a job summary past 1 MiB. These limits keep the causes and the nine other tables under it.
 MAX_CAUSES = 30

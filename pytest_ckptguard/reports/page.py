@@ -12,8 +12,8 @@ from pytest_ckptguard.reports.commands import rerun
 from pytest_ckptguard.reports.families import groups_of, rank_families
 from pytest_ckptguard.reports.sections import gaps_title, headline, sections, totals
 from pytest_ckptguard.reports.words import MEANINGS, MODE_NAMES, what_the_loader_said
-from pytest_ckptguard.results import DEFAULT_FAMILY, MODES, CaseResult, Run
-from pytest_ckptguard.text import printable
+from pytest_ckptguard.support.results import DEFAULT_FAMILY, MODES, CaseResult, Run
+from pytest_ckptguard.support.text import printable
 
 MAX_MESSAGE = 1000
 

@@ -6,9 +6,9 @@ extra tensors and keys, and come in several forms.
 
 from typing import NamedTuple
 
-from pytest_ckptguard.faults.groups import BOTH_MODES, FORMS_GROUP, REFERENCES_GROUP
+from pytest_ckptguard.checkpoints.faults.groups import BOTH_MODES, FORMS_GROUP, REFERENCES_GROUP
 from pytest_ckptguard.reports.cases import fault_of, has_role
-from pytest_ckptguard.results import CaseResult
+from pytest_ckptguard.support.results import CaseResult
 
 WITH_CONTRACT = "validate(path, contract)"
 WITHOUT_CONTRACT = "validate(path)"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from pytest_ckptguard.reports.cases import distinct, fault_of, grouped, is_of_program, mode_differences, new_gaps
 from pytest_ckptguard.reports.causes import Cause
 from pytest_ckptguard.reports.words import MAX_NAMES, MEANINGS, MODE_NAMES, families, some_of
-from pytest_ckptguard.results import (
+from pytest_ckptguard.support.results import (
     BAD_VERDICTS,
     GOOD_VERDICTS,
     MODES,
@@ -17,7 +17,7 @@ from pytest_ckptguard.results import (
     ItemResult,
     Run,
 )
-from pytest_ckptguard.text import counted
+from pytest_ckptguard.support.text import counted
 
 VERDICTS = (*GOOD_VERDICTS, *BAD_VERDICTS, *OPTIONAL_VERDICTS)
 RULE_MEANINGS = {

@@ -8,8 +8,8 @@ from pytest_ckptguard.reports.causes import Cause, group_by_cause, things_to_do
 from pytest_ckptguard.reports.commands import rerun
 from pytest_ckptguard.reports.sections import Section, gaps_title, headline, sections, totals
 from pytest_ckptguard.reports.words import MEANINGS, MODE_NAMES, example_in_words
-from pytest_ckptguard.results import CaseResult, Run
-from pytest_ckptguard.text import counted, printable, shortened
+from pytest_ckptguard.support.results import CaseResult, Run
+from pytest_ckptguard.support.text import counted, printable, shortened
 
 MIN_WIDTH = 40
 MAX_CAUSES = 20

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from pytest_ckptguard.results import DEFAULT_FAMILY, NORMAL, OPTIMIZED, CaseResult
-from pytest_ckptguard.text import counted, shortened
+from pytest_ckptguard.support.results import DEFAULT_FAMILY, NORMAL, OPTIMIZED, CaseResult
+from pytest_ckptguard.support.text import counted, shortened
 
 MAX_NAMES = 3  # a longer list is given as a count
 MODE_NAMES = {NORMAL: "python", OPTIMIZED: "python -O"}

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from pytest_ckptguard.errors import CkptguardError
-from pytest_ckptguard.files import write_atomically
 from pytest_ckptguard.reports.json_report import render_json
 from pytest_ckptguard.reports.markdown import render_markdown
-from pytest_ckptguard.results import Run
+from pytest_ckptguard.support.files import write_atomically
+from pytest_ckptguard.support.results import Run
 
 SUFFIXES = (".json", ".md", ".html")
 

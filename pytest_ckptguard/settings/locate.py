@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_ckptguard.errors import SettingsError
-from pytest_ckptguard.files import decode_text
+from pytest_ckptguard.support.files import decode_text
 
 OWN_FILE = "ckptguard.toml"
 PYPROJECT = "pyproject.toml"

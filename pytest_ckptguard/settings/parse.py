@@ -8,9 +8,9 @@ from types import MappingProxyType
 from typing import Any
 
 from pytest_ckptguard.errors import SettingsError
-from pytest_ckptguard.results import BAD_VERDICTS, OPTIONAL_VERDICTS
 from pytest_ckptguard.settings.locate import find_settings_file, read_table
 from pytest_ckptguard.settings.values import FamilySettings, Settings
+from pytest_ckptguard.support.results import BAD_VERDICTS, OPTIONAL_VERDICTS
 
 Parser = Callable[[str, Any], Any]
 

@@ -16,13 +16,13 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from pytest_ckptguard.checkpoints.builders.configs import LAYER_COUNTS, changed, flattened, is_size, keys_of
+from pytest_ckptguard.checkpoints.builders.samples import read_samples
+from pytest_ckptguard.checkpoints.model.tensor_names import is_buffer
+from pytest_ckptguard.checkpoints.snapshots import read_snapshot, take_snapshot
 from pytest_ckptguard.errors import CheckpointError
 from pytest_ckptguard.formats.from_transformers import save_tiny_model
-from pytest_ckptguard.learn.configs import LAYER_COUNTS, changed, flattened, is_size, keys_of
 from pytest_ckptguard.learn.family import Learner
-from pytest_ckptguard.learn.samples import read_samples
-from pytest_ckptguard.model.tensor_names import is_buffer
-from pytest_ckptguard.snapshots import read_snapshot, take_snapshot
 from pytest_ckptguard.validator import MalformedCheckpoint, validate
 from pytest_ckptguard.validator.contract import as_contract, check_contract
 

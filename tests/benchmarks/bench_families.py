@@ -40,9 +40,9 @@ def test_load(family, checkpoint):
 BARE = """
 import runpy, shutil, sys, tempfile
 from pathlib import Path
-from pytest_ckptguard.faults.catalogue import plan
-from pytest_ckptguard.faults.groups import GROUPS
-from pytest_ckptguard.workspace import CaseWorkspace
+from pytest_ckptguard.checkpoints.faults.catalogue import plan
+from pytest_ckptguard.checkpoints.faults.groups import GROUPS
+from pytest_ckptguard.checkpoints.workspace import CaseWorkspace
 from pytest_ckptguard.settings.parse import load_settings
 
 file, name = sys.argv[1].split("::")

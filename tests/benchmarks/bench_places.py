@@ -18,8 +18,8 @@ from timing import python
 
 TIMER = """
 import os, time
-from pytest_ckptguard.engine.read_sites import ReadSites
-from pytest_ckptguard.engine.runner import CaseRunner
+from pytest_ckptguard.checkpoints.engine.read_sites import ReadSites
+from pytest_ckptguard.checkpoints.engine.runner import CaseRunner
 
 log = open(os.environ["PLACES_LOG"], "a", buffering=1)
 

@@ -17,8 +17,8 @@ from pathlib import Path
 
 from safetensors import safe_open
 
-from pytest_ckptguard.snapshots import read_snapshot, take_snapshot
-from pytest_ckptguard.snapshots.sparse import SparseFile
+from pytest_ckptguard.checkpoints.snapshots import read_snapshot, take_snapshot
+from pytest_ckptguard.checkpoints.snapshots.sparse import SparseFile
 from pytest_ckptguard.validator import validate
 
 EXPERTS = "model.layers.{i}.mlp.experts.{j}"

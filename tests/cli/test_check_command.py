@@ -7,8 +7,8 @@ from importlib.metadata import version
 import pytest
 from guard_projects import needs_posix, run_command, scan, write
 
-from pytest_ckptguard.baseline import Baseline
 from pytest_ckptguard.cli import sift
+from pytest_ckptguard.settings.baseline import Baseline
 
 
 @pytest.fixture

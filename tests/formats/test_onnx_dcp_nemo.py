@@ -14,10 +14,10 @@ from adapter_samples import CONFIG, READERS, WRITERS, run_onnx, weights
 from checked_readers import Refused, checks
 
 from pytest_ckptguard import Checkpoint
+from pytest_ckptguard.checkpoints.faults.catalogue import plan
+from pytest_ckptguard.checkpoints.workspace import CaseWorkspace
 from pytest_ckptguard.errors import CannotBuild, CheckpointError
-from pytest_ckptguard.faults.catalogue import plan
 from pytest_ckptguard.formats.registry import format_of, open_format
-from pytest_ckptguard.workspace import CaseWorkspace
 
 # By sample: each check of its strict loader, and the faults that it alone stops. Without the check the loader takes
 # the fault, unless that has a "!": the checkpoint then cannot be read at all.

@@ -12,10 +12,10 @@ import pytest
 from format_samples import arrays, changed, facts, load_torch, read_gguf, write_gguf, write_safetensors
 
 from pytest_ckptguard import Checkpoint
+from pytest_ckptguard.checkpoints.workspace import CaseWorkspace
 from pytest_ckptguard.errors import CheckpointError
 from pytest_ckptguard.formats.registry import open_format
 from pytest_ckptguard.formats.sharded import index_name, reshard
-from pytest_ckptguard.workspace import CaseWorkspace
 
 
 @pytest.fixture

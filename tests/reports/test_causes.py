@@ -3,11 +3,11 @@ import json
 import pytest
 from sample_runs import both, case, crowded_run, day_one_run, run_of
 
-from pytest_ckptguard.faults.groups import GROUPS
+from pytest_ckptguard.checkpoints.faults.groups import GROUPS
 from pytest_ckptguard.reports.causes import group_by_cause
 from pytest_ckptguard.reports.failures import describe_cause
 from pytest_ckptguard.reports.json_report import render_json
-from pytest_ckptguard.results import BAD_VERDICTS, OPTIMIZED, OPTIONAL_VERDICTS, PartResult, Run
+from pytest_ckptguard.support.results import BAD_VERDICTS, OPTIMIZED, OPTIONAL_VERDICTS, PartResult, Run
 
 
 def listed(cases):

@@ -4,8 +4,8 @@ from sample_runs import AWKWARD, both, case, crowded_run, day_one_run, item, run
 
 from pytest_ckptguard.reports.commands import rerun
 from pytest_ckptguard.reports.write import write_report
-from pytest_ckptguard.results import Run
-from pytest_ckptguard.text import printable
+from pytest_ckptguard.support.results import Run
+from pytest_ckptguard.support.text import printable
 
 Keys = pytest.importorskip("selenium.webdriver").Keys
 

@@ -13,8 +13,8 @@ from pytest_ckptguard.reports.families import rank_families
 from pytest_ckptguard.reports.json_report import render_json
 from pytest_ckptguard.reports.markdown import render_markdown
 from pytest_ckptguard.reports.write import SUFFIXES, write_report
-from pytest_ckptguard.results import Run
-from pytest_ckptguard.text import printable
+from pytest_ckptguard.support.results import Run
+from pytest_ckptguard.support.text import printable
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)

@@ -8,7 +8,7 @@ from sample_runs import AWKWARD, both, case, crowded_run, day_one_run, green_run
 from pytest_ckptguard.reports.remedies import MISSING
 from pytest_ckptguard.reports.terminal import summary_lines
 from pytest_ckptguard.reports.words import MEANINGS
-from pytest_ckptguard.results import OPTIMIZED, Check, Finding, Location, PartResult, Run
+from pytest_ckptguard.support.results import OPTIMIZED, Check, Finding, Location, PartResult, Run
 
 
 def summary(run, width=200):

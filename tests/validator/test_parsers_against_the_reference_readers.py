@@ -9,7 +9,7 @@ import tarfile
 import numpy as np
 import pytest
 from formats import format_samples
-from fuzz.fuzz_targets import with_odd_json
+from fuzz_targets import with_odd_json
 
 from pytest_ckptguard.validator import MalformedCheckpoint, validate
 from pytest_ckptguard.validator.ftw import DTYPE_SIZES

@@ -3,13 +3,13 @@
 import json
 
 import pytest
-from formats.format_samples import SAMPLES, make
+from format_samples import SAMPLES, make
 
+from pytest_ckptguard.checkpoints.faults.catalogue import plan
+from pytest_ckptguard.checkpoints.faults.groups import GROUPS, REFERENCES_GROUP
+from pytest_ckptguard.checkpoints.workspace import CaseWorkspace
 from pytest_ckptguard.errors import CannotBuild
-from pytest_ckptguard.faults.catalogue import plan
-from pytest_ckptguard.faults.groups import GROUPS, REFERENCES_GROUP
 from pytest_ckptguard.validator import MalformedCheckpoint, validate
-from pytest_ckptguard.workspace import CaseWorkspace
 
 PARSED = ("safetensors", "shards", "ftw", "ftw-one-shard", "gguf", "gguf-split")
 CONFIG = {"model_type": "llama", "hidden_size": 16, "num_hidden_layers": 2, "vocab_size": 37}

@@ -4,7 +4,6 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from pytest_ckptguard.files import write_atomically
 from pytest_ckptguard.guard.boundary import Region
 from pytest_ckptguard.guard.fix.affected import find_new_catchers
 from pytest_ckptguard.guard.fix.error_class import ErrorClass
@@ -12,6 +11,7 @@ from pytest_ckptguard.guard.fix.rewrite import Rewrite, rewrite
 from pytest_ckptguard.guard.fix.style import ProjectStyle
 from pytest_ckptguard.guard.fix.verify import CannotFix
 from pytest_ckptguard.guard.source import TOO_DEEP, Source, Unreadable, decode, encoding_of, read_bytes
+from pytest_ckptguard.support.files import write_atomically
 
 
 class FileChange(NamedTuple):

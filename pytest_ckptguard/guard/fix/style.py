@@ -9,7 +9,7 @@ import sysconfig
 from importlib.util import find_spec
 from pathlib import Path
 
-from pytest_ckptguard.files import bytes_if_readable
+from pytest_ckptguard.support.files import bytes_if_readable
 
 DEFAULT_WIDTH = 88
 _CONFIG_FILES = (".ruff.toml", "ruff.toml", "pyproject.toml", ".flake8", "setup.cfg", "tox.ini")

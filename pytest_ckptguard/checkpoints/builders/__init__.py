@@ -1,0 +1,1 @@
+"""Turns a config into a model, to see which tensors it has and what it computes."""

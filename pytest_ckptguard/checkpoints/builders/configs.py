@@ -1,0 +1,97 @@
+"""Read and change configs by dotted keys, such as ``vision_config.hidden_size``."""
+
+import keyword
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from pytest_ckptguard.checkpoints.model import config_fields as table
+from pytest_ckptguard.validator.contract_config import ABSENT
+
+Config = dict[str, Any]
+Json = dict[str, Any]
+
+LAYER_COUNTS = (table.LAYERS, table.ENCODER_LAYERS, table.DECODER_LAYERS)
+HEAD_COUNTS = (table.HEADS, table.ENCODER_HEADS, table.DECODER_HEADS)
+# Keys that describe the text, the training or the file, and never the tensors.
+_INCIDENTAL = re.compile(
+    r"(^|\.)(architectures|auto_map|id2label|label2id|task_specific_params|\w*quantization\w*|general|tokenizer|split)"
+    r"(\.|$)|(token_id|token_index|token_ids|tokens|_token|dtype|_version|name_or_path|use_cache|problem_type)$"
+    r"|(stage_names|out_indices)$"
+    r"|(^|\.)(output_(attentions|hidden_states|router_logits|past)|return_dict|chunk_size_feed_forward)$"
+    r"|dropout|pdrop|layerdrop|eps(ilon)?$|initializer|init_std|loss_coef|rope_theta|freq_base"
+)
+_COUNTING = re.compile(r"(num|n)_\w*(layers?|experts|blocks|stages|groups)$|layers$|depths?$|(block|expert)_count$")
+_RESERVED = {"i", "j", "k", "unknown", "true", "false", "null"}
+
+
+def flattened(config: Mapping[str, Any], parent: str = "") -> Config:
+    """The values that may shape the model, by dotted key. A key that a formula could not spell is left out."""
+    flat: Config = {}
+    for name, value in config.items():
+        key = f"{parent}{name}"
+        is_spelled = all(step.isidentifier() and not keyword.iskeyword(step) for step in key.split("."))
+        if not is_spelled or key in _RESERVED or _INCIDENTAL.search(key):
+            continue
+        if isinstance(value, dict) and value:
+            flat.update(flattened(value, f"{key}."))
+        else:
+            flat[key] = value
+    return flat
+
+
+def changed(config: Mapping[str, Any], changes: Mapping[str, Any]) -> Config:
+    """A copy with other values. ABSENT takes a key out."""
+    result = dict(config)
+    for key, value in changes.items():
+        outer, _, inner = key.partition(".")
+        if inner and key not in result:
+            part = result.get(outer)
+            result[outer] = changed(part if isinstance(part, dict) else {}, {inner: value})
+        elif value is ABSENT:
+            result.pop(key, None)
+        else:
+            result[key] = value
+    return result
+
+
+def scope_of(key: str, *fields: table.Field) -> str | None:
+    """What comes before the key's name, such as "text_config.", if the key is a name of one of the fields."""
+    names = [name for field in fields for name in field.names if f".{key}".endswith(f".{name}")]
+    return key.removesuffix(max(names, key=len)) if names else None
+
+
+def keys_of(flat: Mapping[str, Any], *fields: table.Field, scope: str | None = None) -> list[str]:
+    """The keys that state one of the fields, in one part of the config or in any."""
+    scopes = {key: scope_of(key, *fields) for key in flat}
+    return [key for key, found in scopes.items() if found is not None and scope in (None, found)]
+
+
+def size_key(flat: Mapping[str, Any], field: table.Field, scope: str) -> str | None:
+    """The first key that gives the field a size in this part of the config."""
+    return next((key for key in keys_of(flat, field, scope=scope) if is_size(flat[key])), None)
+
+
+def per_layer_keys(flat: Mapping[str, Any]) -> dict[str, str | None]:
+    """The lists and patterns that have one entry for each layer, with the key that counts those layers."""
+    found: dict[str, str | None] = {}
+    for key, value in flat.items():
+        scope = scope_of(key, *table.PER_LAYER) if isinstance(value, list | str) else None
+        if scope is None and isinstance(value, list):
+            scope = scope_of(key, *table.SIZES)
+        if scope is not None and value:
+            count = size_key(flat, table.LAYERS, scope)
+            if count and flat[count] == len(value):
+                found[key] = count
+            elif count is None and isinstance(value[0], str):
+                found[key] = None
+    return found
+
+
+def is_size(value: Any) -> bool:
+    return type(value) is int and value > 0
+
+
+def counts_modules(key: str) -> bool:
+    """Whether the key's name says that it counts layers or experts."""
+    return bool(_COUNTING.search(key)) or scope_of(key, *LAYER_COUNTS, table.EXPERTS) is not None

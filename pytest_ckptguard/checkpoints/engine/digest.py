@@ -1,0 +1,230 @@
+"""Digest what a loader returned, so that two results can be compared after their files are gone."""
+
+import contextlib
+import dataclasses
+import enum
+import hashlib
+import io
+import os
+import types
+from collections.abc import AsyncIterable, Iterable, Iterator, Mapping, Sequence, Set
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pytest_ckptguard.checkpoints.faults.same_model import Summary, summarise
+
+ADDED_BY_A_VARIANT = "ckptguard"  # every key and file that a valid variant adds has this in its name
+_OF_THE_CONTAINER = ("general.alignment", "GGUF.version", "GGUF.kv_count")  # GGUF lists these among the metadata
+_PLAIN = (str, int, float, complex, bool, type(None))
+_MACHINERY = ("logging", "threading", "_thread", "mmap")
+_NO_RESULT = "the test returned no result"
+MAX_DEPTH = 40
+MAX_MEMBERS = 1_000_000
+
+
+class Digest(NamedTuple):
+    """A hash of a result, or the reason why there is none."""
+
+    value: bytes | None = None
+    why_unread: str = ""
+    summaries: Sequence[Summary] = ()  # of its numbers, for a form that states the model differently
+
+    @property
+    def is_none(self) -> bool:
+        return self.why_unread == _NO_RESULT
+
+
+class _TooLarge(Exception):
+    """The result is past a limit, so nothing can be said about the whole."""
+
+
+def digest(result: object, with_summaries: bool = False) -> Digest:
+    """Hash a result. What a lazy loader raises as it is read passes through."""
+    if result is None:
+        return Digest(why_unread=_NO_RESULT)
+    walk = _Walk(hashing=True, summarising=with_summaries)
+    try:
+        value = walk.visit(result, 0)
+    except _TooLarge as limit:
+        return Digest(why_unread=str(limit))
+    if walk.unreadable:
+        return Digest(
+            why_unread=f"a member of the result cannot be read ({walk.unreadable}); return arrays in its place"
+        )
+    return Digest(value, summaries=walk.summaries)
+
+
+def drain(result: object) -> Digest:
+    """Read a lazy result as ``digest`` would, at less cost and with no hash."""
+    if not (type(result) is dict and all(map(_is_array, result.values()))):  # the usual result, with nothing lazy
+        with contextlib.suppress(_TooLarge):
+            _Walk(hashing=False, summarising=False).visit(result, 0)
+    return Digest()
+
+
+class _Walk:
+    def __init__(self, hashing: bool, summarising: bool) -> None:
+        self.unreadable = ""  # the name of a type
+        self.summaries: list[Summary] = []
+        self._hashing = hashing
+        self._summarising = summarising
+        self._open: set[int] = set()
+        self._members = 0
+
+    def visit(self, value: Any, depth: int) -> bytes:
+        if self._summarising and isinstance(value, int | float | bytes | bytearray | memoryview | list | tuple):
+            summary = summarise(value)
+            if summary:
+                self.summaries.append(summary)
+                return self._without_summaries(value, depth)
+        if type(value) in _PLAIN:
+            return repr(value).encode(errors="backslashreplace")
+        if _is_array(value):
+            return self._array(value, depth)
+        self._count()
+        if depth > MAX_DEPTH:
+            raise _TooLarge(f"the result is nested more than {MAX_DEPTH} deep, which is the limit")
+        if id(value) in self._open:
+            return b"cycle"
+        self._open.add(id(value))
+        try:
+            return self._container(value, depth + 1)
+        finally:
+            self._open.discard(id(value))
+
+    def _without_summaries(self, value: Any, depth: int) -> bytes:
+        was_summarising, self._summarising = self._summarising, False
+        try:
+            return self.visit(value, depth)
+        finally:
+            self._summarising = was_summarising
+
+    def _count(self) -> None:
+        self._members += 1
+        if self._members > MAX_MEMBERS:
+            raise _TooLarge(f"the result has more than {MAX_MEMBERS:,} members, which is the limit; return arrays")
+
+    def _container(self, value: Any, depth: int) -> bytes:
+        if type(value).__module__ in _MACHINERY or isinstance(value, io.IOBase):
+            return b"machinery"
+        if isinstance(value, Mapping):
+            return self._unordered(self._entry(key, value[key], depth) for key in value if not _may_vary(key))
+        if isinstance(value, bytes | bytearray | memoryview):
+            return self._joined([bytes(value)])
+        if isinstance(value, str | int | float | enum.Enum | os.PathLike | type):
+            return repr(value).encode(errors="backslashreplace")
+        if isinstance(value, Set):
+            return self._unordered(self.visit(member, depth) for member in value if not _may_vary(member))
+        if type(value) in (list, tuple) and len(value) > 100 and {type(member) for member in value} <= {int, float}:
+            return self._joined([repr(list(value)).encode()])  # a tensor as a list, which may be very long
+        if isinstance(value, Sequence | Iterator) or type(value).__name__.endswith(("_values", "ValuesView")):
+            return self._sequence(value, depth)
+        if callable(getattr(type(value), "state_dict", None)):
+            return self.visit(value.state_dict(), depth)
+        if hasattr(value, "__array__") and not dataclasses.is_dataclass(value):
+            return self._array(value, depth)
+        if isinstance(value, types.ModuleType | types.FunctionType | types.MethodType):
+            return value.__name__.encode()
+        return self._other(value, depth)
+
+    def _other(self, value: Any, depth: int) -> bytes:
+        """Hash what an object yields, and its public attributes. The private ones are a reader's own state."""
+        parts = []
+        if isinstance(value, AsyncIterable):
+            parts.append(self._sequence(_synchronously(value), depth))
+        elif isinstance(value, Iterable):
+            parts.append(self._sequence(value, depth))
+        if dataclasses.is_dataclass(value):
+            names = [field.name for field in dataclasses.fields(value)]
+        else:
+            slots = (name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()))
+            names = [name for name in (*getattr(value, "__dict__", ()), *slots) if not name.startswith("_")]
+            names = [name for name in names if not isinstance(getattr(value, name, None), Iterator)]
+        if names:
+            parts.append(self.visit({name: getattr(value, name, None) for name in names}, depth))
+        if parts:
+            return self._joined(parts)
+        text = repr(value)
+        if " at 0x" in text:  # it shows nothing of what it holds
+            self.unreadable = _type_name(value)
+        return text.encode(errors="backslashreplace")
+
+    def _sequence(self, members: Iterable[Any], depth: int) -> bytes:
+        """Hash a sequence. One of (name, value) pairs counts as a mapping, since its order is the file's."""
+        parts, are_named = [], True
+        for member in members:  # one at a time: a loader may reuse its buffer
+            is_named = type(member) in (tuple, list) and len(member) == 2 and isinstance(member[0], str)
+            are_named &= is_named
+            if not _may_vary(member[0] if is_named else member):
+                parts.append(self.visit(member, depth))
+            self._count()
+        return self._unordered(parts) if are_named else self._joined(parts)
+
+    def _entry(self, key: object, value: object, depth: int) -> bytes:
+        return self._without_summaries(key, depth) + b"=" + self.visit(value, depth)
+
+    def _unordered(self, parts: Iterable[bytes]) -> bytes:
+        return self._joined(sorted(parts))
+
+    def _joined(self, parts: Sequence[bytes]) -> bytes:
+        return hashlib.sha256(repr(list(map(len, parts))).encode() + b"".join(parts)).digest() if self._hashing else b""
+
+    def _array(self, value: Any, depth: int) -> bytes:
+        if not self._hashing:
+            return b""
+        try:
+            if type(value).__module__.startswith("torch") or hasattr(value, "resolve_conj"):
+                import torch
+
+                # numpy has no bfloat16, so take the bytes.
+                array = value.detach().cpu().resolve_conj().resolve_neg()
+                data = array.contiguous().reshape(-1).view(torch.uint8).numpy() if array.numel() else np.empty(0)
+            else:
+                array = data = np.ascontiguousarray(value.numpy() if hasattr(value, "numpy") else value)
+                if data.dtype.hasobject:
+                    if not isinstance(value, np.ndarray):
+                        raise TypeError("numpy has only wrapped it")
+                    return self.visit(data.tolist(), depth + 1)
+            found = hashlib.sha256(data.reshape(-1).view(np.uint8).data)
+            summary = summarise(value if isinstance(value, np.generic) else array) if self._summarising else None
+        except Exception:  # a meta or sparse tensor, or an unknown library's
+            self.unreadable = _type_name(value)
+            return b""
+        if summary:
+            self.summaries.append(summary)
+        # By its plain name: a loader may return torch's tensors for one container, and numpy's for another.
+        dtype = getattr(value, "dtype", None)
+        kind = data.dtype.type.__name__ if isinstance(value, np.ndarray) else str(dtype).removeprefix("torch.")
+        found.update(f"{kind}{tuple(getattr(value, 'shape', ()))}".encode())
+        return found.digest()
+
+
+def _synchronously(members: AsyncIterable[Any]) -> Iterator[Any]:
+    import asyncio
+
+    async def take(iterator: Any) -> Any:
+        return await anext(iterator)
+
+    loop, iterator = asyncio.new_event_loop(), aiter(members)
+    try:
+        while True:
+            yield loop.run_until_complete(take(iterator))
+    except StopAsyncIteration:
+        return
+    finally:
+        loop.close()
+
+
+def _is_array(value: object) -> bool:
+    if isinstance(value, Mapping | type) or not (hasattr(type(value), "dtype") or hasattr(type(value), "numpy")):
+        return False
+    return hasattr(value, "shape")
+
+
+def _type_name(value: object) -> str:
+    return f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
+
+
+def _may_vary(key: object) -> bool:
+    return isinstance(key, str) and (key in _OF_THE_CONTAINER or (ADDED_BY_A_VARIANT in key and os.sep not in key))

@@ -1,0 +1,37 @@
+"""Write a bad case's files where the user can look at them."""
+
+import re
+import shutil
+import zlib
+from pathlib import Path
+
+from pytest_ckptguard.checkpoints.faults.case import Case
+from pytest_ckptguard.errors import CkptguardError
+from pytest_ckptguard.support.scratch import remove_tree
+
+_MAX_NAME = 100
+
+
+def keep_case(case: Case, folder: Path, owner: tuple[str, ...], scratch: Path) -> Path:
+    """Write the case under ``folder``, and return the path to load. ``owner`` names the test, family and mode."""
+    target = folder.joinpath(*map(_file_name, (*owner, case.id)))
+    written = scratch / "kept"
+    written.mkdir()
+    try:
+        path = case.write(written)  # anew, since the loader may have changed the first
+        remove_tree(target)
+        # A copy: the case's own files are links to those of other cases.
+        shutil.copytree(written, target, symlinks=True)
+        return target / path.relative_to(written)
+    except OSError as error:
+        raise CkptguardError(f"--ckptguard-keep: {target} cannot be written: {error}") from None
+    finally:
+        remove_tree(written)
+
+
+def _file_name(text: str) -> str:
+    """Make a file name that is safe on every system, and different for different texts."""
+    if re.fullmatch(r"\w[\w-]{0,80}", text, re.ASCII):
+        return text
+    safe = re.sub(r"[^\w.-]+", "_", text, flags=re.ASCII).lstrip(".")
+    return f"{safe[:_MAX_NAME]}-{zlib.crc32(text.encode(errors='backslashreplace')):08x}"

@@ -1,0 +1,121 @@
+"""Write one checkpoint to a fresh path, give it to the loader, and record what happens."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import MappingProxyType
+from typing import Protocol
+
+from pytest_ckptguard.checkpoints.engine.digest import Digest, digest, drain
+from pytest_ckptguard.checkpoints.engine.exceptions import ExceptionReader
+from pytest_ckptguard.checkpoints.engine.outcome import Outcome
+from pytest_ckptguard.checkpoints.engine.program import ProgramNotStarted
+from pytest_ckptguard.checkpoints.faults.case import Case, Restatement
+from pytest_ckptguard.checkpoints.faults.same_model import is_same_model
+from pytest_ckptguard.checkpoints.workspace import CaseWorkspace, Writer
+from pytest_ckptguard.errors import HOW_TO_SKIP, CannotBuild, CkptguardError
+from pytest_ckptguard.support.text import printable
+
+
+class Loader(Protocol):
+    """The code under test. It loads the checkpoint at a path and returns the result, or it raises."""
+
+    def __call__(self, path: Path, /) -> object: ...
+
+
+class NotJudged(CkptguardError):
+    """Nothing can be said about an item's cases, as when the valid checkpoint does not load."""
+
+
+class LoadMonitor:
+    """Is told when each load begins and ends. This one does nothing; a worker's enforces the limits."""
+
+    keeps_errors = True  # for a debugger
+    earlier_loads: Mapping[str, Outcome] = MappingProxyType({})  # of this item, by workers that have died since
+
+    def watching(self, name: str, progress: str, control_size: int | None) -> AbstractContextManager[None]:
+        """Watch one call of the loader. ``control_size`` is given, in bytes, for a control."""
+        return nullcontext()
+
+    def ended(self, name: str, outcome: Outcome) -> None:
+        """Take note of what a load did."""
+
+
+@dataclass
+class Loads:
+    """Makes the loads of one item. Each has a name, by which a new worker can skip it after a crash."""
+
+    loader: Loader
+    workspace: CaseWorkspace
+    scratch: Path
+    exceptions: ExceptionReader
+    monitor: LoadMonitor = field(default_factory=LoadMonitor)
+    skips: tuple[type[BaseException], ...] = ()  # how a loader opts out
+    stops: tuple[type[BaseException], ...] = (KeyboardInterrupt,)  # these end the whole run
+    trace: Callable[[Case | None, Path], AbstractContextManager[object]] = lambda case, path: nullcontext()
+    progress: str = ""
+    errors: dict[str, BaseException] = field(default_factory=dict)  # by load, if the monitor keeps them
+
+    def control(self, name: str, write: Writer, read: Callable[[object], Digest] = digest) -> tuple[Outcome, Digest]:
+        """Load a valid checkpoint, even if an earlier worker did, unless it killed that worker."""
+        earlier = self.monitor.earlier_loads.get(name)
+        if earlier and earlier.ending in ("crashed", "over-memory", "hung"):
+            return earlier, Digest()
+        layout = self.workspace.layout
+        size = sum((layout.root / file).stat().st_size for file in layout.names)
+        return self._load(name, write, None, read, None, size)
+
+    def once(self, name: str, write: Writer, case: Case | None = None, expected: Digest | None = None) -> Outcome:
+        """Load a checkpoint unless an earlier worker did, and compare its result with ``expected``."""
+        if name in self.monitor.earlier_loads:
+            return self.monitor.earlier_loads[name]
+        if expected is None or expected.value is None:
+            return self._load(name, write, case, drain, None)[0]
+        is_restated = case is not None and case.restatement is not None
+        return self._load(name, write, case, lambda result: digest(result, is_restated), expected)[0]
+
+    def _load(
+        self,
+        name: str,
+        write: Writer,
+        case: Case | None,
+        read: Callable[[object], Digest],
+        expected: Digest | None,
+        control_size: int | None = None,
+    ) -> tuple[Outcome, Digest]:
+        found = Digest()
+        with self.workspace.case_folder(self.scratch) as folder:
+            try:
+                path = write(folder)
+            except CannotBuild as error:
+                return Outcome("unbuilt", detail=str(error).replace(str(folder), "")), found
+            with self.monitor.watching(name, self.progress, control_size):
+                try:
+                    with self.trace(case, path):
+                        found = read(self.loader(path))
+                except ProgramNotStarted:
+                    raise
+                except self.stops:
+                    raise
+                except self.skips as skip:
+                    why = f"the test skipped while it loaded {name} ({skip}), so nothing was checked"
+                    raise NotJudged(f"{printable(why)}. {HOW_TO_SKIP}") from None
+                except BaseException as error:
+                    if self.monitor.keeps_errors:
+                        self.errors[name] = error
+                    outcome = self.exceptions.outcome_of(error, case, folder)
+                else:
+                    outcome = _compared(found, expected, case.restatement if case else None)
+            self.monitor.ended(name, outcome)
+            return outcome, found
+
+
+def _compared(found: Digest, expected: Digest | None, restatement: Restatement | None) -> Outcome:
+    if expected is None:
+        return Outcome("returned")
+    if found.value == expected.value or restatement is None or found.is_none:
+        return Outcome("returned", is_same=found.value == expected.value)
+    is_same = is_same_model(expected.summaries, found.summaries, restatement) if found.value else None
+    why = found.why_unread or "the result holds no numbers by which this form could be compared with the control"
+    return Outcome("returned", is_same=is_same, detail=why if is_same is None else None)

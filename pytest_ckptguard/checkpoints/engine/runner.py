@@ -1,0 +1,256 @@
+"""Run one item's cases between two loads of the control, with the further loads that their verdicts need."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from time import monotonic  # by name, since a test may patch the module
+from typing import NamedTuple
+
+from pytest_ckptguard.checkpoints.engine.digest import Digest, digest, drain
+from pytest_ckptguard.checkpoints.engine.loads import Loads, NotJudged
+from pytest_ckptguard.checkpoints.engine.outcome import CONTROL, Outcome
+from pytest_ckptguard.checkpoints.engine.read_sites import ReadSites
+from pytest_ckptguard.checkpoints.engine.verdicts import SHOWS_NOTHING, Evidence, Verdict, is_compared, judge, must_load
+from pytest_ckptguard.checkpoints.faults import probes
+from pytest_ckptguard.checkpoints.faults.case import Case, Plan, Restatement
+from pytest_ckptguard.checkpoints.faults.groups import FORMS_GROUP
+from pytest_ckptguard.checkpoints.faults.same_model import shows
+from pytest_ckptguard.checkpoints.parts.discovery import Discovery, discover
+from pytest_ckptguard.checkpoints.parts.part import Kind
+from pytest_ckptguard.checkpoints.workspace import CaseWorkspace, Writer
+from pytest_ckptguard.support.text import printable_block
+
+RESHARDED = "resharded"  # the fault of the case that stands for a group whose form loads as another model
+_VARIES = "the result differs between two loads of the valid checkpoint, as one that holds the path does"
+
+
+class FormNotTaken(Exception):
+    """The loader does not support the form that this group's cases have, such as shards."""
+
+
+class JudgedCase(NamedTuple):
+    """A case, what its load did, and the verdict."""
+
+    case: Case
+    outcome: Outcome
+    verdict: Verdict
+
+
+@dataclass
+class LoaderFacts:
+    """What earlier loads have shown of one loader on one checkpoint. The items of a test and family share it."""
+
+    probes: dict[str, Outcome] = field(default_factory=dict)
+    parts: Discovery | None = None
+    read_sites: dict[bool, ReadSites] = field(default_factory=dict)  # by whether the control is in another form
+    result: Digest | None = None  # of the control, once two loads have been compared
+
+
+class CaseRunner:
+    """Runs the cases of one group on one checkpoint.
+
+    The control is loaded first, since a refusal proves nothing if the valid checkpoint is refused too. Then each case
+    is loaded. Where a damaged tensor was accepted, probes show whether the loader uses it at all. The control is
+    loaded last as well, in case a load has left the loader broken.
+    """
+
+    def __init__(self, loads: Loads, facts: LoaderFacts, group: str) -> None:
+        self._loads = loads
+        self._workspace = loads.workspace
+        self._facts = facts
+        self._read_control = partial(digest, with_summaries=group in (FORMS_GROUP, "index"))
+        self._own_controls: dict[Writer, tuple[Outcome, Digest]] = {}
+        self._first_accepted: dict[tuple[str, str], tuple[Case, Outcome]] = {}  # by part and tensor
+        self._outcomes: dict[str, Outcome] = {}  # by case
+
+    def find_parts(self, globs: Sequence[str]) -> Discovery:
+        """Find out which parts of the checkpoint the loader uses, unless an earlier item has."""
+
+        def try_load(name: str, write: Writer) -> tuple[bool, bool | None]:
+            outcome = self._loads.once(name, write, None, self._expected)
+            is_telling = outcome.is_same or (outcome.is_same is False and self.control_result().value)
+            return outcome.returned or outcome.ending == "unbuilt", outcome.is_same if is_telling else None
+
+        if self._facts.parts is None:
+            self._loads.progress = "finding the parts that the loader uses"
+            self._facts.parts = discover(self._workspace, try_load, globs)
+        return self._facts.parts
+
+    def control_result(self) -> Digest:
+        """Return the digest of the control's result, which has no value unless two loads agree on it."""
+        if self._facts.result is None:
+            self._facts.result = self._agreed(self._expected, self._control(self._workspace.write, digest))
+        return self._facts.result
+
+    def run(self, plan: Plan, cases: Sequence[Case]) -> list[JudgedCase]:
+        """Load and judge the cases. An unused tensor is reported once, under its first accepted case."""
+        expected = self._expected
+        if plan.why_optional:
+            changed = self._try_other_form(plan, cases[0].group)
+            if changed:
+                return [changed]
+        began = monotonic()
+        for done, case in enumerate(cases):
+            self._loads.progress = _progress(done, len(cases), monotonic() - began)
+            self._outcomes[case.id] = self._load(case)
+        unused = {
+            key for key, (case, outcome) in self._first_accepted.items() if outcome.is_same and self._is_unused(case)
+        }
+        cases = [replace(case, needs_evidence=False) if self._demands_target(case) else case for case in cases]
+        absent = {case.id: self._absent_message(case, plan) for case in cases}
+
+        needs_result = bool(unused) or any(map(is_compared, cases))
+        why_blind = self._why_result_shows_no_tensor() if needs_result and expected.value else ""
+        if needs_result or (self._facts.result is None and not plan.why_optional):
+            last = self._control(self._workspace.write, digest, is_last=True)
+            self._facts.result = expected = self._agreed(expected, last)
+        else:
+            self._control(plan.control, drain, is_last=True)
+
+        judged = []
+        for case in cases:
+            outcome, key = self._outcomes[case.id], (case.part, case.tensor or "")
+            why = expected.why_unread or (self._why_own_control_is_blind(case) if case.control else why_blind)
+            is_shown = case.replaces is not None and shows(self._expected.summaries, case.replaces)
+            verdict = judge(case, outcome, Evidence(why, key in unused and not why, absent[case.id], is_shown))
+            if verdict.name != "unused" or case is self._first_accepted[key][0]:
+                judged.append(JudgedCase(case, outcome, verdict))
+        return judged
+
+    def read_sites(self, plan: Plan) -> ReadSites:
+        """Trace one load of the plan's control, unless an earlier item has, to see which line reads what."""
+        is_other_form = bool(plan.why_optional)
+        if is_other_form not in self._facts.read_sites:
+            sites = self._facts.read_sites[is_other_form] = ReadSites(self._loads.exceptions.project)
+            layouts = [part.layout for part in self._facts.parts.parts] if self._facts.parts else []
+            tensors = [name for layout in layouts for name in layout.format.tensors]
+            keys = [key for layout in layouts for key in _keys_in(layout.config)]
+            traced = replace(self._loads, trace=lambda _, path: sites.recording(path, tensors, keys))
+            traced.once(f"{CONTROL}, traced", plan.control)
+        return self._facts.read_sites[is_other_form]
+
+    @cached_property
+    def _expected(self) -> Digest:
+        return self._control(self._workspace.write, self._read_control)
+
+    def _control(self, write: Writer, read: Callable[[object], Digest], is_last: bool = False) -> Digest:
+        outcome, found = self._loads.control(CONTROL, write, read)
+        if outcome.returned:
+            return found
+        when = " after the cases" if is_last else ""
+        why = "an earlier case has left the loader broken" if is_last else "a refusal would prove nothing"
+        said = printable_block(outcome.in_words()).lstrip()
+        raise NotJudged(f"the control, which is {CONTROL}, does not load{when}, so {why}: {said}")
+
+    @staticmethod
+    def _agreed(first: Digest, second: Digest) -> Digest:
+        return Digest(first.value, first.why_unread) if first.value == second.value else Digest(why_unread=_VARIES)
+
+    def _load(self, case: Case) -> Outcome:
+        key = (case.part, case.tensor or "")
+        is_first = case.tensor is not None and key not in self._first_accepted
+        expected = self._expected if is_first or is_compared(case) else None
+        if case.control:
+            if case.control not in self._own_controls:
+                name = f"the control of {case.id}"
+                self._own_controls[case.control] = self._loads.control(name, case.control, self._read_control)
+            control, expected = self._own_controls[case.control]
+            if not control.returned:
+                # A form that is refused is declined, whatever its control does. Only a load needs the comparison.
+                if must_load(case):
+                    outcome = self._loads.once(case.id, case.write, case)
+                    if not outcome.returned:
+                        return outcome
+                why = control.errors[0].name if control.errors else control.detail
+                return Outcome(
+                    "unbuilt", detail=f"the loader does not take the checkpoint that it is made from ({why})"
+                )
+        outcome = self._loads.once(case.id, case.write, case, expected)
+        if is_first and outcome.returned:
+            self._first_accepted[key] = case, outcome
+        return outcome
+
+    def _why_own_control_is_blind(self, case: Case) -> str:
+        found = self._own_controls[case.control][1] if case.control else Digest()
+        return found.why_unread or (SHOWS_NOTHING if found.value == self._expected.value else "")
+
+    def _absent_message(self, case: Case, plan: Plan) -> str | None:
+        """Return what the loader says when the file that this case damages is absent."""
+        if not self._outcomes[case.id].errors or case.os_errors or case.role or must_load(case):
+            return None
+        for other in plan.cases:
+            if other.fault == "absent" and (other.part, other.target) == (case.part, case.target):
+                if other.id not in self._outcomes:
+                    self._outcomes[other.id] = self._loads.once(other.id, other.write, other)
+                return next((error.message for error in self._outcomes[other.id].errors), None)
+        return None
+
+    def _try_other_form(self, plan: Plan, group: str) -> JudgedCase | None:
+        """Load the control in the group's own form. Return a gap if it loads as another model."""
+        description = "the same checkpoint is stored as shards, with an index"
+        case = Case(group, RESHARDED, "", description, plan.control, restatement=Restatement("names"))
+        outcome = self._loads.once(case.id, case.write, case, self._expected)
+        if not outcome.returned:
+            self._control(self._workspace.write, drain)
+            raise FormNotTaken(f"{plan.why_optional} ({outcome.errors[0].name if outcome.errors else outcome.ending})")
+        if outcome.is_same is False and self.control_result().value:
+            return JudgedCase(case, outcome, judge(case, outcome, Evidence()))
+        return None
+
+    def _demands_target(self, case: Case) -> bool:
+        """Tell whether the loader uses a field whose wrong value left no trace: it then fails without the field."""
+        outcome = self._outcomes[case.id]
+        if case.without_target is None or not outcome.returned or outcome.is_same is False:
+            return False
+        name = f"a removal of {case.target} in {case.damages}"
+        if name not in self._facts.probes:
+            self._facts.probes[name] = self._loads.once(name, case.without_target)
+        return bool(self._facts.probes[name].errors)
+
+    def _is_unused(self, case: Case) -> bool:
+        view, name = case.view or self._workspace, case.tensor or ""
+        return bool(
+            self._probe("a change", view, name, probes.changed(view, [name])).is_same
+            and self._probe("a removal", view, name, probes.removed(view, name)).is_same
+        )
+
+    def _why_result_shows_no_tensor(self) -> str:
+        """Return an empty text if the result changes with the values of some tensor, and else the reason."""
+        if any(
+            outcome.is_same is False and name.startswith("a change") for name, outcome in self._facts.probes.items()
+        ):
+            return ""
+        views = [view for view in self._views() if view.layout.format.tensors]
+        for view in views:
+            names = list(view.layout.format.tensors)
+            everything = self._probe("a change", view, "every tensor", probes.changed(view, names))
+            # A loader that refuses this checks some values, so then the tensors are tried one by one.
+            singly = (self._probe("a change", view, name, probes.changed(view, [name])) for name in names)
+            if any(outcome.is_same is False for outcome in ([everything] if everything.returned else singly)):
+                return ""
+        if views:
+            return "the result stays the same when the tensors change; return what was loaded"
+        return "no tensor of this checkpoint can be read, so nothing shows that the result depends on the weights"
+
+    def _views(self) -> Iterator[CaseWorkspace]:
+        for part in self._facts.parts.parts if self._facts.parts else ():
+            if Kind.TENSORS in part.kind:
+                yield self._workspace.with_layout(part.layout)
+
+    def _probe(self, what: str, view: CaseWorkspace, tensor: str, write: Writer) -> Outcome:
+        stored = view.layout.format
+        name = f"{what} of {tensor} in {view.layout.name_of(stored.file.name)} {getattr(stored, 'key', '')}"
+        if name not in self._facts.probes:
+            self._facts.probes[name] = self._loads.once(name, write, None, self._expected)
+        return self._facts.probes[name]
+
+
+def _keys_in(config: object) -> Iterator[str]:
+    for key, value in config.items() if isinstance(config, dict) else ():
+        yield str(key)
+        yield from _keys_in(value)
+
+
+def _progress(done: int, total: int, seconds: float) -> str:
+    left = f", about {seconds / done * (total - done):.0f} s left" if done else ""
+    return f"case {done + 1} of {total}{left}"

@@ -1,0 +1,41 @@
+"""Forms in which a GGUF file states the same model in other keys or types."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from pytest_ckptguard.checkpoints.faults.case import Change, Fault, Restatement
+from pytest_ckptguard.checkpoints.faults.forms.restating import restating
+from pytest_ckptguard.checkpoints.workspace import CaseWorkspace
+from pytest_ckptguard.formats.gguf import ARCHITECTURE, Gguf
+from pytest_ckptguard.formats.gguf.container import Pair, u32
+from pytest_ckptguard.validator.gguf_types import UINT32, UINT64
+
+
+def _gguf_lists(workspace: CaseWorkspace) -> Iterator[Change]:
+    config = workspace.structure.config
+    prefix = f"{config.get(ARCHITECTURE)}."
+    keys = [prefix + key for key in ("attention.head_count", "attention.head_count_kv", "feed_forward_length")]
+    layers = config.get(f"{prefix}block_count")
+    lists = {key: [config[key]] * layers for key in keys if type(config.get(key)) is int and type(layers) is int}
+    if lists:
+        yield restating(workspace, {**config, **lists}, of="metadata")
+
+
+def _gguf_wide_counts(workspace: CaseWorkspace) -> Iterator[Change]:
+    def widened(pair: Pair) -> Pair:
+        is_count = pair.key.endswith(("_count", "_count_kv", "_length")) and pair.raw.startswith(u32(UINT32))
+        return Pair(pair.key, u32(UINT64) + pair.raw[4:] + bytes(4)) if is_count else pair
+
+    stored = workspace.layout.format
+    if isinstance(stored, Gguf):
+        part = stored.parts[stored.file.name]
+        wide = replace(part, pairs=tuple(map(widened, part.pairs)))
+        if wide != part:
+            write = workspace.writer(lambda: workspace.layout.placed({stored.file.name: wide.content()}))
+            yield Change(write, restatement=Restatement("metadata"))
+
+
+FORMS = (
+    Fault("per-layer-counts", "in GGUF, the heads and the feed-forward size are listed for each layer", _gguf_lists, 2),
+    Fault("wide-counts", "in GGUF, the counts and lengths are of the type uint64", _gguf_wide_counts, 2),
+)

@@ -1,0 +1,74 @@
+"""Forms that store a tensor which the model uses twice under other names, or under all of them."""
+
+from collections.abc import Iterator
+
+from pytest_ckptguard.checkpoints.faults.case import Change, Fault, Restatement
+from pytest_ckptguard.checkpoints.faults.config import is_like_transformers
+from pytest_ckptguard.checkpoints.faults.tensors import is_quantised, replacing
+from pytest_ckptguard.checkpoints.faults.tied_head import TIE_FLAG, TiedHead
+from pytest_ckptguard.checkpoints.workspace import CaseWorkspace
+from pytest_ckptguard.formats.gguf import Gguf
+
+
+def _other_ties(workspace: CaseWorkspace) -> Iterator[Change]:
+    model = TiedHead.of(workspace)
+    if model is None:
+        return
+    embedding = model.embedding
+    restatement = Restatement("tensors")
+    forms = {
+        "head-omitted": model.writer(is_tied=True, head=None),
+        "head-stored": model.writer(is_tied=True, head=embedding),
+        "embedding-omitted": model.writer(is_tied=True, head=embedding, with_embedding=False),
+        "untied-copy": model.writer(is_tied=False, head=embedding),
+    }
+    as_tied = "head-stored" if model.head_name in workspace.structure.tensors else "head-omitted"
+    control = forms.pop(as_tied if model.is_tied else "untied-copy")
+    for target, write in forms.items():
+        yield Change(write, target, control=None if model.is_tied else control, restatement=restatement)
+
+
+def _shared_embedding(workspace: CaseWorkspace) -> Iterator[Change]:
+    """Writers of safetensors keep one name of a shared tensor, and which one has changed between versions."""
+    config, tensors = workspace.structure.config, workspace.structure.tensors
+    prefix = next((prefix for prefix in ("", "model.") if f"{prefix}shared.weight" in tensors), None)
+    if prefix is None or config.get(TIE_FLAG) is False or not is_like_transformers(config):
+        return
+    sides = [side for side in ("encoder", "decoder") if any(name.startswith(f"{prefix}{side}.") for name in tensors)]
+    names = {"shared": f"{prefix}shared.weight"} | {side: f"{prefix}{side}.embed_tokens.weight" for side in sides}
+    shared = tensors[names["shared"]]
+    is_shared = all(tensors.get(name, shared).equals(shared) for name in names.values())
+    if sides and is_shared and not is_quantised(config) and not workspace.layout.format.holds_graph:
+        forms = {"every-name": set(names.values())} | {key: {name} for key, name in names.items()}
+        for target, kept in forms.items():
+            if kept != tensors.keys() & set(names.values()):
+                write = replacing(workspace, {name: shared if name in kept else None for name in names.values()})
+                yield Change(write, target, restatement=Restatement("tensors"))
+
+
+def _gguf_head(workspace: CaseWorkspace) -> Iterator[Change]:
+    tensors = workspace.structure.tensors
+    embedding, head = tensors.get("token_embd.weight"), tensors.get("output.weight")
+    if not isinstance(workspace.layout.format, Gguf) or embedding is None:
+        return
+    restatement = Restatement("metadata")
+    copied = replacing(workspace, {"output.weight": embedding})
+    if head is None and "output_norm.weight" in tensors:
+        yield Change(copied, "head-stored", restatement=restatement)
+    elif head is not None and head.shape == embedding.shape:
+        omitted = replacing(workspace, {"output.weight": None})
+        yield Change(
+            omitted, "head-omitted", control=None if head.equals(embedding) else copied, restatement=restatement
+        )
+
+
+FORMS = (
+    Fault("tie", "a head that equals the embedding is stored in another way", _other_ties, 2),
+    Fault("gguf-tie", "in GGUF, a head that equals the embedding is stored, or left out", _gguf_head, 2),
+    Fault(
+        "shared-embedding",
+        "the embedding of an encoder and a decoder has another of its names, or all of them",
+        _shared_embedding,
+        2,
+    ),
+)

@@ -1,0 +1,78 @@
+"""The catalogue as text, made from the rows that the runs use."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from pytest_ckptguard.checkpoints.faults import config_values, references
+from pytest_ckptguard.checkpoints.faults.case import Fault
+from pytest_ckptguard.checkpoints.faults.catalogue import SECTIONS
+from pytest_ckptguard.checkpoints.faults.forms import folder_forms
+from pytest_ckptguard.checkpoints.faults.groups import FORMS_GROUP, GROUPS, REFERENCES_GROUP, VALID_GROUP, Group
+from pytest_ckptguard.checkpoints.faults.valid import FOLDER_VARIANTS
+from pytest_ckptguard.checkpoints.model import config_fields
+from pytest_ckptguard.checkpoints.model.tensor_names import BUFFERS, CAUSAL_MASKS
+from pytest_ckptguard.formats.base import Rule
+from pytest_ckptguard.formats.registry import known_formats
+
+Rows = Sequence[tuple[str, ...]]
+
+
+def render_table(markdown: bool = False) -> str:
+    """Every fault and variant by group, then the config fields and the buffers that the catalogue knows."""
+    render = _markdown if markdown else _plain
+    return "\n".join(render(title, heading, rows) for title, heading, rows in _sections())
+
+
+def faults_of(group: str) -> list[Fault]:
+    """The faults of a group that apply to every format."""
+    faults = [fault for section in SECTIONS if section.group == group for fault in section.faults]
+    of_the_whole = {VALID_GROUP: FOLDER_VARIANTS, FORMS_GROUP: folder_forms.FORMS, REFERENCES_GROUP: references.FAULTS}
+    return [*of_the_whole.get(group, ()), *dict.fromkeys(faults)]
+
+
+def _sections() -> Iterator[tuple[str, tuple[str, ...], Rows]]:
+    for name, group in GROUPS.items():
+        heading = ("variant", "what differs") if group.is_valid else ("fault", "what is wrong")
+        note = "" if group.is_default else " (only when named in `groups=`)"
+        if faults_of(name):
+            yield f"`{name}`{note}", heading, _rows(faults_of(name))
+        yield from ((f"`{name}`: {formats}{note}", heading, rows) for rows, formats in _format_rows(group).items())
+    sizes = [(field.meaning, _listed(field.names), _listed(field.always) or "none") for field in config_fields.SIZES]
+    yield "Config fields", ("size", "names", "faults where no tensor confirms it"), sizes
+    lists = [(field.meaning, _listed(field.names)) for field in config_fields.PER_LAYER]
+    yield "Per-layer lists and patterns", ("entries", "names"), lists
+    values = [(meaning, _listed(keys)) for meaning, keys in config_values.FIELDS.items()]
+    yield "Fields of `config-values`", ("value", "names"), values
+    buffers = [("any", _listed(BUFFERS)), ("4", _listed(CAUSAL_MASKS))]
+    yield "Known buffers", ("rank", "the name ends with"), buffers
+
+
+def _format_rows(group: Group) -> dict[Rows, str]:
+    """The rules of each format, with its name. Formats that have the same rules share one table."""
+    tables: dict[Rows, str] = {}
+    for known in known_formats():
+        rows = _rows(known.rules.get(group.name, ()))
+        if rows:
+            tables[rows] = f"{tables[rows]}, {known.name}" if rows in tables else known.name
+    return tables
+
+
+def _rows(faults: Iterable[Fault | Rule]) -> Rows:
+    return tuple((f"`{fault.name}`", fault.summary) for fault in faults)
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def _markdown(title: str, heading: tuple[str, ...], rows: Rows) -> str:
+    lines = [heading, ("---",) * len(heading), *rows]
+    table = "".join("| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |\n" for line in lines)
+    return f"## {title}\n\n{table}"
+
+
+def _plain(title: str, heading: tuple[str, ...], rows: Rows) -> str:
+    width = max(len(row[0].strip("`")) for row in rows)
+    lines = [title]
+    for name, text, *_ in rows:
+        lines.append(f"  {name.strip('`'):{width}}  {text}")
+    return "\n".join(lines).replace("`", "") + "\n"

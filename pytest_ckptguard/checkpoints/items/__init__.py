@@ -1,0 +1,1 @@
+"""The tests that the checkpoint markers make. Both pytest's own process and the workers use them."""

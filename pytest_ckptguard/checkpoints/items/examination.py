@@ -1,0 +1,150 @@
+"""Examine one checkpoint item: choose its cases, have the engine run them, and make its findings."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import pytest
+
+from pytest_ckptguard.checkpoints.engine.keep import keep_case
+from pytest_ckptguard.checkpoints.engine.loads import Loads, NotJudged
+from pytest_ckptguard.checkpoints.engine.outcome import MAX_MESSAGE
+from pytest_ckptguard.checkpoints.engine.runner import CaseRunner, FormNotTaken, JudgedCase, LoaderFacts
+from pytest_ckptguard.checkpoints.engine.selection import CaseSelection
+from pytest_ckptguard.checkpoints.engine.verdicts import must_load
+from pytest_ckptguard.checkpoints.faults.case import Plan
+from pytest_ckptguard.checkpoints.faults.groups import GROUPS
+from pytest_ckptguard.checkpoints.items.findings import CheckpointRequest, Findings
+from pytest_ckptguard.checkpoints.items.item_spec import CheckpointItemSpec, function_of, mode_of
+from pytest_ckptguard.checkpoints.parts.discovery import Discovery
+from pytest_ckptguard.guard.project_code import project_code
+from pytest_ckptguard.settings.run_config import RunConfig
+from pytest_ckptguard.support import pytest_internals
+from pytest_ckptguard.support.patterns import matches
+from pytest_ckptguard.support.results import NORMAL, CaseResult
+
+if TYPE_CHECKING:
+    from pytest_ckptguard.checkpoints.engine.check_coverage import LoadTrace
+
+
+class Examination:
+    """The run of one checkpoint item, from the choice of its cases to their results."""
+
+    def __init__(
+        self, item: pytest.Function, spec: CheckpointItemSpec, run: RunConfig, loads: Loads, facts: LoaderFacts
+    ) -> None:
+        self._item = item
+        self._spec = spec
+        self._run = run
+        self._loads = loads
+        self._facts = facts
+        self._runner = CaseRunner(loads, facts, spec.group)
+
+    def findings(self, request: CheckpointRequest) -> Findings:
+        """Run the item's cases, or only its control if the parent asks for that."""
+        run, spec = self._run, self._spec
+        if request.only_control:
+            trace = self._start_trace()
+            result = self._runner.control_result()
+            return Findings(control_digest=result.value, suspects=trace.asserts_with_effects(self._item.path))
+
+        discovery = self._runner.find_parts(run.settings.parts_for(spec.family))
+        selection = self._selection(discovery)
+        cases, why_no_case = selection.cases(run.case_patterns)
+        line_trace = self._start_trace() if cases and run.traces_checks and mode_of(self._item) == NORMAL else None
+        try:
+            judged = self._runner.run(selection.plan, cases) if cases else []
+        except FormNotTaken as reason:
+            judged, why_no_case = [], str(reason)
+        if not judged and not run.case_patterns and not any(other.cases()[0] for other in self._others(selection)):
+            raise NotJudged(f"the family {spec.family!r} has no case at all in this test: {why_no_case}")
+
+        findings = self._findings(judged, selection, request.recorded_cases)._replace(why_no_case=why_no_case)
+        if line_trace:
+            raised_at = (place for each in judged if not must_load(each.case) for place in each.outcome.raised_at)
+            fired, undeclared, files = line_trace.finish(raised_at, self._item.path)
+            findings = findings._replace(fired=fired, undeclared=undeclared, traced_files=files)
+        return findings
+
+    def _selection(self, discovery: Discovery) -> CaseSelection:
+        run, spec = self._run, self._spec
+        value = pytest_internals.fixture_value(self._item, spec.group) if spec.is_fixture else None
+        workspace = self._loads.workspace
+        return CaseSelection(
+            workspace,
+            discovery,
+            run.settings,
+            spec.family,
+            spec.group,
+            run.exhaustive,
+            spec.cases,
+            value,
+            spec.is_fixture,
+        )
+
+    def _others(self, selection: CaseSelection) -> Iterator[CaseSelection]:
+        """Give the selections of the marker's other groups. A fixture's is good for its id alone."""
+        for name in self._spec.other_fixtures:
+            yield replace(selection, group=name, is_fixture=True, fixture_value=selection.workspace.layout.path)
+        for group in self._spec.other_groups:
+            yield replace(selection, group=group, is_fixture=False)
+
+    def _start_trace(self) -> "LoadTrace":
+        from pytest_ckptguard.checkpoints.engine.check_coverage import LoadTrace
+
+        trace = LoadTrace(project_code(self._run.settings))
+        self._loads.trace = lambda case, _: trace.during(case is not None and not must_load(case))
+        return trace
+
+    def _findings(self, judged: Sequence[JudgedCase], selection: CaseSelection, recorded: Sequence[str]) -> Findings:
+        run, spec = self._run, self._spec
+        ids = {each.case.id for each in judged}
+        absent = [case for case in recorded if case not in ids] if not run.case_patterns else []
+        discovery, result = selection.discovery, self._facts.result
+        is_valid_group = not spec.is_fixture and GROUPS[spec.group].is_valid
+        used = {name: "" for part in discovery.parts for name in part.listed_names}
+        formats = (part.layout.format for part in discovery.parts)
+        tensors = {(each.case.part, each.case.tensor) for each in judged if each.case.tensor}
+        return Findings(
+            cases=[self._result(each, selection.plan) for each in judged],
+            untested=[case for case in absent if case in selection.untested_ids],
+            ignored=[pattern for pattern in run.settings.ignore_for(spec.family) if selection.has_match(pattern)],
+            chosen_by=[pattern for pattern in run.case_patterns if any(matches(pattern, case) for case in ids)],
+            unmatched=[pattern for pattern in spec.cases if not selection.has_match(pattern)],
+            parts={} if is_valid_group else used | discovery.reasons,
+            shards=[name for part in discovery.parts for name in part.listed_names[1:]],
+            cases_by_part=Counter(each.case.damages for each in judged),
+            unparsed={stored.file.name: stored.why_unparsed for stored in formats if stored.why_unparsed},
+            tensors_tried=len(tensors),
+            tensors_unused=sum(each.verdict.name == "unused" for each in judged),
+            control_digest=result.value if result else None,
+            why_no_digest=result.why_unread if result else "",
+        )
+
+    def _result(self, judged: JudgedCase, plan: Plan) -> CaseResult:
+        case, outcome, (verdict, error, detail) = judged
+        run, family, mode = self._run, self._spec.family, mode_of(self._item)
+        is_gap = verdict in run.settings.failing_verdicts
+        kept = None
+        if is_gap and run.keep_folder and verdict != "skipped":
+            owner = (function_of(self._item, self._spec, run.settings.root), family, mode)
+            kept = str(keep_case(case, run.keep_folder, owner, self._loads.scratch))
+        site = error.site if error else outcome.site
+        return CaseResult(
+            test=self._item.nodeid,
+            family=family,
+            group=self._spec.group,
+            case=case.id,
+            mode=mode,
+            verdict=verdict,
+            description=case.description,
+            subject=case.role or f"{case.group}/{case.fault}",
+            error=error.name if error else None,
+            message=error.message[:MAX_MESSAGE] if error else None,
+            site=site,
+            detail=detail,
+            gap=is_gap,
+            kept=kept,
+            where=site or (self._runner.read_sites(plan).where(case) if is_gap or verdict == "declined" else None),
+        )

@@ -1,0 +1,47 @@
+"""What is asked of a checkpoint item, what it found, and how it is to end."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from pytest_ckptguard.support.results import CaseResult, Location
+
+
+class CheckpointRequest(NamedTuple):
+    """What the parent wants to know of a checkpoint item, beside the verdicts."""
+
+    recorded_cases: Sequence[str] = ()  # the ids that the baseline has for it
+    only_control: bool = False
+
+
+class Findings(NamedTuple):
+    """What a checkpoint item found. The worker waits for the Conclusion."""
+
+    cases: Sequence[CaseResult] = ()
+    why_no_case: str = ""
+    untested: Sequence[str] = ()  # the baseline's cases that exist, and that only an exhaustive run tests
+    ignored: Sequence[str] = ()  # the `ignore` patterns that matched
+    chosen_by: Sequence[str] = ()  # the --ckptguard-case patterns that matched
+    unmatched: Sequence[str] = ()  # the patterns of the marker's `cases` that match nothing in this group
+    source: Path | None = None  # the user's valid checkpoint
+    parts: Mapping[str, str] = {}  # each file and state dict, with the reason if it is left alone
+    shards: Sequence[str] = ()  # the files among them that an index lists
+    cases_by_part: Mapping[str, int] = {}
+    unparsed: Mapping[str, str] = {}  # the files that we cannot read, with the reason
+    tensors_tried: int = 0
+    tensors_unused: int = 0
+    control_digest: bytes | None = None
+    why_no_digest: str = ""
+    suspects: Sequence[Location] = ()  # asserts that may have a side effect
+    fired: Sequence[Location] = ()  # this and the rest are for --ckptguard-coverage
+    undeclared: Sequence[Location] = ()
+    traced_files: Sequence[str] = ()
+
+
+class Conclusion(NamedTuple):
+    """The answer to Findings: how the checkpoint item is to end."""
+
+    outcome: Literal["passed", "failed", "skipped", "xfailed"]
+    reason: str = ""
+    new_gaps: Sequence[str] = ()  # case ids
+    subtests: Sequence[tuple[str, str]] = ()

@@ -1,0 +1,153 @@
+"""Writes the cases of one valid checkpoint into scratch folders."""
+
+import copy
+import itertools
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from pytest_ckptguard.checkpoints.model.structure import ModelStructure
+from pytest_ckptguard.checkpoints.workspace.reuse import FileReuser
+from pytest_ckptguard.checkpoints.workspace.source import CHECKPOINT_FOLDER, SourceCheckpoint
+from pytest_ckptguard.formats.checkpoint import Checkpoint
+from pytest_ckptguard.formats.content import Changes, Entry, Span, write_entry
+from pytest_ckptguard.formats.layout import Layout, list_files, make_folders
+from pytest_ckptguard.formats.registry import open_format
+from pytest_ckptguard.support.scratch import FolderPool, remove_tree
+
+# Fills an empty folder and returns the path that a loader takes. It may raise CannotBuild.
+Writer = Callable[[Path], Path]
+_numbers = itertools.count()
+
+
+class CaseWorkspace:
+    """Writes a valid checkpoint, with the changes of a case, into the case's folder.
+
+    The files of ``layout`` may be the user's own, and are only ever read. A case's files are never links to them.
+    """
+
+    def __init__(self, source: SourceCheckpoint, folder: Path) -> None:
+        self.layout = source.layout
+        self.layout.format.keep_offsets()
+        self._source = source
+        self._folders = FolderPool(folder)
+        self._folder = folder
+        self._folder_name = self.layout.root.name or CHECKPOINT_FOLDER  # some loaders tell the family from it
+        self._files = FileReuser(folder)
+        self._forms: dict[tuple[Path, str | None], CaseWorkspace] = {}  # by the weights that each replaces
+
+    @classmethod
+    def of(cls, valid: Path | Checkpoint, folder: Path, size_limit: float) -> "CaseWorkspace":
+        """Work in ``folder``, which is empty. ``size_limit`` is in MiB. Raises CheckpointError with the way out."""
+        folder = Path(os.path.abspath(folder))
+        return cls(SourceCheckpoint(valid, folder / "valid", size_limit), folder)
+
+    @cached_property
+    def structure(self) -> ModelStructure:
+        return ModelStructure(self.layout)
+
+    def with_layout(self, layout: Layout) -> "CaseWorkspace":
+        """A view whose cases damage another part of the checkpoint."""
+        view = copy.copy(self)
+        view.layout = layout
+        layout.format.keep_offsets()
+        vars(view).pop("structure", None)
+        return view
+
+    def is_copy_of(self, valid: Path | Checkpoint) -> bool:
+        """Whether this workspace was made from ``valid``, and that has not changed since."""
+        return self._source.is_same(valid)
+
+    @contextmanager
+    def case_folder(self, parent: Path) -> Iterator[Path]:
+        """Give an empty folder for one case, and remove it afterwards."""
+        folder = parent / str(next(_numbers))
+        self._folders.make(folder)
+        try:
+            yield folder
+        finally:
+            self.restore()
+            self._folders.take_back(folder)
+
+    def restore(self) -> None:
+        """Take back the large files of the case that has just been loaded, for the next one to reuse."""
+        self._files.take_back()
+
+    def release(self) -> None:
+        """Free the space that is kept to make cases quick. Plans that were made before must not be used again."""
+        self._files.clear()
+        for form in self._forms.values():
+            remove_tree(form.layout.root.parent)
+        self._forms.clear()
+
+    def link(self, name: str, path: Path) -> None:
+        """Put the bytes of the valid file ``name`` at ``path``."""
+        self._write_files({name: path}, {})
+
+    def write(self, folder: Path, changes: Changes | None = None) -> Path:
+        """Write the checkpoint with ``changes`` into a new subfolder of ``folder``. Returns what a loader takes."""
+        root = self.root_in(folder)
+        self._folders.make(root)
+        changes = changes or {}
+        self._write_files({name: _place(root, name) for name in (*self.layout.names, *changes)}, changes)
+        make_folders(root, (name for name in self.layout.empty_folders if name not in changes))
+        return self.loader_path(root)
+
+    def writer(self, changes: Callable[[], Changes]) -> Writer:
+        """A writer that works out its changes only when it is called."""
+        return lambda folder: self.write(folder, changes())
+
+    def root_in(self, folder: Path) -> Path:
+        """Where ``write`` puts the files."""
+        return folder / self._folder_name
+
+    def loader_path(self, root: Path) -> Path:
+        """What a loader takes for the checkpoint whose files are in ``root``."""
+        return root if self.layout.is_folder else root / self.layout.path.name
+
+    def in_other_form(self, changes: Callable[[], Changes]) -> "CaseWorkspace":
+        """A view of the same folder with its weights stored another way. The first file written is their main one."""
+        key = self.layout.format.file, self.layout.format.key
+        if key not in self._forms:
+            root = self.root_in(Path(tempfile.mkdtemp(dir=self._folder)))
+            root.mkdir()
+            entries = changes()
+            for name in self.layout.names:
+                if name not in entries:
+                    _symlink_or_copy(self.layout.root / name, _place(root, name))
+            for name, entry in entries.items():
+                write_entry(_place(root, name), entry)
+            stored = open_format(root / next(name for name, entry in entries.items() if entry is not None))
+            layout = replace(self.layout, path=root, names=tuple(list_files(root)), format=stored)
+            self._forms[key] = self.with_layout(layout)
+        return self._forms[key]
+
+    def _write_files(self, paths: dict[str, Path], changes: Changes) -> None:
+        try:
+            for name in sorted(paths, key=lambda name: not self._files.has(name)):
+                entry: Entry = changes[name] if name in changes else Span.of(self.layout.root / name)
+                self._files.write(name, paths[name], entry)
+        finally:
+            self._source.require_intact()  # a change there also explains any error above
+        self._files.seal()
+
+
+def _place(root: Path, name: str) -> Path:
+    """The path of a file that is about to be written. Its folder is made."""
+    if "/" not in name:
+        return root / name
+    path = Path(os.path.normpath(root / name))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def _symlink_or_copy(source: Path, path: Path) -> None:
+    try:
+        path.symlink_to(source)
+    except OSError:  # Windows may refuse
+        shutil.copyfile(source, path)

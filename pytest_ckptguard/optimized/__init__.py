@@ -1,0 +1,1 @@
+"""Reruns tests under ``python -O``."""

@@ -1,0 +1,1 @@
+"""What runs in pytest's own process: scheduling, the baseline, and the end of a run."""

@@ -1,0 +1,1 @@
+"""Small modules that every part of the package may use."""

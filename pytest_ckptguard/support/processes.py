@@ -1,0 +1,74 @@
+"""Say how a process ended, and kill processes together with all that they started."""
+
+import contextlib
+import os
+import re
+import signal
+import sys
+from collections.abc import Collection
+
+_FAULTS = {
+    getattr(signal, name) for name in ("SIGILL", "SIGABRT", "SIGBUS", "SIGFPE", "SIGSEGV") if hasattr(signal, name)
+}
+_WINDOWS_EXCEPTIONS = range(0xC0000000, 0xD0000000)
+SANITIZER_REPORT = re.compile(
+    r"(ERROR|WARNING|SUMMARY): \w+Sanitizer: .*|^\S+:\d+:\d+: runtime error: .*", re.MULTILINE
+)
+
+
+def describe_exit(code: int) -> str:
+    """Put a return code into words that follow "the process"."""
+    if code >= 0:
+        return f"exited with code {code:#x}" if code > 255 else f"exited with code {code}"
+    if -code not in signal.valid_signals():
+        return f"was killed by signal {-code}"
+    name = next((known.name for known in signal.Signals if known == -code), "unknown")
+    return f"was killed by signal {-code} ({name}: {signal.strsignal(-code)})"
+
+
+def describe_crash(code: int) -> str:
+    """Put a return code into words if it shows a crash. Return an empty text for an ordinary exit."""
+    if code < 0 or code in _WINDOWS_EXCEPTIONS:
+        return describe_exit(code)
+    if code - 128 in _FAULTS and sys.platform != "win32":
+        return f"{describe_exit(code)}, as a shell does when its program {describe_exit(128 - code)}"
+    return ""
+
+
+def is_fault(code: int) -> bool:
+    """Tell whether a return code shows a fault of the process itself, and not that another one stopped it."""
+    return -code in _FAULTS or code in _WINDOWS_EXCEPTIONS
+
+
+def kill_marked(variable: str, value: str | None, leaders: Collection[int]) -> None:
+    """Kill these processes, their descendants, and the orphans that inherited this environment variable."""
+    import psutil
+
+    doomed: list[psutil.Process] = []
+    for pid in psutil.pids():
+        with contextlib.suppress(psutil.Error, OSError):
+            process = psutil.Process(pid)
+            if pid in leaders or ((mark := process.environ().get(variable)) and value in (None, mark)):
+                doomed += [process, *process.children(recursive=True)]
+    for process in doomed:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    kill_groups(leaders)
+
+
+def kill_groups(leaders: Collection[int]) -> None:
+    """Kill the process group that each of these processes leads."""
+    if sys.platform != "win32":
+        for pid in leaders:
+            with contextlib.suppress(OSError):
+                os.killpg(pid, signal.SIGKILL)
+
+
+def may_be_marked(variable: str) -> bool:
+    """Tell whether a process may have this environment variable. Linux says so much sooner than psutil does."""
+    from pytest_ckptguard.support.files import bytes_if_readable
+
+    if sys.platform != "linux" or not os.path.exists("/proc/self/environ"):
+        return True
+    pids = filter(str.isdigit, os.listdir("/proc"))
+    return any(variable.encode() in bytes_if_readable(f"/proc/{pid}/environ") for pid in pids)
