@@ -57,6 +57,7 @@ class Rule(NamedTuple):
     name: str
     summary: str
     edits: Callable[[Any], Iterable[Edit]]  # gets the instance of the format that lists the rule
+    published_by: str = ""  # of a valid form: who writes or publishes checkpoints in it
 
 
 class Extent(NamedTuple):

@@ -11,6 +11,7 @@ from pytest_ckptguard.reports.commands import on_folder, quote, rerun, with_opti
 from pytest_ckptguard.reports.remedies import ASSERT, WITH_CONTRACT, WITHOUT_CONTRACT
 from pytest_ckptguard.reports.words import families
 from pytest_ckptguard.support.results import CaseResult, Run
+from pytest_ckptguard.support.verdicts import Verdict
 
 _READER_GROUPS = ("file", "header", "index")
 
@@ -92,7 +93,9 @@ def reader_hint(run: Run) -> Advice | None:
 def _accepts_everything(cases: Sequence[CaseResult]) -> bool:
     """A selection of one group or case says too little about the loader."""
     is_whole = {case.group for case in cases} >= TENSOR_GROUPS
-    return is_whole and bool(new_gaps(cases)) and all(case.verdict in ("accepted", "unused") for case in cases)
+    return (
+        is_whole and bool(new_gaps(cases)) and all(case.verdict in (Verdict.ACCEPTED, Verdict.UNUSED) for case in cases)
+    )
 
 
 def next_command(run: Run, causes: Sequence[Cause]) -> Advice | None:

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from pytest_ckptguard.checkpoints.faults.groups import GROUPS
 from pytest_ckptguard.support.results import NORMAL, OPTIMIZED, TWIN_SUFFIX, CaseResult
+from pytest_ckptguard.support.verdicts import Verdict
 
 TENSOR_GROUPS = {"tensor-shape", "tensor-missing"}
 _GROUP_RANKS = {group: rank for rank, group in enumerate(GROUPS)}
@@ -66,5 +67,5 @@ def mode_differences(cases: Sequence[CaseResult]) -> list[tuple[CaseResult, Case
     return [
         (normal, twin)
         for normal, twin in pairs
-        if twin and twin.verdict != normal.verdict and "skipped" not in (normal.verdict, twin.verdict)
+        if twin and twin.verdict != normal.verdict and Verdict.SKIPPED not in (normal.verdict, twin.verdict)
     ]

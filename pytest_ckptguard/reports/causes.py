@@ -23,6 +23,7 @@ from pytest_ckptguard.reports.remedies import ASSERT, RAISED_ASSERTION, Defect, 
 from pytest_ckptguard.reports.words import families, some_of
 from pytest_ckptguard.support.results import NORMAL, CaseResult, Run
 from pytest_ckptguard.support.text import counted
+from pytest_ckptguard.support.verdicts import Verdict
 
 MAX_ERRORS = 2  # classes of error that get a cause of their own for one defect; the rarer ones share one
 _READ_BY_VALIDATOR = (".safetensors", ".gguf", ".ftw")
@@ -112,8 +113,10 @@ def group_by_cause(cases: Iterable[CaseResult]) -> list[Cause]:
     gaps = [case for case in cases if case.gap]
     # What python -O does with a case that an assert stopped is that assert's doing, and no cause of its own.
     # An AssertionError that is still raised under python -O comes from no assert.
-    asserted = {case_key(case): ASSERT for case in gaps if case.verdict == "assert"}
-    asserted |= {case_key(case): RAISED_ASSERTION for case in gaps if case.verdict == "assert" and case.mode != NORMAL}
+    asserted = {case_key(case): ASSERT for case in gaps if case.verdict == Verdict.ASSERT}
+    asserted |= {
+        case_key(case): RAISED_ASSERTION for case in gaps if case.verdict == Verdict.ASSERT and case.mode != NORMAL
+    }
     by_defect = grouped(gaps, lambda case: asserted.get(case_key(case)) or defect_of(case))
     return _largest_first(cause for defect, members in by_defect.items() for cause in _causes(defect, members))
 
@@ -152,7 +155,7 @@ def _cause(cause_id: str, defect: Defect, gaps: Sequence[CaseResult]) -> Cause:
     error, title = _common_error(gaps), defect.title
     if defect.fault and all(case.error for case in gaps):
         title = f"{defect.fault} surfaces as {error or 'various errors'}"
-        if all(case.verdict == "incidental" for case in gaps):
+        if all(case.verdict == Verdict.INCIDENTAL for case in gaps):
             title = f"{defect.fault} is caught only by chance, in a library"
     return Cause(cause_id, title, defect, error, gaps)
 

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from pytest_ckptguard.reports.cases import distinct, group_order, grouped, mode_differences, new_gaps
 from pytest_ckptguard.reports.words import MODE_NAMES
-from pytest_ckptguard.support.results import GOOD_VERDICTS, MODES, CaseResult, ItemResult, Run
+from pytest_ckptguard.support.results import MODES, CaseResult, ItemResult, Run
 from pytest_ckptguard.support.text import counted
+from pytest_ckptguard.support.verdicts import GOOD_VERDICTS
 
 HEAT_LEVELS = 4
 

@@ -6,9 +6,10 @@ extra tensors and keys, and come in several forms.
 
 from typing import NamedTuple
 
-from pytest_ckptguard.checkpoints.faults.groups import BOTH_MODES, FORMS_GROUP, REFERENCES_GROUP
+from pytest_ckptguard.checkpoints.faults.groups import BOTH_MODES, REFERENCES_GROUP, group_named
 from pytest_ckptguard.reports.cases import fault_of, has_role
 from pytest_ckptguard.support.results import CaseResult
+from pytest_ckptguard.support.verdicts import Verdict
 
 WITH_CONTRACT = "validate(path, contract)"
 WITHOUT_CONTRACT = "validate(path)"
@@ -227,9 +228,9 @@ def defect_of(case: CaseResult) -> Defect:
     """Say what is wrong with a loader that has this gap."""
     if case.group == BOTH_MODES:
         return CHANGED_BY_MODE
-    if case.verdict == "changed" and case.group == FORMS_GROUP:
+    if case.verdict == Verdict.CHANGED and group_named(case.group).may_decline:
         return CHANGED_FORM
-    if case.verdict == "refused" and case.group == REFERENCES_GROUP:
+    if case.verdict == Verdict.REFUSED and case.group == REFERENCES_GROUP:
         return REFUSED_REFERENCE
     if case.verdict in _BY_VERDICT:
         return _BY_VERDICT[case.verdict]

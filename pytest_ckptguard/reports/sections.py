@@ -7,17 +7,9 @@ from typing import NamedTuple
 from pytest_ckptguard.reports.cases import distinct, fault_of, grouped, is_of_program, mode_differences, new_gaps
 from pytest_ckptguard.reports.causes import Cause
 from pytest_ckptguard.reports.words import MAX_NAMES, MEANINGS, MODE_NAMES, families, some_of
-from pytest_ckptguard.support.results import (
-    BAD_VERDICTS,
-    GOOD_VERDICTS,
-    MODES,
-    OPTIONAL_VERDICTS,
-    CaseResult,
-    Check,
-    ItemResult,
-    Run,
-)
+from pytest_ckptguard.support.results import MODES, CaseResult, Check, ItemResult, Run
 from pytest_ckptguard.support.text import counted
+from pytest_ckptguard.support.verdicts import BAD_VERDICTS, GOOD_VERDICTS, OPTIONAL_VERDICTS, Verdict
 
 VERDICTS = (*GOOD_VERDICTS, *BAD_VERDICTS, *OPTIONAL_VERDICTS)
 RULE_MEANINGS = {
@@ -167,7 +159,7 @@ def _is_known(cases: Sequence[CaseResult]) -> bool:
 
 
 def _declined(run: Run) -> list[Section]:
-    by_form = grouped((case for case in run.cases if case.verdict == "declined" and not case.gap), fault_of)
+    by_form = grouped((case for case in run.cases if case.verdict == Verdict.DECLINED and not case.gap), fault_of)
     # Forms that the same families decline share a row, so one loader has one.
     by_families = grouped(sorted(by_form), lambda form: tuple(sorted({case.family for case in by_form[form]})))
     rows = (_about(names, ", ".join(by_families[names])) for names in sorted(by_families, key=len, reverse=True))

@@ -4,26 +4,11 @@ from collections.abc import Iterable
 
 from pytest_ckptguard.support.results import DEFAULT_FAMILY, NORMAL, OPTIMIZED, CaseResult
 from pytest_ckptguard.support.text import counted, shortened
+from pytest_ckptguard.support.verdicts import Verdict
 
 MAX_NAMES = 3  # a longer list is given as a count
 MODE_NAMES = {NORMAL: "python", OPTIMIZED: "python -O"}
-MEANINGS = {
-    "rejected": "the loader refused it",
-    "vague": "the refusal names neither what is wrong nor the wrong value",
-    "incidental": "no check of the project caught it; a library failed on it by chance",
-    "unused": "the loader never uses this tensor",
-    "accepted": "the loader took it without an error",
-    "assert": "only an assert stopped it, and python -O removes asserts",
-    "wrong-error": "the loader failed with an error that does not count as a refusal",
-    "crashed": "the loader killed its process or ran out of memory",
-    "hung": "the loader did not finish in time",
-    "loaded": "it loaded, with the same result as the valid checkpoint",
-    "loaded-unchecked": "it loaded, but its result was not compared",
-    "refused": "the loader refused a valid checkpoint",
-    "declined": "the loader does not support this form of the model",
-    "changed": "a valid checkpoint loaded with another result",
-    "skipped": "the case was not run",
-}
+MEANINGS: dict[str, str] = {verdict: verdict.meaning for verdict in Verdict}
 
 
 def some_of(names: Iterable[str], noun: str, plural: str = "") -> str:

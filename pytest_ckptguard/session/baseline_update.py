@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_ckptguard.checkpoints.faults.groups import FORMS_GROUP
+from pytest_ckptguard.checkpoints.faults.groups import group_named
 from pytest_ckptguard.session.records import GuardRecord, ItemRecord
-from pytest_ckptguard.settings.baseline import FORM_VERDICTS, Baseline, BaselineKey
+from pytest_ckptguard.settings.baseline import RECORDED_VERDICTS, Baseline, BaselineKey
+from pytest_ckptguard.support.verdicts import Verdict
 
 
 def update_baseline(
@@ -27,8 +28,12 @@ def _updated(entries: dict[str, str], record: ItemRecord) -> dict[str, str]:
         return entries
     updated = {case: verdict for case, verdict in entries.items() if case not in record.fixed}
     for case in record.findings.cases:
-        if case.group == FORMS_GROUP and not case.gap and case.verdict in (*FORM_VERDICTS, "loaded-unchecked"):
-            updated[case.case] = "declined" if case.verdict == "declined" else "loaded"
+        if (
+            group_named(case.group).is_recorded
+            and not case.gap
+            and case.verdict in (*RECORDED_VERDICTS, Verdict.LOADED_UNCHECKED)
+        ):
+            updated[case.case] = Verdict.DECLINED if case.verdict == Verdict.DECLINED else Verdict.LOADED
         elif case.gap and not case.known:
             updated[case.case] = case.verdict
     return updated

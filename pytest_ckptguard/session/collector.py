@@ -23,8 +23,9 @@ from pytest_ckptguard.settings.baseline import Baseline, BaselineKey
 from pytest_ckptguard.settings.run_config import RunConfig
 from pytest_ckptguard.support import pytest_internals
 from pytest_ckptguard.support.files import display_path
-from pytest_ckptguard.support.results import BAD_VERDICTS, Check, Run
+from pytest_ckptguard.support.results import Check, Run
 from pytest_ckptguard.support.text import printable
+from pytest_ckptguard.support.verdicts import BAD_VERDICTS
 
 # The ends of the ids of the failures that are logged when the run ends, and that have no test of their own.
 LATE_FAILURES = ("::settings", f"-{BOTH_MODES}]")

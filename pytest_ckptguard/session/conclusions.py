@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_ckptguard.checkpoints.faults.groups import FORMS_GROUP
+from pytest_ckptguard.checkpoints.faults.groups import group_named
 from pytest_ckptguard.checkpoints.items.findings import CheckpointRequest, Conclusion, Findings
 from pytest_ckptguard.checkpoints.items.item_spec import function_of, mode_of, spec_of
 from pytest_ckptguard.session.records import ItemRecord, attach
@@ -21,6 +21,7 @@ from pytest_ckptguard.support import pytest_internals
 from pytest_ckptguard.support.files import display_path
 from pytest_ckptguard.support.results import TWIN_SUFFIX, CaseResult, ItemResult, Run
 from pytest_ckptguard.support.text import counted, printable
+from pytest_ckptguard.support.verdicts import Verdict
 from pytest_ckptguard.workers.protocol.addresses import Address
 
 if TYPE_CHECKING:
@@ -60,7 +61,7 @@ class ItemConclusions:
         known = {case: verdict for case, verdict in known.items() if case not in findings.untested}
         cases = [case._replace(test=item.nodeid) for case in findings.cases]  # a worker's id may differ
         cases, fixed = compare_with_baseline(cases, known, is_whole=not self._run.case_patterns)
-        if self._record.key.group == FORMS_GROUP:
+        if group_named(self._record.key.group).is_recorded:
             cases, fixed = self._with_recorded_forms(cases, fixed, known)
         self._record = self._record._replace(findings=findings._replace(cases=cases), fixed=fixed)
 
@@ -74,7 +75,7 @@ class ItemConclusions:
         gaps = sum(case.gap for case in cases)
         if gaps:
             return Conclusion("xfailed", f"{counted(gaps, 'known gap')} in {counted(len(cases), 'case')}")
-        if all(case.verdict == "skipped" for case in cases):
+        if all(case.verdict == Verdict.SKIPPED for case in cases):
             return Conclusion("skipped", printable(findings.why_no_case or cases[0].detail or "no case can be built"))
         return Conclusion("passed")
 
@@ -120,7 +121,7 @@ class ItemConclusions:
         if self._run.updates_baseline:
             return cases, fixed
         for index, case in enumerate(cases):
-            if case.verdict == "declined" and known.get(case.case) == "loaded":
+            if case.verdict == Verdict.DECLINED and known.get(case.case) == Verdict.LOADED:
                 cases[index] = case._replace(gap=True, detail="this form loaded when the baseline was recorded")
         # What is on record of a form is no debt that could go stale, unless it is a gap.
         return cases, [case for case in fixed if known[case] in self._run.settings.failing_verdicts]
@@ -148,16 +149,18 @@ def compare_with_baseline(
     ``is_whole`` says that no case was filtered out, so that an entry with no case is stale.
     """
     # `unused` stands under the id of a tensor's first case, which a filter may have left out.
-    unused = set() if is_whole else {_target(case) for case, verdict in known.items() if verdict == "unused"}
+    unused = set() if is_whole else {_target(case) for case, verdict in known.items() if verdict == Verdict.UNUSED}
     marked = []
     for case in cases:
-        is_known = known.get(case.case) == case.verdict or (case.verdict == "unused" and _target(case.case) in unused)
+        is_known = known.get(case.case) == case.verdict or (
+            case.verdict == Verdict.UNUSED and _target(case.case) in unused
+        )
         marked.append(case._replace(known=True) if case.gap and is_known else case)
     by_id = {case.case: case for case in marked}
 
     def is_fixed(case_id: str) -> bool:
         case = by_id.get(case_id)
-        return is_whole if case is None else not case.gap and case.verdict != "skipped"
+        return is_whole if case is None else not case.gap and case.verdict != Verdict.SKIPPED
 
     return marked, sorted(filter(is_fixed, known))
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from pytest_ckptguard.checkpoints.engine.outcome import CONTROL, Outcome
+from pytest_ckptguard.checkpoints.items.findings import Findings
 from pytest_ckptguard.checkpoints.items.item_spec import spec_of
 from pytest_ckptguard.guard.project_code import project_code
 from pytest_ckptguard.session.conclusions import ItemConclusions
@@ -159,7 +160,7 @@ class RemoteItemRun:
                 return _OUTGROWN
             if isinstance(message, messages.NeedParameters):
                 process.send(messages.Parameters(self._pickled_parameters(address)))
-            elif isinstance(message, messages.Findings):
+            elif isinstance(message, Findings):
                 process.send(self._conclusions.conclude(self._item, message))
             elif message is not None:
                 self._handle(message)

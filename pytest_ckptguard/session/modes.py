@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from pytest_ckptguard.checkpoints.faults.groups import BOTH_MODES
+from pytest_ckptguard.checkpoints.items.findings import CheckpointRequest, Conclusion, Findings
 from pytest_ckptguard.session.conclusions import compare_with_baseline
 from pytest_ckptguard.session.records import SAME_RESULT, ItemRecord
 from pytest_ckptguard.settings.baseline import Baseline
@@ -15,6 +16,7 @@ from pytest_ckptguard.settings.run_config import RunConfig
 from pytest_ckptguard.support.patterns import matches_any
 from pytest_ckptguard.support.results import NORMAL, OPTIMIZED, CaseResult, ItemResult
 from pytest_ckptguard.support.text import printable
+from pytest_ckptguard.support.verdicts import Verdict
 from pytest_ckptguard.workers.parent.controller import POLL, WorkerController, WorkerUnavailable
 from pytest_ckptguard.workers.parent.launcher import Launcher
 from pytest_ckptguard.workers.parent.process import WorkerDied
@@ -55,7 +57,7 @@ class ModeComparison:
                 yield difference
 
     def _compare(self, normal: ItemRecord, twin: ItemRecord) -> ItemRecord | None:
-        first, second = (record.findings or messages.Findings() for record in (normal, twin))
+        first, second = (record.findings or Findings() for record in (normal, twin))
         why = first.why_no_digest or second.why_no_digest
         key = twin.key._replace(group=BOTH_MODES)
         test = f"{normal.result.test.partition('[')[0]}[{printable(key.family)}-{BOTH_MODES}]"
@@ -82,9 +84,9 @@ class ModeComparison:
         elif cases and cases[0].gap and not cases[0].known and not self._run.updates_baseline:
             outcome, reason = "failed", printable(f"{cases[0].description}: {cases[0].detail}")
         result = ItemResult(test, key.family, BOTH_MODES, OPTIMIZED, outcome, reason)
-        return ItemRecord(key, result, messages.Findings(cases), fixed)
+        return ItemRecord(key, result, Findings(cases), fixed)
 
-    def _changed(self, test: str, family: str, findings: messages.Findings) -> CaseResult:
+    def _changed(self, test: str, family: str, findings: Findings) -> CaseResult:
         places = [f"{path}:{line}" for path, line in findings.suspects]
         detail = "look for an assert with a side effect, or code that reads __debug__"
         if places:
@@ -95,21 +97,21 @@ class ModeComparison:
             group=BOTH_MODES,
             case=SAME_RESULT,
             mode=OPTIMIZED,
-            verdict="changed",
+            verdict=Verdict.CHANGED,
             description="the valid checkpoint loads with another result under python -O",
             subject=SAME_RESULT,
             site=places[0] if places else None,
             where=places[0] if places else None,
             detail=detail,
-            gap="changed" in self._run.settings.failing_verdicts,
+            gap=Verdict.CHANGED in self._run.settings.failing_verdicts,
         )
 
-    def _load_in_new_worker(self, record: ItemRecord) -> messages.Findings | None:
+    def _load_in_new_worker(self, record: ItemRecord) -> Findings | None:
         """Load the control once more in the normal mode, to tell a difference of modes from one of processes."""
         if record.address is None:
             return None
         file = record.address.function[0]
-        task = messages.Task(record.address, (file, None, ""), None, messages.CheckpointRequest(only_control=True))
+        task = messages.Task(record.address, (file, None, ""), None, CheckpointRequest(only_control=True))
         seconds = _SECONDS_TO_PREPARE + 2 * self._run.settings.timeout
         launcher = Launcher(self._run, [], self._first_path)
         worker = WorkerController(launcher, NORMAL, [file], seconds)
@@ -118,9 +120,9 @@ class ModeComparison:
             process = worker.begin(task, (), {}, may_pause=False)
             deadline = time.monotonic() + seconds
             while not isinstance(message := process.receive(POLL), messages.Done) and time.monotonic() < deadline:
-                if isinstance(message, messages.Findings):
+                if isinstance(message, Findings):
                     findings = message
-                    process.send(messages.Conclusion("passed"))
+                    process.send(Conclusion("passed"))
                 elif isinstance(message, messages.NeedParameters):
                     process.send(messages.Parameters(None))
         except (WorkerDied, WorkerUnavailable):

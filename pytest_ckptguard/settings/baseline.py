@@ -11,13 +11,15 @@ from typing import Any, NamedTuple
 
 from pytest_ckptguard.errors import BaselineError
 from pytest_ckptguard.support.files import decode_text, installed_module, write_atomically
-from pytest_ckptguard.support.results import BAD_VERDICTS, MODES, OPTIONAL_VERDICTS, Finding
+from pytest_ckptguard.support.results import MODES, Finding
+from pytest_ckptguard.support.verdicts import BAD_VERDICTS, OPTIONAL_VERDICTS, Verdict
 
-VERSION = 2  # written only where there are FORM_VERDICTS, which version 1 lacks
-FORM_VERDICTS = ("loaded", "declined")  # of the group `forms`; recorded although they are no gaps
+VERSION = 2  # written only where there are RECORDED_VERDICTS, which version 1 lacks
+RECORDED_VERDICTS = (Verdict.LOADED, Verdict.DECLINED)  # some groups have these on record, although they are no gaps
 MODULE_LEVEL = "<module>"
 LOCK_SECONDS = 60
 
+_STORED_VERDICTS = (*BAD_VERDICTS, *OPTIONAL_VERDICTS, *RECORDED_VERDICTS)
 _UNREADABLE = "unreadable"
 _CONFLICT = re.compile(r"(?ms)^<{7,}[^\n]*\n(?P<ours>.*?)(?:^\|{7,}.*?)?^={7,}\r?\n(?P<theirs>.*?)^>{7,}[^\n]*\n?")
 
@@ -137,7 +139,7 @@ class Baseline:
             for case, verdict in gaps.items():
                 family = cases.setdefault(scope.function, {}).setdefault(scope.family, {})
                 family.setdefault(case, {})[scope.mode] = verdict
-        has_forms = any(verdict in FORM_VERDICTS for gaps in self.gaps.values() for verdict in gaps.values())
+        has_forms = any(verdict in RECORDED_VERDICTS for gaps in self.gaps.values() for verdict in gaps.values())
         version = VERSION if has_forms else 1
         text = f'{{\n "version": {version},\n "guard": {_lines(guard, 3)},\n "cases": {_lines(cases, 3)}\n}}\n'
         try:
@@ -174,10 +176,9 @@ class Baseline:
             for family, cases in _object(families, repr(function)).items():
                 for case, entry in _object(cases, repr(family)).items():
                     group = case.partition("/")[0]
-                    verdicts = BAD_VERDICTS + OPTIONAL_VERDICTS + (FORM_VERDICTS if group == "forms" else ())
                     by_mode = dict.fromkeys(MODES, entry) if isinstance(entry, str) else _object(entry, repr(case))
                     for mode, verdict in by_mode.items():
-                        if mode not in MODES or verdict not in verdicts:
+                        if mode not in MODES or verdict not in _STORED_VERDICTS:
                             raise ValueError(f"{case!r} has an unknown mode or verdict in {entry!r}")
                         self.gaps.setdefault(BaselineKey(function, family, group, mode), {})[case] = verdict
 

@@ -10,7 +10,7 @@ from typing import Any
 from pytest_ckptguard.errors import SettingsError
 from pytest_ckptguard.settings.locate import find_settings_file, read_table
 from pytest_ckptguard.settings.values import FamilySettings, Settings
-from pytest_ckptguard.support.results import BAD_VERDICTS, OPTIONAL_VERDICTS
+from pytest_ckptguard.support.verdicts import BAD_VERDICTS, OPTIONAL_VERDICTS
 
 Parser = Callable[[str, Any], Any]
 

@@ -7,7 +7,7 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from pytest_ckptguard.errors import SettingsError
-from pytest_ckptguard.support.results import BAD_VERDICTS
+from pytest_ckptguard.support.verdicts import BAD_VERDICTS
 
 
 class FamilySettings(NamedTuple):

@@ -3,16 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from pytest_ckptguard.support.verdicts import Verdict
+
 NORMAL = "normal"
 OPTIMIZED = "optimized"
 MODES = (NORMAL, OPTIMIZED)
 TWIN_SUFFIX = "[-O]"
 DEFAULT_FAMILY = "default"  # the one family of a project that names none
-
-GOOD_VERDICTS = ("rejected", "loaded")
-BAD_VERDICTS = ("accepted", "assert", "wrong-error", "incidental", "unused", "crashed", "hung", "refused", "changed")
-# These fail a test only when `fail-on` or `extend-fail-on` names them.
-OPTIONAL_VERDICTS = ("vague", "loaded-unchecked", "declined", "skipped")
 
 
 class Finding(NamedTuple):
@@ -37,7 +34,7 @@ class CaseResult(NamedTuple):
     group: str
     case: str
     mode: str
-    verdict: str
+    verdict: Verdict
     description: str  # the fault in words
     subject: str  # the tensor role or config field that was damaged; else the fault's name
     error: str | None = None
@@ -48,6 +45,8 @@ class CaseResult(NamedTuple):
     known: bool = False  # the baseline has this gap
     kept: str | None = None  # where --ckptguard-keep put the files
     where: str | None = None  # the line to change: the site, else what read the damaged thing, else the loader
+    difference: str | None = None  # how the result of a `changed` case differs
+    published_by: str | None = None  # who writes or publishes checkpoints in this form, or with this option
 
 
 class ItemResult(NamedTuple):

@@ -29,4 +29,4 @@ def verdicts(scratch, loader, group, only=(), errors=(ValueError,), valid=None, 
     runner = CaseRunner(loads, LoaderFacts(), group)
     parts = runner.find_parts(settings.parts_for("default"))
     selection = CaseSelection(workspace, parts, settings, "default", group, only=only)
-    return {each.case.id: each.verdict for each in runner.run(selection.plan, selection.cases()[0])}
+    return {each.case.id: each.judgement for each in runner.run(selection.plan, selection.cases()[0])}

@@ -49,7 +49,7 @@ class PartRun:
         for case in cases:
             with contextlib.suppress(CannotBuild):
                 loaded, is_same = self.load(case.write)
-                if loaded and (is_same is False or not case.needs_evidence):
+                if loaded and (is_same is False or not case.expected.needs_evidence):
                     gaps.add(case.id)
         return gaps
 

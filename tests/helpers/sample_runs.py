@@ -2,7 +2,6 @@
 
 from pytest_ckptguard.reports.words import MEANINGS
 from pytest_ckptguard.support.results import (
-    BAD_VERDICTS,
     MODES,
     OPTIMIZED,
     TWIN_SUFFIX,
@@ -14,6 +13,7 @@ from pytest_ckptguard.support.results import (
     PartResult,
     Run,
 )
+from pytest_ckptguard.support.verdicts import BAD_VERDICTS
 
 AWKWARD = "a\x1b[31m\n\r\0\ud800\u202e<b>|`*_[x](y)</script><!--&amp;模型"
 GROUPS = ("tensor-shape", "tensor-missing", "config", "file", "header", "valid")

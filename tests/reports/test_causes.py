@@ -7,7 +7,8 @@ from pytest_ckptguard.checkpoints.faults.groups import GROUPS
 from pytest_ckptguard.reports.causes import group_by_cause
 from pytest_ckptguard.reports.failures import describe_cause
 from pytest_ckptguard.reports.json_report import render_json
-from pytest_ckptguard.support.results import BAD_VERDICTS, OPTIMIZED, OPTIONAL_VERDICTS, PartResult, Run
+from pytest_ckptguard.support.results import OPTIMIZED, PartResult, Run
+from pytest_ckptguard.support.verdicts import BAD_VERDICTS, OPTIONAL_VERDICTS
 
 
 def listed(cases):

@@ -58,7 +58,7 @@ def test_every_fault_of_a_parsed_format_is_refused_by_name(sample, tmp_path):
     vague = [
         (case.id, message)
         for case, _, message in found
-        if not any(word.lower() in message.lower() for word in (*case.names, *case.values))
+        if not any(word.lower() in message.lower() for word in (*case.expected.names, *case.expected.values))
     ]
     assert vague == []
 

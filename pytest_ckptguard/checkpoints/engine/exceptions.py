@@ -51,13 +51,14 @@ class ExceptionReader:
             is_deliberate = bool(self.project.path_of(remote[-1][0]) and re.search(r"\braise\b", getline(*remote[-1])))
         is_child = isinstance(error, ProgramRefused | subprocess.CalledProcessError)
         is_listed = isinstance(error, self.refusals) or isinstance(outermost, self.refusals)
+        os_errors = case.refusal.os_errors if case and case.refusal else ()
         return RaisedError(
             name=type(error).__name__,
             message=_without_chance(_message(error), folder),
             site=self.project.site(reversed(frames + remote)),
             is_assertion=any(map(_is_assertion, _chain(error))),
             is_declared=(is_listed or isinstance(error, ProgramRefused)) and not isinstance(error, SystemExit),
-            is_expected_os_error=case is not None and not self.is_strict and isinstance(error, case.os_errors),
+            is_expected_os_error=not self.is_strict and isinstance(error, os_errors),
             is_deliberate=is_deliberate or is_child,
             is_out_of_memory=any(
                 isinstance(link, MemoryError) or "allocate memory" in _message(link) for link in _chain(error)

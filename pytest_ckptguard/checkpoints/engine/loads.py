@@ -7,11 +7,12 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Protocol
 
+from pytest_ckptguard.checkpoints.engine.comparison import Comparison
 from pytest_ckptguard.checkpoints.engine.digest import Digest, digest, drain
 from pytest_ckptguard.checkpoints.engine.exceptions import ExceptionReader
 from pytest_ckptguard.checkpoints.engine.outcome import Outcome
 from pytest_ckptguard.checkpoints.engine.program import ProgramNotStarted
-from pytest_ckptguard.checkpoints.faults.case import Case, Restatement
+from pytest_ckptguard.checkpoints.faults.case import Case, MustMatch, Restatement
 from pytest_ckptguard.checkpoints.faults.same_model import is_same_model
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace, Writer
 from pytest_ckptguard.errors import HOW_TO_SKIP, CannotBuild, CkptguardError
@@ -72,7 +73,7 @@ class Loads:
             return self.monitor.earlier_loads[name]
         if expected is None or expected.value is None:
             return self._load(name, write, case, drain, None)[0]
-        is_restated = case is not None and case.restatement is not None
+        is_restated = _restatement_of(case) is not None
         return self._load(name, write, case, lambda result: digest(result, is_restated), expected)[0]
 
     def _load(
@@ -106,16 +107,20 @@ class Loads:
                         self.errors[name] = error
                     outcome = self.exceptions.outcome_of(error, case, folder)
                 else:
-                    outcome = _compared(found, expected, case.restatement if case else None)
+                    outcome = Outcome("returned", comparison=_compared(found, expected, _restatement_of(case)))
             self.monitor.ended(name, outcome)
             return outcome, found
 
 
-def _compared(found: Digest, expected: Digest | None, restatement: Restatement | None) -> Outcome:
+def _restatement_of(case: Case | None) -> Restatement | None:
+    return case.expected.restatement if case and isinstance(case.expected, MustMatch) else None
+
+
+def _compared(found: Digest, expected: Digest | None, restatement: Restatement | None) -> Comparison:
     if expected is None:
-        return Outcome("returned")
+        return Comparison()
     if found.value == expected.value or restatement is None or found.is_none:
-        return Outcome("returned", is_same=found.value == expected.value)
+        return Comparison(found.value == expected.value)
     is_same = is_same_model(expected.summaries, found.summaries, restatement) if found.value else None
     why = found.why_unread or "the result holds no numbers by which this form could be compared with the control"
-    return Outcome("returned", is_same=is_same, detail=why if is_same is None else None)
+    return Comparison(is_same, why if is_same is None else "")

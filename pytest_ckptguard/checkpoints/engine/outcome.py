@@ -1,6 +1,8 @@
-"""What one load did, as facts. ``verdicts.judge`` says what they mean."""
+"""What one load did, as facts. ``judge`` says what they mean."""
 
 from typing import Literal, NamedTuple
+
+from pytest_ckptguard.checkpoints.engine.comparison import Comparison
 
 CONTROL = "the valid checkpoint"  # the name of that load; a case's load is named by its id
 MAX_MESSAGE = 1000  # characters of a loader's message that are reported
@@ -25,8 +27,8 @@ class Outcome(NamedTuple):
     ending: Literal["returned", "raised", "crashed", "over-memory", "hung", "unbuilt"]
     errors: tuple[RaisedError, ...] = ()  # several where the loader raised a group of exceptions
     site: str | None = None  # where the process was when it crashed or hung
-    detail: str | None = None  # what happened where nothing was raised, or why the result was not compared
-    is_same: bool | None = None  # the result equals the control's; None where they were not compared
+    detail: str | None = None  # what happened where nothing was raised
+    comparison: Comparison = Comparison()  # of the result with the control's
     raised_at: tuple[tuple[str, int], ...] = ()  # the project's raise and assert statements that went off
 
     @property

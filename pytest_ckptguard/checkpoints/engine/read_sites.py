@@ -108,7 +108,7 @@ class ReadSites:
         return None
 
     def _damaged_file(self, case: Case) -> str:
-        for name in (case.target, case.part.partition("::")[0], *case.names):
+        for name in (case.target, case.part.partition("::")[0], *(case.refusal.names if case.refusal else ())):
             if name in self._file_sizes:
                 return name
         if case.group.startswith("config") and "config.json" in self._file_sizes:

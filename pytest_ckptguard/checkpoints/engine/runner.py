@@ -7,18 +7,24 @@ from time import monotonic  # by name, since a test may patch the module
 from typing import NamedTuple
 
 from pytest_ckptguard.checkpoints.engine.digest import Digest, digest, drain
+from pytest_ckptguard.checkpoints.engine.judge import SHOWS_NOTHING, Evidence, Judgement, is_compared, judge
 from pytest_ckptguard.checkpoints.engine.loads import Loads, NotJudged
 from pytest_ckptguard.checkpoints.engine.outcome import CONTROL, Outcome
+from pytest_ckptguard.checkpoints.engine.probes import Probe, Probes
 from pytest_ckptguard.checkpoints.engine.read_sites import ReadSites
-from pytest_ckptguard.checkpoints.engine.verdicts import SHOWS_NOTHING, Evidence, Verdict, is_compared, judge, must_load
-from pytest_ckptguard.checkpoints.faults import probes
-from pytest_ckptguard.checkpoints.faults.case import Case, Plan, Restatement
-from pytest_ckptguard.checkpoints.faults.groups import FORMS_GROUP
+from pytest_ckptguard.checkpoints.faults.case import (
+    Case,
+    MustMatch,
+    Plan,
+    Restatement,
+)
+from pytest_ckptguard.checkpoints.faults.groups import Compared, group_named
 from pytest_ckptguard.checkpoints.faults.same_model import shows
 from pytest_ckptguard.checkpoints.parts.discovery import Discovery, discover
 from pytest_ckptguard.checkpoints.parts.part import Kind
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace, Writer
 from pytest_ckptguard.support.text import printable_block
+from pytest_ckptguard.support.verdicts import Verdict
 
 RESHARDED = "resharded"  # the fault of the case that stands for a group whose form loads as another model
 _VARIES = "the result differs between two loads of the valid checkpoint, as one that holds the path does"
@@ -33,14 +39,14 @@ class JudgedCase(NamedTuple):
 
     case: Case
     outcome: Outcome
-    verdict: Verdict
+    judgement: Judgement
 
 
 @dataclass
 class LoaderFacts:
     """What earlier loads have shown of one loader on one checkpoint. The items of a test and family share it."""
 
-    probes: dict[str, Outcome] = field(default_factory=dict)
+    probes: dict[Probe, Outcome] = field(default_factory=dict)
     parts: Discovery | None = None
     read_sites: dict[bool, ReadSites] = field(default_factory=dict)  # by whether the control is in another form
     result: Digest | None = None  # of the control, once two loads have been compared
@@ -58,7 +64,8 @@ class CaseRunner:
         self._loads = loads
         self._workspace = loads.workspace
         self._facts = facts
-        self._read_control = partial(digest, with_summaries=group in (FORMS_GROUP, "index"))
+        self._read_control = partial(digest, with_summaries=group_named(group).compared is Compared.BY_NUMBERS)
+        self._probes = Probes(loads, facts.probes, lambda: self._expected)
         self._own_controls: dict[Writer, tuple[Outcome, Digest]] = {}
         self._first_accepted: dict[tuple[str, str], tuple[Case, Outcome]] = {}  # by part and tensor
         self._outcomes: dict[str, Outcome] = {}  # by case
@@ -68,8 +75,9 @@ class CaseRunner:
 
         def try_load(name: str, write: Writer) -> tuple[bool, bool | None]:
             outcome = self._loads.once(name, write, None, self._expected)
-            is_telling = outcome.is_same or (outcome.is_same is False and self.control_result().value)
-            return outcome.returned or outcome.ending == "unbuilt", outcome.is_same if is_telling else None
+            is_same = outcome.comparison.is_same
+            is_telling = is_same or (is_same is False and self.control_result().value)
+            return outcome.returned or outcome.ending == "unbuilt", is_same if is_telling else None
 
         if self._facts.parts is None:
             self._loads.progress = "finding the parts that the loader uses"
@@ -94,13 +102,15 @@ class CaseRunner:
             self._loads.progress = _progress(done, len(cases), monotonic() - began)
             self._outcomes[case.id] = self._load(case)
         unused = {
-            key for key, (case, outcome) in self._first_accepted.items() if outcome.is_same and self._is_unused(case)
+            key
+            for key, (case, outcome) in self._first_accepted.items()
+            if outcome.comparison.is_same and self._probes.is_unused(case.view or self._workspace, key[1])
         }
-        cases = [replace(case, needs_evidence=False) if self._demands_target(case) else case for case in cases]
+        cases = [case.needing_evidence(False) if self._demands_target(case) else case for case in cases]
         absent = {case.id: self._absent_message(case, plan) for case in cases}
 
         needs_result = bool(unused) or any(map(is_compared, cases))
-        why_blind = self._why_result_shows_no_tensor() if needs_result and expected.value else ""
+        why_blind = self._probes.why_result_shows_no_tensor(self._views()) if needs_result and expected.value else ""
         if needs_result or (self._facts.result is None and not plan.why_optional):
             last = self._control(self._workspace.write, digest, is_last=True)
             self._facts.result = expected = self._agreed(expected, last)
@@ -111,10 +121,11 @@ class CaseRunner:
         for case in cases:
             outcome, key = self._outcomes[case.id], (case.part, case.tensor or "")
             why = expected.why_unread or (self._why_own_control_is_blind(case) if case.control else why_blind)
-            is_shown = case.replaces is not None and shows(self._expected.summaries, case.replaces)
-            verdict = judge(case, outcome, Evidence(why, key in unused and not why, absent[case.id], is_shown))
-            if verdict.name != "unused" or case is self._first_accepted[key][0]:
-                judged.append(JudgedCase(case, outcome, verdict))
+            replaced = case.expected.replaces if isinstance(case.expected, MustMatch) else None
+            is_shown = replaced is not None and shows(self._expected.summaries, replaced)
+            judgement = judge(case, outcome, Evidence(why, key in unused and not why, absent[case.id], is_shown))
+            if judgement.verdict is not Verdict.UNUSED or case is self._first_accepted[key][0]:
+                judged.append(JudgedCase(case, outcome, judgement))
         return judged
 
     def read_sites(self, plan: Plan) -> ReadSites:
@@ -157,7 +168,7 @@ class CaseRunner:
             control, expected = self._own_controls[case.control]
             if not control.returned:
                 # A form that is refused is declined, whatever its control does. Only a load needs the comparison.
-                if must_load(case):
+                if not case.refusal:
                     outcome = self._loads.once(case.id, case.write, case)
                     if not outcome.returned:
                         return outcome
@@ -176,7 +187,7 @@ class CaseRunner:
 
     def _absent_message(self, case: Case, plan: Plan) -> str | None:
         """Return what the loader says when the file that this case damages is absent."""
-        if not self._outcomes[case.id].errors or case.os_errors or case.role or must_load(case):
+        if not self._outcomes[case.id].errors or case.role or not case.refusal or case.refusal.os_errors:
             return None
         for other in plan.cases:
             if other.fault == "absent" and (other.part, other.target) == (case.part, case.target):
@@ -188,61 +199,27 @@ class CaseRunner:
     def _try_other_form(self, plan: Plan, group: str) -> JudgedCase | None:
         """Load the control in the group's own form. Return a gap if it loads as another model."""
         description = "the same checkpoint is stored as shards, with an index"
-        case = Case(group, RESHARDED, "", description, plan.control, restatement=Restatement("names"))
+        case = Case(group, RESHARDED, "", description, plan.control, MustMatch(Restatement("names")))
         outcome = self._loads.once(case.id, case.write, case, self._expected)
         if not outcome.returned:
             self._control(self._workspace.write, drain)
             raise FormNotTaken(f"{plan.why_optional} ({outcome.errors[0].name if outcome.errors else outcome.ending})")
-        if outcome.is_same is False and self.control_result().value:
+        if outcome.comparison.is_same is False and self.control_result().value:
             return JudgedCase(case, outcome, judge(case, outcome, Evidence()))
         return None
 
     def _demands_target(self, case: Case) -> bool:
         """Tell whether the loader uses a field whose wrong value left no trace: it then fails without the field."""
         outcome = self._outcomes[case.id]
-        if case.without_target is None or not outcome.returned or outcome.is_same is False:
+        without_target = case.refusal.without_target if case.refusal else None
+        if without_target is None or not outcome.returned or outcome.comparison.is_same is False:
             return False
-        name = f"a removal of {case.target} in {case.damages}"
-        if name not in self._facts.probes:
-            self._facts.probes[name] = self._loads.once(name, case.without_target)
-        return bool(self._facts.probes[name].errors)
-
-    def _is_unused(self, case: Case) -> bool:
-        view, name = case.view or self._workspace, case.tensor or ""
-        return bool(
-            self._probe("a change", view, name, probes.changed(view, [name])).is_same
-            and self._probe("a removal", view, name, probes.removed(view, name)).is_same
-        )
-
-    def _why_result_shows_no_tensor(self) -> str:
-        """Return an empty text if the result changes with the values of some tensor, and else the reason."""
-        if any(
-            outcome.is_same is False and name.startswith("a change") for name, outcome in self._facts.probes.items()
-        ):
-            return ""
-        views = [view for view in self._views() if view.layout.format.tensors]
-        for view in views:
-            names = list(view.layout.format.tensors)
-            everything = self._probe("a change", view, "every tensor", probes.changed(view, names))
-            # A loader that refuses this checks some values, so then the tensors are tried one by one.
-            singly = (self._probe("a change", view, name, probes.changed(view, [name])) for name in names)
-            if any(outcome.is_same is False for outcome in ([everything] if everything.returned else singly)):
-                return ""
-        if views:
-            return "the result stays the same when the tensors change; return what was loaded"
-        return "no tensor of this checkpoint can be read, so nothing shows that the result depends on the weights"
+        return self._probes.demands_field(case, without_target)
 
     def _views(self) -> Iterator[CaseWorkspace]:
         for part in self._facts.parts.parts if self._facts.parts else ():
             if Kind.TENSORS in part.kind:
                 yield self._workspace.with_layout(part.layout)
-
-    def _probe(self, what: str, view: CaseWorkspace, tensor: str, write: Writer) -> Outcome:
-        stored = view.layout.format
-        name = f"{what} of {tensor} in {view.layout.name_of(stored.file.name)} {getattr(stored, 'key', '')}"
-        if name not in self._facts.probes:
-            self._facts.probes[name] = self._loads.once(name, write, None, self._expected)
-        return self._facts.probes[name]
 
 
 def _keys_in(config: object) -> Iterator[str]:

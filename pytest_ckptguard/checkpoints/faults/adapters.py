@@ -4,7 +4,11 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pytest_ckptguard.checkpoints.faults.case import Change, Fault
+from pytest_ckptguard.checkpoints.faults.case import (
+    Change,
+    Fault,
+    MustRefuse,
+)
 from pytest_ckptguard.checkpoints.faults.tensors import renaming
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace
 
@@ -43,25 +47,25 @@ def _all_unmatched(workspace: CaseWorkspace) -> Iterator[Change]:
         head = PEFT_PREFIX if modules[0].name.startswith(PEFT_PREFIX) else ""
         names = {name: f"{head}{level}{name.removeprefix(head)}" for name in workspace.structure.tensors}
         called = (level[:-1], "lora", "adapter", "match", "missing", "unexpected")
-        yield Change(renaming(workspace, names), detail=f"each has `{level}` in it", names=called)
+        yield Change(renaming(workspace, names), expected=MustRefuse(called), detail=f"each has `{level}` in it")
 
 
 def _one_unmatched(workspace: CaseWorkspace) -> Iterator[Change]:
     for module in modules_of(workspace)[1:][-1:]:
         own = [name for name in workspace.structure.tensors if name.startswith(f"{module.name}.")]
         names = {name: name.replace(module.name, f"{module.name}_unknown", 1) for name in own}
-        yield Change(renaming(workspace, names), module.name, names=(re.split(r"[.]", module.name)[-1],))
+        yield Change(renaming(workspace, names), module.name, expected=MustRefuse((re.split(r"[.]", module.name)[-1],)))
 
 
 def _dora_declared(workspace: CaseWorkspace) -> Iterator[Change]:
     config = workspace.structure.config
     if config.get("use_dora") is False and modules_of(workspace):
         write = workspace.writer(lambda: workspace.layout.with_config({**config, "use_dora": True}))
-        yield Change(write, "use_dora", names=("dora", "magnitude"), role="use_dora")
+        yield Change(write, "use_dora", expected=MustRefuse(("dora", "magnitude")), role="use_dora")
 
 
 FAULTS = (
-    Fault("adapter-unmatched", "no name in an adapter matches a module of the model", _all_unmatched, 2),
-    Fault("module-unmatched", "one module of an adapter is not in the model", _one_unmatched, 2),
-    Fault("dora-declared", "an adapter declares DoRA, and stores no magnitudes", _dora_declared, 2),
+    Fault("adapter-unmatched", "no name in an adapter matches a module of the model", _all_unmatched),
+    Fault("module-unmatched", "one module of an adapter is not in the model", _one_unmatched),
+    Fault("dora-declared", "an adapter declares DoRA, and stores no magnitudes", _dora_declared),
 )

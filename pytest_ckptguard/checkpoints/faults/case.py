@@ -1,9 +1,12 @@
 """The types that the catalogue gives the engine."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from pytest_ckptguard.checkpoints.faults.groups import GROUPS, Compared
+from pytest_ckptguard.checkpoints.parts.part import Kind, Part
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace, Writer
 
 # "metadata": a container's own keys differ. "tensors": some are added, left out or padded.
@@ -20,6 +23,37 @@ class Restatement(NamedTuple):
 
 
 @dataclass(frozen=True)
+class MustRefuse:
+    """The checkpoint is malformed, and the loader must raise an error that says how."""
+
+    names: tuple[str, ...] = ()  # a refusal that has one of these names the target
+    values: tuple[str, ...] = ()  # a refusal that has one of these shows the wrong value
+    os_errors: tuple[type[OSError], ...] = ()  # these count as a refusal too
+    needs_evidence: bool = False  # if it loads, it is a gap only where the result differs from the control's
+    # The checkpoint without the damaged field. If the loader refuses that, it uses the field, which is evidence too.
+    without_target: Writer | None = None
+    may_be_used: bool = False  # it may load after all, if the result is not that of its control
+
+
+@dataclass(frozen=True)
+class MustLoad:
+    """The checkpoint is a valid one of another model, so its result is not compared."""
+
+    is_real_size: bool = False  # it may rightly need more time and memory than the limits give
+
+
+@dataclass(frozen=True)
+class MustMatch:
+    """The checkpoint is valid, and must give the result of its control."""
+
+    restatement: Restatement | None = None
+    replaces: float | None = None  # the config's number, in a form that has another: its result must not keep this one
+
+
+Expectation = MustRefuse | MustLoad | MustMatch
+
+
+@dataclass(frozen=True)
 class Case:
     """One checkpoint to load, described before it is written."""
 
@@ -28,28 +62,33 @@ class Case:
     target: str  # the tensor, field or file; may be empty
     description: str  # the fault in words, with the wrong and the right value
     write: Writer
-    names: tuple[str, ...] = ()  # a refusal that has one of these names the target
-    values: tuple[str, ...] = ()  # a refusal that has one of these shows the wrong value
-    tensor: str | None = None  # the one tensor that the case damages or removes
+    expected: Expectation
     role: str | None = None  # the tensor's role or the config field, in a tensor or config-field case
-    os_errors: tuple[type[OSError], ...] = ()  # these count as a refusal too
-    part: str = ""  # the part's name, where the id needs it
-    damages: str = ""  # the file or state dict that a malformed case damages, as the report lists it
-    needs_evidence: bool = False  # if it loads, it is a gap only where the result differs from the control's
-    # The checkpoint without the damaged field. If the loader refuses that, it uses the field, which is evidence too.
-    without_target: Writer | None = None
-    view: CaseWorkspace | None = None  # the workspace as that part sees it, for the probes of ``tensor``
+    tensor: str | None = None  # the one tensor that the case damages or removes
     # The valid checkpoint that this case was made from, where that is not the plan's control. It has other values,
     # such as a RoPE base that is nobody's default, so that a loader cannot pass by luck.
     control: Writer | None = None
-    restatement: Restatement | None = None
-    may_be_used: bool = False  # a malformed case that may load, if the result is not that of its control
-    replaces: float | None = None  # the config's number, in a form that has another: its result must not keep this one
+    published_by: str = ""  # as in its Fault
+    part: str = ""  # the part's name, where the id needs it
+    damages: str = ""  # the file or state dict that a malformed case damages, as the report lists it
+    view: CaseWorkspace | None = None  # the workspace as that part sees it, for the probes of ``tensor``
 
     @property
     def id(self) -> str:
         target = "::".join(filter(None, (self.part, "" if self.target == self.part else self.target)))
         return f"{self.group}/{self.fault}:{target}" if target else f"{self.group}/{self.fault}"
+
+    @property
+    def refusal(self) -> MustRefuse | None:
+        """What a refusal must be like, or None if the checkpoint is valid."""
+        return self.expected if isinstance(self.expected, MustRefuse) else None
+
+    def needing_evidence(self, is_needed: bool = True, without_target: Writer | None = None) -> "Case":
+        """Return a malformed case that is a gap only if it changes the result. A valid one is returned as it is."""
+        if self.refusal is None:
+            return self
+        without_target = without_target or self.refusal.without_target
+        return replace(self, expected=replace(self.refusal, needs_evidence=is_needed, without_target=without_target))
 
 
 @dataclass(frozen=True)
@@ -65,29 +104,60 @@ class Plan:
 
 
 class Fault(NamedTuple):
-    """A kind of damage or a valid variant: a row of the catalogue. Its group decides what ``how`` holds."""
+    """A kind of damage or a valid variant: a row of the catalogue. Its section decides what ``how`` holds."""
 
     name: str
     summary: str
     how: Any = None
+    published_by: str = ""  # of a valid form: who writes or publishes checkpoints in it
 
 
 class Change(NamedTuple):
-    """One way to apply a fault to a checkpoint. The fields are those of the case that it becomes."""
+    """One way to apply a fault to a checkpoint."""
 
     write: Writer
     target: str = ""
     detail: str = ""  # what the fault's summary leaves open, such as the wrong value
-    names: tuple[str, ...] = ()
-    values: tuple[str, ...] = ()
+    expected: Expectation | None = None  # by default, the plainest that the group allows
     role: str | None = None
     control: Writer | None = None
-    restatement: Restatement | None = None
-    may_be_used: bool = False
-    needs_evidence: bool = False
-    replaces: float | None = None
 
     def as_case(self, group: str, fault: Fault) -> Case:
-        fields = self._asdict()
-        description = ": ".join(filter(None, (fault.summary, fields.pop("detail"))))
-        return Case(group, fault.name, description=description, **fields)
+        description = ": ".join(filter(None, (fault.summary, self.detail)))
+        expected = self.expected or usual_expectation(group)
+        case = Case(group, fault.name, self.target, description, self.write, expected, self.role, control=self.control)
+        return replace(case, published_by=fault.published_by)
+
+
+class Section(NamedTuple):
+    """Faults of one group that apply to each part of one kind, in any format."""
+
+    group: str
+    kind: Kind
+    faults: Sequence[Fault]
+    # Gets a part's workspace, and whether to be exhaustive. Without it, each fault's ``how`` gives its changes.
+    cases: Callable[[CaseWorkspace, bool], Iterable[Case]] | None = None
+    moves_files: bool = False
+
+
+class Subject(NamedTuple):
+    """The checkpoint whose cases are planned, and what is known of it."""
+
+    workspace: CaseWorkspace
+    parts: Sequence[Part]  # those that the loader uses
+    references: Mapping[str, Path]
+
+
+class WholeSection(NamedTuple):
+    """Faults of one group that apply to the checkpoint as a whole."""
+
+    group: str
+    faults: Sequence[Fault]
+    cases: Callable[[Subject], Iterable[Case]]
+
+
+def usual_expectation(group: str) -> Expectation:
+    """Return what is expected of a case of this group that says no more."""
+    if not GROUPS[group].is_valid:
+        return MustRefuse()
+    return MustLoad() if GROUPS[group].compared is Compared.NOT_AT_ALL else MustMatch()

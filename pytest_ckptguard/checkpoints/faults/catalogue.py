@@ -1,96 +1,40 @@
 """Plans the cases of a group for a checkpoint, from the faults of any format and the rules of its own."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from pathlib import Path
-from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from pytest_ckptguard.checkpoints.faults import (
-    adapters,
-    config,
-    config_values,
     file,
-    tensors,
-    tokens,
-    training_state,
-    valid,
 )
-from pytest_ckptguard.checkpoints.faults.case import Case, Fault, Plan
-from pytest_ckptguard.checkpoints.faults.forms import (
-    adapter_forms,
-    companion_forms,
-    config_forms,
-    file_forms,
-    folder_forms,
-    gguf_forms,
-    head_forms,
-    name_forms,
-    rope_forms,
-    tensor_forms,
-    tie_forms,
+from pytest_ckptguard.checkpoints.faults.case import (
+    Case,
+    MustRefuse,
+    Plan,
+    Section,
+    Subject,
+    WholeSection,
+    usual_expectation,
 )
-from pytest_ckptguard.checkpoints.faults.groups import FORMS_GROUP, GROUPS, REFERENCES_GROUP, VALID_GROUP
-from pytest_ckptguard.checkpoints.faults.references import cases as reference_cases
+from pytest_ckptguard.checkpoints.faults.forms import folder_forms
+from pytest_ckptguard.checkpoints.faults.groups import GROUPS
 from pytest_ckptguard.checkpoints.parts.part import Kind, Part
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace
 from pytest_ckptguard.formats.base import Edit
 from pytest_ckptguard.formats.content import Changes
 from pytest_ckptguard.formats.sharded import reshard
 
-
-class Section(NamedTuple):
-    """Faults of one group that apply to every format, and the kind of part that they damage."""
-
-    group: str
-    kind: Kind
-    faults: Sequence[Fault]
-    # Gets a part's workspace, and whether to be exhaustive. Without it, each fault's ``how`` gives its changes.
-    cases: Callable[[CaseWorkspace, bool], Iterable[Case]] | None = None
-    moves_files: bool = False
-
-
-SECTIONS = (
-    Section("tensor-shape", Kind.TENSORS, tensors.SHAPE_FAULTS, tensors.shape_cases),
-    Section("tensor-missing", Kind.TENSORS, tensors.MISSING_FAULTS, tensors.missing_cases),
-    Section("tensor-dtype", Kind.TENSORS, [tensors.INTEGER], tensors.dtype_cases),
-    Section("tensor-values", Kind.TENSORS, tensors.VALUE_FAULTS, tensors.value_cases),
-    Section("config", Kind.CONFIG, config.FAULTS, config.cases),
-    Section("config", Kind.SIDE_CONFIG, (), config.side_cases),
-    Section("config-absent", Kind.CONFIG, (config.NULL, config.ABSENT), config.absent_cases),
-    Section("config-values", Kind.CONFIG, config_values.FAULTS),
-    Section("config-values", Kind.SIDE_CONFIG, config_values.SIDE_FAULTS),
-    Section("config-values", Kind.TENSORS, adapters.FAULTS),
-    Section("file", Kind.FILE, file.FAULTS, file.cases),
-    Section("training-state", Kind.OPTIMIZER, training_state.FAULTS, training_state.cases),
-    Section("tokens", Kind.CONFIG, tokens.FAULTS),
-    Section("valid", Kind.CONFIG, valid.CONFIG_VARIANTS, valid.config_cases),
-    Section("forms", Kind.FILE | Kind.TENSORS, file_forms.FORMS, moves_files=True),
-    Section("forms", Kind.TENSORS, (*tensor_forms.FORMS, *name_forms.FORMS, *tie_forms.FORMS, *adapter_forms.FORMS)),
-    Section(
-        "forms",
-        Kind.CONFIG,
-        (*rope_forms.FORMS, *config_forms.FORMS, *gguf_forms.FORMS, *head_forms.FORMS, *companion_forms.FORMS),
-    ),
-    Section("forms", Kind.SIDE_CONFIG, [config_forms.TOKEN_ID_LIST]),
-)
-_NO_WEIGHTS = "every tensor is a known buffer, or half of a tied pair"
-_WHY_EMPTY = {
-    "tensor-shape": _NO_WEIGHTS,
-    "tensor-missing": _NO_WEIGHTS,
-    "tensor-dtype": "the checkpoint has no float weights, or its config says that it is quantised",
-    "tensor-values": "the checkpoint has no float weights",
-    "config": "the config has none of the fields that `ckptguard faults` lists",
-    "config-absent": "the tensors confirm none of the config's sizes (`ckptguard faults` lists the fields)",
-    "config-values": "the config has none of the fields that `ckptguard faults` lists",
-    "training-state": "the loader reads no state of a PyTorch optimizer",
-    "tokens": "the checkpoint has no token id and no tokenizer, or nothing gives the size of its vocabulary",
-    "forms": "the checkpoint has no other form that is known to be the same model",
-    "contents": "the checkpoint's format has no rules for other contents",
-    "references": "the setting `references` matches nothing",
-}
 _views: WeakKeyDictionary[Part, CaseWorkspace] = WeakKeyDictionary()  # so that a part's structure is worked out once
+
+
+def sections_of(group: str) -> list[Section | WholeSection]:
+    """Return the sections that a group's module declares for it."""
+    module = GROUPS[group].module
+    declared = import_module(f"{__package__}.{module}").SECTIONS if module else ()
+    return [section for section in declared if section.group == group]
 
 
 def plan(
@@ -109,13 +53,9 @@ def plan(
         resharded = _resharded_plan(workspace, parts)
         if resharded:
             return resharded
-    cases: list[Case] = []
-    if group == VALID_GROUP:
-        cases += valid.folder_cases(workspace)
-    elif group == FORMS_GROUP:
-        cases += [change.as_case(group, form) for form in folder_forms.FORMS for change in form.how(workspace, parts)]
-    elif group == REFERENCES_GROUP:
-        cases += reference_cases(workspace, references or {})
+    subject = Subject(workspace, parts, references or {})
+    whole = (section for section in sections_of(group) if isinstance(section, WholeSection))
+    cases = [case for section in whole for case in section.cases(subject)]
     for part in parts:
         cases += _part_cases(_view(workspace, part), part, group, exhaustive)
     return Plan(cases, workspace.write, why_empty="" if cases else _why_empty(workspace, parts, group))
@@ -138,9 +78,9 @@ def _view(workspace: CaseWorkspace, part: Part) -> CaseWorkspace:
 def _part_cases(view: CaseWorkspace, part: Part, group: str, exhaustive: bool) -> Iterator[Case]:
     """The part's cases, with its name in their ids."""
     cases: list[Case] = []
-    for section in SECTIONS:
+    for section in sections_of(group):
         if (
-            section.group == group
+            isinstance(section, Section)
             and section.kind in part.kind
             and not (section.moves_files and _has_earlier_step(part))
         ):
@@ -152,11 +92,10 @@ def _part_cases(view: CaseWorkspace, part: Part, group: str, exhaustive: bool) -
         if not (case.target == part.file and _may_be_valid(case, part)):
             damages = case.target if case.target in listed else listed[0]
             yield replace(
-                case,
+                case.needing_evidence() if part.needs_evidence else case,
                 part=part.prefix_for(case.target),
                 view=view,
                 damages="" if GROUPS[group].is_valid else damages,
-                needs_evidence=case.needs_evidence or part.needs_evidence,
             )
 
 
@@ -192,8 +131,11 @@ def _rule_cases(view: CaseWorkspace, group: str, has_bare_ids: bool) -> Iterator
         target = layout.name_of(edit.target) if is_file else edit.target
         description = f"{rule.summary}: {edit.detail}" if edit.detail else rule.summary
         names = edit.names if edit.names or edit.values else tuple(layout.format.files)
-        case = Case(group, rule.name, target, description, partial(_write_edit, view, edit), names, edit.values)
-        yield replace(case, os_errors=edit.os_errors)
+        expected = (
+            usual_expectation(group) if GROUPS[group].is_valid else MustRefuse(names, edit.values, edit.os_errors)
+        )
+        write = partial(_write_edit, view, edit)
+        yield Case(group, rule.name, target, description, write, expected, published_by=rule.published_by)
 
 
 def _write_edit(view: CaseWorkspace, edit: Edit, folder: Path) -> Path:
@@ -232,4 +174,4 @@ def _why_empty(workspace: CaseWorkspace, parts: Sequence[Part], group: str) -> s
         return "the weights have no index, and if they were resharded the loader could turn to an earlier step"
     if group == "index" and stored.shardable:
         return f"{name} has no index, and {'too few tensors' if layout.is_folder else 'no folder'} to be resharded"
-    return _WHY_EMPTY.get(group, f"{name} ({stored.name}) has no {group} to damage")
+    return GROUPS[group].why_empty or f"{name} ({stored.name}) has no {group} to damage"

@@ -4,15 +4,20 @@ import json
 import posixpath
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from itertools import count
 from typing import Any
 
 from pytest_ckptguard.checkpoints.faults import file
-from pytest_ckptguard.checkpoints.faults.case import Case, Fault
+from pytest_ckptguard.checkpoints.faults.case import (
+    Case,
+    Fault,
+    MustRefuse,
+    Section,
+)
 from pytest_ckptguard.checkpoints.model.config_fields import NOT_A_SIZE
 from pytest_ckptguard.checkpoints.model.config_sizes import Grouping, KeyPath, Setting
+from pytest_ckptguard.checkpoints.parts.part import Kind
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace
 from pytest_ckptguard.formats.base import Config, Extent
 from pytest_ckptguard.formats.content import Changes
@@ -45,8 +50,8 @@ SIZE_FAULTS = (
     Fault("string", "a size is a string", str),
     Fault("bool", "a size is `true`", lambda _: True),
     # A check that the heads divide a size catches `plus-one` by luck, and `int()` hides a fraction.
-    Fault("double", "a size is twice what the tensors show", lambda size: 2 * size if size > 1 else size, 2),
-    Fault("fraction", "a size has one half added", lambda size: size + 0.5, 2),
+    Fault("double", "a size is twice what the tensors show", lambda size: 2 * size if size > 1 else size),
+    Fault("fraction", "a size has one half added", lambda size: size + 0.5),
 )
 INDIVISIBLE = Fault("indivisible", "the heads do not divide the hidden size, and no head size is given")
 UNGROUPED = Fault("ungrouped", "the key and value heads do not divide the heads; their tensors fit the count")
@@ -54,7 +59,7 @@ LIST_FAULTS = (
     Fault("too-long", "a per-layer list or pattern has one entry too many", lambda entries: entries + entries[-1:]),
     Fault("too-short", "a per-layer list or pattern lacks its last entry", lambda entries: entries[:-1]),
     Fault("unknown-entry", "a per-layer list or pattern has an unknown entry", _with_unknown_entry),
-    Fault("inserted-entry", "such a list or pattern has an unknown entry besides its own", _with_inserted_entry, 2),
+    Fault("inserted-entry", "such a list or pattern has an unknown entry besides its own", _with_inserted_entry),
 )
 MODEL_TYPE = Fault("unknown-model-type", "`model_type` names no model")
 SIMILAR_TYPE = Fault("similar-model-type", "`model_type` only begins as that of the model")
@@ -92,7 +97,7 @@ def side_cases(workspace: CaseWorkspace, exhaustive: bool) -> Iterator[Case]:
     for setting in workspace.structure.matched_sizes:
         without_target = workspace.writer(partial(_without_keys, workspace, setting))
         for case in _size_cases(workspace, setting):
-            yield replace(case, needs_evidence=True, without_target=without_target)
+            yield case.needing_evidence(without_target=without_target)
     layout = workspace.layout
     name = layout.config_file
     if name is None:
@@ -100,7 +105,12 @@ def side_cases(workspace: CaseWorkspace, exhaustive: bool) -> Iterator[Case]:
     for fault in TEXT_FAULTS if layout.config is not None else TEXT_FAULTS[:1]:
         write = workspace.writer(partial(_with_text, workspace, name, fault.how))
         yield Case(
-            "config", fault.name, name, f"in {name}, {fault.summary}", write, (posixpath.basename(name), "config")
+            "config",
+            fault.name,
+            name,
+            f"in {name}, {fault.summary}",
+            write,
+            MustRefuse((posixpath.basename(name), "config")),
         )
     size = (layout.root / name).stat().st_size
     yield from file.file_cases(workspace, "config", name, Extent(size, size), file.ACCIDENTS)
@@ -176,15 +186,15 @@ def _key_cases(workspace: CaseWorkspace, name: str) -> Iterator[Case]:
         for fault, wrong in ((MODEL_TYPE, UNKNOWN), (SIMILAR_TYPE, f"{config['model_type']}_ckptguard")):
             write = workspace.writer(partial(workspace.layout.with_config, {**config, "model_type": wrong}))
             description = f"model_type is {wrong!r}, not {config['model_type']!r}"
-            case = Case("config", fault.name, "model_type", description, write, ("model_type", "model type"), (wrong,))
-            yield replace(case, role="model_type")
+            refusal = MustRefuse(("model_type", "model type"), (wrong,))
+            yield Case("config", fault.name, "model_type", description, write, refusal, role="model_type")
     sizes = [setting.name for setting in workspace.structure.settings if type(config.get(setting.name)) is int]
     if config and not _repeats_a_key(workspace, name):
         key = sizes[0] if sizes else min(config, key=str)
         first = config[key] + 1 if sizes else UNKNOWN
         write = workspace.writer(lambda: {name: _as_json(with_duplicate(config, str(key), first))})
         description = f"{name} has {key} twice, first as {first}"
-        yield Case("config", DUPLICATE.name, str(key), description, write, (str(key), "duplicate"))
+        yield Case("config", DUPLICATE.name, str(key), description, write, MustRefuse((str(key), "duplicate")))
 
 
 def _repeats_a_key(workspace: CaseWorkspace, name: str) -> bool:
@@ -234,7 +244,7 @@ def _case(
     weights = (tensor for tensor in workspace.structure.weights if "." in tensor) if setting.is_confirmed else ()
     names = tuple(dict.fromkeys((*keys, *aliases, *setting.field.words, *layers, *weights)))
     write = workspace.writer(changes)
-    return Case(group, fault.name, name, description, write, names, values, role=name)
+    return Case(group, fault.name, name, description, write, MustRefuse(names, values), role=name)
 
 
 def is_like_transformers(config: Config) -> bool:
@@ -275,3 +285,10 @@ def with_value(node: Any, path: KeyPath, value: Any) -> Any:
     if rest:
         return {**node, key: with_value(node[key], rest, value)}
     return without(node, key) if value is REMOVED else {**node, key: value}
+
+
+SECTIONS = (
+    Section("config", Kind.CONFIG, FAULTS, cases),
+    Section("config", Kind.SIDE_CONFIG, (), side_cases),
+    Section("config-absent", Kind.CONFIG, (NULL, ABSENT), absent_cases),
+)

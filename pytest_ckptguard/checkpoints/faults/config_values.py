@@ -6,13 +6,20 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
-from pytest_ckptguard.checkpoints.faults.case import Change, Fault
+from pytest_ckptguard.checkpoints.faults import adapters
+from pytest_ckptguard.checkpoints.faults.case import (
+    Change,
+    Fault,
+    MustRefuse,
+    Section,
+)
 from pytest_ckptguard.checkpoints.faults.config import UNKNOWN, is_like_transformers, text_config, with_values
 from pytest_ckptguard.checkpoints.faults.tensors import replacing
 from pytest_ckptguard.checkpoints.faults.tied_head import TIE_FLAG, TiedHead
 from pytest_ckptguard.checkpoints.model.config_fields import EXPERTS
 from pytest_ckptguard.checkpoints.model.config_sizes import KeyPath
 from pytest_ckptguard.checkpoints.model.tensor_names import is_buffer
+from pytest_ckptguard.checkpoints.parts.part import Kind
 from pytest_ckptguard.checkpoints.parts.probes import changed_tensor
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace
 from pytest_ckptguard.formats.base import Config
@@ -78,7 +85,9 @@ def _setting(workspace: CaseWorkspace, wrong: Fields, *names: str) -> Change:
     keys = (key.rpartition(".")[2] for path in wrong for key in path if key not in ("text_config", "type"))
     write = workspace.writer(lambda: workspace.layout.with_config(with_values(workspace.structure.config, wrong)))
     detail = f"{target} is {json.dumps(value)}"
-    return Change(write, target, detail, (*keys, *names), (str(value), json.dumps(value)), role=target)
+    return Change(
+        write, target, detail, MustRefuse((*keys, *names), values=(str(value), json.dumps(value))), role=target
+    )
 
 
 def _misspelt(workspace: CaseWorkspace, fields: Fields, *names: str) -> Iterator[Change]:
@@ -166,7 +175,9 @@ def _quantisation_absent(workspace: CaseWorkspace) -> Iterator[Change]:
     if any(config.get(block) for block in QUANTISATION_BLOCKS) and any(is_narrow):
         write = workspace.writer(lambda: workspace.layout.with_config(without(config, *QUANTISATION_BLOCKS)))
         # A loader may tell the scheme from the tensors, and then it loads the same model.
-        yield Change(write, names=("quant", "scale", "dtype", *workspace.structure.weights), needs_evidence=True)
+        yield Change(
+            write, expected=MustRefuse(("quant", "scale", "dtype", *workspace.structure.weights), needs_evidence=True)
+        )
 
 
 def _halved(size: Any) -> Any:
@@ -181,7 +192,7 @@ def _biases_declared(workspace: CaseWorkspace) -> Iterator[Change]:
     for flag, pattern in BIAS_FLAGS.items():
         projections = [name for name in weights if re.search(rf"{pattern}\.\w+_proj\.", name)]
         if config.get(flag) is False and projections and not any(name.endswith("bias") for name in projections):
-            yield _setting(workspace, {(flag,): True}, "bias")._replace(values=())
+            yield _setting(workspace, {(flag,): True}, "bias")._replace(expected=MustRefuse((flag, "bias")))
 
 
 def _tied_head_differs(workspace: CaseWorkspace) -> Iterator[Change]:
@@ -191,14 +202,19 @@ def _tied_head_differs(workspace: CaseWorkspace) -> Iterator[Change]:
         control = None if model.is_tied else model.writer(is_tied=True, head=None)
         names = (TIE_FLAG, "lm_head", "tie")
         yield Change(
-            model.writer(is_tied=True, head=head), model.head_name, names=names, control=control, may_be_used=True
+            model.writer(is_tied=True, head=head),
+            model.head_name,
+            expected=MustRefuse(names, may_be_used=True),
+            control=control,
         )
 
 
 def _untied_head_absent(workspace: CaseWorkspace) -> Iterator[Change]:
     model = TiedHead.of(workspace)
     if model and model.is_tied:  # else `tensor-missing` has this very case
-        yield Change(model.writer(is_tied=False, head=None), model.head_name, names=(TIE_FLAG, "lm_head", "tie"))
+        yield Change(
+            model.writer(is_tied=False, head=None), model.head_name, expected=MustRefuse((TIE_FLAG, "lm_head", "tie"))
+        )
 
 
 def _prediction_layer_lost(workspace: CaseWorkspace) -> Iterator[Change]:
@@ -210,30 +226,35 @@ def _prediction_layer_lost(workspace: CaseWorkspace) -> Iterator[Change]:
         # The control has other values in the layer, which shows whether the loader reads it.
         control = replacing(workspace, {name: changed_tensor(structure.tensors[name]) for name in names})
         called = (*names, "nextn", "mtp", "predict", "layer")
-        yield Change(replacing(workspace, dict.fromkeys(names)), names=called, control=control)
+        yield Change(replacing(workspace, dict.fromkeys(names)), expected=MustRefuse(called), control=control)
 
 
 FAULTS = (
-    Fault("unknown-word", "a field that chooses behaviour has a word that no reader knows", _unknown_words, 2),
-    Fault("negative", "a RoPE base, a RoPE factor or a norm's epsilon is negative", _negative, 2),
-    Fault("not-a-number", "one of those is a word", _not_a_number, 2),
-    Fault("no-rope-factor", "a RoPE scaling that needs a factor has none", _no_rope_factor, 2),
-    Fault("too-many-experts", "a token uses more experts than there are", _too_many_experts, 2),
-    Fault("other-quantisation", "the bits or the group size do not fit the quantised tensors", _other_quantisation, 2),
-    Fault("quantisation-absent", "the tensors are quantised, and the config does not say so", _quantisation_absent, 2),
-    Fault("biases-declared", "the config declares biases, and none is stored", _biases_declared, 2),
+    Fault("unknown-word", "a field that chooses behaviour has a word that no reader knows", _unknown_words),
+    Fault("negative", "a RoPE base, a RoPE factor or a norm's epsilon is negative", _negative),
+    Fault("not-a-number", "one of those is a word", _not_a_number),
+    Fault("no-rope-factor", "a RoPE scaling that needs a factor has none", _no_rope_factor),
+    Fault("too-many-experts", "a token uses more experts than there are", _too_many_experts),
+    Fault("other-quantisation", "the bits or the group size do not fit the quantised tensors", _other_quantisation),
+    Fault("quantisation-absent", "the tensors are quantised, and the config does not say so", _quantisation_absent),
+    Fault("biases-declared", "the config declares biases, and none is stored", _biases_declared),
     Fault(
         "tied-head-differs",
         "the head is tied, and a different one is stored; a loader may refuse that or use it, but not drop it",
         _tied_head_differs,
-        2,
     ),
-    Fault("untied-head-absent", "the head is not tied, and none is stored", _untied_head_absent, 2),
+    Fault("untied-head-absent", "the head is not tied, and none is stored", _untied_head_absent),
     Fault(
         "prediction-layer-lost",
         "the config declares a prediction layer, the loader reads it, and its tensors are gone",
         _prediction_layer_lost,
-        2,
     ),
 )
-SIDE_FAULTS = (Fault("unknown-schedule", "a scheduler's `beta_schedule` is unknown", _unknown_schedule, 2),)
+SIDE_FAULTS = (Fault("unknown-schedule", "a scheduler's `beta_schedule` is unknown", _unknown_schedule),)
+
+
+SECTIONS = (
+    Section("config-values", Kind.CONFIG, FAULTS),
+    Section("config-values", Kind.SIDE_CONFIG, SIDE_FAULTS),
+    Section("config-values", Kind.TENSORS, adapters.FAULTS),
+)

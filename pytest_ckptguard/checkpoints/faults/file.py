@@ -7,7 +7,13 @@ from functools import partial
 
 import numpy as np
 
-from pytest_ckptguard.checkpoints.faults.case import Case, Fault
+from pytest_ckptguard.checkpoints.faults.case import (
+    Case,
+    Fault,
+    MustRefuse,
+    Section,
+)
+from pytest_ckptguard.checkpoints.parts.part import Kind
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace
 from pytest_ckptguard.formats.base import NOT_A_FILE, NOT_FOUND, Extent
 from pytest_ckptguard.formats.content import CHUNK, DANGLING_LINK, Entry, Folder, Link, Span, read_all
@@ -63,7 +69,7 @@ ACCIDENTS = (
     Fault("absent", "the file is absent", lambda *_: None),
     Fault("dangling-link", "the file is a link to nothing", lambda *_: DANGLING_LINK),
     Fault("folder", "the file is a folder", lambda *_: Folder()),
-    Fault("link-loop", "the file is a link to itself", lambda valid, _: Link(valid.path.name), 2),
+    Fault("link-loop", "the file is a link to itself", lambda valid, _: Link(valid.path.name)),
 )
 FAULTS = (
     Fault("cut-magic", "the file ends after three bytes", _cut(lambda extent: 3 if extent.header_end > 7 else 0)),
@@ -113,4 +119,7 @@ def file_cases(
             description = fault.summary.replace("the file", name, 1)
             names = (name.split("/")[-1], *_CAUSES.get(fault.name, ()))
             os_errors = ABSENCES.get(fault.name, ())
-            yield Case(group, fault.name, name, description, write, names, os_errors=os_errors)
+            yield Case(group, fault.name, name, description, write, MustRefuse(names, os_errors=os_errors))
+
+
+SECTIONS = (Section("file", Kind.FILE, FAULTS, cases),)

@@ -5,7 +5,11 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from pytest_ckptguard.checkpoints.faults.case import Case, Plan
+from pytest_ckptguard.checkpoints.faults.case import (
+    Case,
+    MustRefuse,
+    Plan,
+)
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace
 from pytest_ckptguard.errors import CheckpointError
 from pytest_ckptguard.formats.base import NOT_A_FILE, NOT_FOUND
@@ -42,7 +46,7 @@ def plan_own(workspace: CaseWorkspace, name: str, value: Path | Checkpoint) -> P
         return root / source.name
 
     os_errors = () if isinstance(source, Checkpoint) else _os_errors(workspace, source)
-    case = Case(name, "fixture", "", f"the checkpoint of the fixture {name}", write, os_errors=os_errors)
+    case = Case(name, "fixture", "", f"the checkpoint of the fixture {name}", write, MustRefuse(os_errors=os_errors))
     return Plan([case], workspace.write)
 
 

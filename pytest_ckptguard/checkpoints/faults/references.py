@@ -1,11 +1,17 @@
 """The group ``references``: real models, or snapshots of them, which the loader must go on loading."""
 
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from pytest_ckptguard.checkpoints.faults.case import Case, Fault
+from pytest_ckptguard.checkpoints.faults.case import (
+    Case,
+    Fault,
+    MustLoad,
+    Subject,
+    WholeSection,
+)
 from pytest_ckptguard.checkpoints.faults.groups import REFERENCES_GROUP as GROUP
 from pytest_ckptguard.checkpoints.snapshots import Snapshot, is_snapshot, read_snapshot
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace
@@ -14,12 +20,12 @@ from pytest_ckptguard.formats.layout import list_folder, make_folders
 from pytest_ckptguard.validator import CheckpointInfo, MalformedCheckpoint, names, validate
 
 LOAD = Fault("load", "a checkpoint or a snapshot that the setting `references` matches")
-FAULTS = (LOAD,)
 
 
-def cases(workspace: CaseWorkspace, references: Mapping[str, Path]) -> Iterator[Case]:
+def cases(subject: Subject) -> Iterator[Case]:
     """One case for each reference. Raises CheckpointError for an invalid one, which is no fault of the loader."""
-    for name, path in references.items():
+    workspace = subject.workspace
+    for name, path in subject.references.items():
         if is_snapshot(path):
             snapshot = read_snapshot(path)
             description = f"the snapshot {path.name} of {snapshot.source}, at its true size and filled with zeros"
@@ -28,7 +34,7 @@ def cases(workspace: CaseWorkspace, references: Mapping[str, Path]) -> Iterator[
         else:
             description = f"a copy of the reference {path.name}"
             write = partial(_write_copy, workspace, path, _read(path))
-        yield Case(GROUP, LOAD.name, name, description, write)
+        yield Case(GROUP, LOAD.name, name, description, write, MustLoad(is_real_size=True))
 
 
 def _require_valid(snapshot: Snapshot) -> None:
@@ -89,3 +95,6 @@ def _write_copy(workspace: CaseWorkspace, path: Path, info: CheckpointInfo, fold
 def _loader_path(workspace: CaseWorkspace, root: Path, weights: str) -> Path:
     """A loader gets a folder or a file, as it does for the family's own checkpoint."""
     return root if workspace.layout.is_folder else root / weights
+
+
+SECTIONS = (WholeSection(GROUP, [LOAD], cases),)

@@ -10,7 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pytest_ckptguard.checkpoints.faults.case import Restated, Restatement
+from pytest_ckptguard.checkpoints.faults.case import (
+    Restated,
+    Restatement,
+)
 from pytest_ckptguard.formats.tensor import is_float
 
 Sums = tuple[float, float, float]

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from pytest_ckptguard.checkpoints.faults import config_values, references
-from pytest_ckptguard.checkpoints.faults.case import Fault
-from pytest_ckptguard.checkpoints.faults.catalogue import SECTIONS
-from pytest_ckptguard.checkpoints.faults.forms import folder_forms
-from pytest_ckptguard.checkpoints.faults.groups import FORMS_GROUP, GROUPS, REFERENCES_GROUP, VALID_GROUP, Group
-from pytest_ckptguard.checkpoints.faults.valid import FOLDER_VARIANTS
+from pytest_ckptguard.checkpoints.faults import config_values
+from pytest_ckptguard.checkpoints.faults.case import (
+    Fault,
+)
+from pytest_ckptguard.checkpoints.faults.catalogue import sections_of
+from pytest_ckptguard.checkpoints.faults.groups import GROUPS, Group
 from pytest_ckptguard.checkpoints.model import config_fields
 from pytest_ckptguard.checkpoints.model.tensor_names import BUFFERS, CAUSAL_MASKS
 from pytest_ckptguard.formats.base import Rule
@@ -24,9 +24,7 @@ def render_table(markdown: bool = False) -> str:
 
 def faults_of(group: str) -> list[Fault]:
     """The faults of a group that apply to every format."""
-    faults = [fault for section in SECTIONS if section.group == group for fault in section.faults]
-    of_the_whole = {VALID_GROUP: FOLDER_VARIANTS, FORMS_GROUP: folder_forms.FORMS, REFERENCES_GROUP: references.FAULTS}
-    return [*of_the_whole.get(group, ()), *dict.fromkeys(faults)]
+    return list(dict.fromkeys(fault for section in sections_of(group) for fault in section.faults))
 
 
 def _sections() -> Iterator[tuple[str, tuple[str, ...], Rows]]:

@@ -6,10 +6,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from pytest_ckptguard.checkpoints.faults.case import Case, Fault
+from pytest_ckptguard.checkpoints.faults.case import (
+    Case,
+    Fault,
+    MustRefuse,
+    Section,
+)
 from pytest_ckptguard.checkpoints.model.config_fields import EXPERTS
 from pytest_ckptguard.checkpoints.model.config_sizes import layers_by_stack
 from pytest_ckptguard.checkpoints.model.tensor_names import spoken_names
+from pytest_ckptguard.checkpoints.parts.part import Kind
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace, Writer
 from pytest_ckptguard.formats.base import Config
 from pytest_ckptguard.formats.content import first_bytes
@@ -58,7 +64,7 @@ SHAPE_FAULTS = (
     Fault("broadcast", "an axis has size 1, so that it would broadcast", _broadcasting),
     Fault("zero-size", "the first axis has size 0", lambda shape, _: (0, *shape[1:]) if shape else shape),
     # A check that a size is a multiple of the heads or of a block catches `grow-first` by luck.
-    Fault("double-first", "the first axis is twice as long", _doubled, 2),
+    Fault("double-first", "the first axis is twice as long", _doubled),
 )
 TENSOR = Fault("tensor", "one tensor is gone")
 LAYER = Fault("layer", "a whole layer is gone: the last if the config counts them, else the one before it")
@@ -110,7 +116,9 @@ def missing_cases(workspace: CaseWorkspace, exhaustive: bool) -> Iterator[Case]:
                 names = (target, "layer", *dict.fromkeys(form for name in gone for form in spoken_names(name)))
                 description = f"every tensor of the layer {target} is missing"
                 write = replacing(workspace, dict.fromkeys(gone))
-                yield Case("tensor-missing", LAYER.name, target, description, write, names, role=f"{stack}*")
+                yield Case(
+                    "tensor-missing", LAYER.name, target, description, write, MustRefuse(names), role=f"{stack}*"
+                )
     yield from _expert_cases(workspace)
 
 
@@ -128,7 +136,7 @@ def _expert_cases(workspace: CaseWorkspace) -> Iterator[Case]:
         names = (target, "expert", *dict.fromkeys(form for name in gone for form in spoken_names(name)))
         write = replacing(workspace, dict.fromkeys(gone))
         description = f"every tensor of the expert {target} is missing"
-        yield Case("tensor-missing", EXPERT.name, target, description, write, names)
+        yield Case("tensor-missing", EXPERT.name, target, description, write, MustRefuse(names))
 
 
 def dtype_cases(workspace: CaseWorkspace, exhaustive: bool) -> Iterator[Case]:
@@ -180,8 +188,8 @@ def _case(
 ) -> Case:
     write = replacing(workspace, {name: tensor})
     role = workspace.structure.places[name].role
-    called = spoken_names(name)
-    return Case(group, fault.name, name, f"{name} {detail}", write, called, values, name, role)
+    refusal = MustRefuse(spoken_names(name), values)
+    return Case(group, fault.name, name, f"{name} {detail}", write, refusal, role, tensor=name)
 
 
 def is_quantised(config: Config) -> bool:
@@ -197,3 +205,11 @@ def _has_integer_twin(tensor: Tensor) -> bool:
 
 def _ending_with(tensor: Tensor, last: bytes) -> Tensor:
     return replace(tensor, content=lambda: [*first_bytes(tensor.content(), tensor.nbytes - len(last)), last])
+
+
+SECTIONS = (
+    Section("tensor-shape", Kind.TENSORS, SHAPE_FAULTS, shape_cases),
+    Section("tensor-missing", Kind.TENSORS, MISSING_FAULTS, missing_cases),
+    Section("tensor-dtype", Kind.TENSORS, [INTEGER], dtype_cases),
+    Section("tensor-values", Kind.TENSORS, VALUE_FAULTS, value_cases),
+)

@@ -7,11 +7,17 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from pytest_ckptguard.checkpoints.faults.case import Change, Fault
+from pytest_ckptguard.checkpoints.faults.case import (
+    Change,
+    Fault,
+    MustRefuse,
+    Section,
+)
 from pytest_ckptguard.checkpoints.faults.companions import beside, read_object
 from pytest_ckptguard.checkpoints.faults.config import with_value
 from pytest_ckptguard.checkpoints.model.config_fields import VOCABULARY
 from pytest_ckptguard.checkpoints.model.config_sizes import GGUF_TOKENS
+from pytest_ckptguard.checkpoints.parts.part import Kind
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace
 from pytest_ckptguard.formats.base import Config
 from pytest_ckptguard.formats.content import Changes
@@ -51,7 +57,7 @@ def _ids_past(workspace: CaseWorkspace) -> Iterator[Change]:
     def change(target: str, changes: Callable[[], Changes]) -> Change:
         key = target.rpartition(":")[2].rpartition(".")[2]
         detail = f"{target} is {size}, and the vocabulary ends at {size - 1}"
-        return Change(workspace.writer(changes), target, detail, (key, *_NAMES), (str(size),))
+        return Change(workspace.writer(changes), target, detail, MustRefuse((key, *_NAMES), values=(str(size),)))
 
     for key, config in _with_ids_past(workspace.structure.config, size):
         yield change(key, partial(workspace.layout.with_config, config))
@@ -100,13 +106,13 @@ def _tokenizers_past(workspace: CaseWorkspace) -> Iterator[Change]:
     detail = f"it has the id {size}, and the vocabulary ends at {size - 1}"
     values = (str(size), str(size + 1))
     for name, text in _longer_files(workspace, size):
-        yield Change(partial(workspace.write, changes={name: text}), name, detail, _NAMES, values)
+        yield Change(partial(workspace.write, changes={name: text}), name, detail, MustRefuse(_NAMES, values=values))
     config = workspace.structure.config
     if isinstance(config.get(GGUF_TOKENS), list) and "token_embd.weight" in workspace.structure.tensors:
         longer = {key: [*config[key], config[key][-1]] for key in _GGUF_COLUMNS if config.get(key)}
         longer[GGUF_TOKENS] = [*config[GGUF_TOKENS], _TOKEN.format(size)]
         write = workspace.writer(lambda: workspace.layout.with_config({**config, **longer}))
-        yield Change(write, GGUF_TOKENS, detail, _NAMES, values)
+        yield Change(write, GGUF_TOKENS, detail, MustRefuse(_NAMES, values=values))
 
 
 def _longer_files(workspace: CaseWorkspace, size: int) -> Iterator[tuple[str, bytes]]:
@@ -137,11 +143,14 @@ def _short_columns(workspace: CaseWorkspace) -> Iterator[Change]:
     for key in _GGUF_COLUMNS:
         if isinstance(config.get(key), list) and len(config[key]) > 1:
             changes = partial(workspace.layout.with_config, {**config, key: config[key][:-1]})
-            yield Change(workspace.writer(changes), key, names=(key.rpartition(".")[2], *_NAMES))
+            yield Change(workspace.writer(changes), key, expected=MustRefuse((key.rpartition(".")[2], *_NAMES)))
 
 
 FAULTS = (
-    Fault("id-past-vocabulary", "a token id in the config or in `generation_config.json` is too large", _ids_past, 2),
-    Fault("tokenizer-past-vocabulary", "the tokenizer has one token more than the model", _tokenizers_past, 2),
-    Fault("list-short", "in GGUF, the last token has no score or no type", _short_columns, 2),
+    Fault("id-past-vocabulary", "a token id in the config or in `generation_config.json` is too large", _ids_past),
+    Fault("tokenizer-past-vocabulary", "the tokenizer has one token more than the model", _tokenizers_past),
+    Fault("list-short", "in GGUF, the last token has no score or no type", _short_columns),
 )
+
+
+SECTIONS = (Section("tokens", Kind.CONFIG, FAULTS),)

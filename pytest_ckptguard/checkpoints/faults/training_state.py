@@ -7,7 +7,13 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from pytest_ckptguard.checkpoints.faults.case import Case, Fault
+from pytest_ckptguard.checkpoints.faults.case import (
+    Case,
+    Fault,
+    MustRefuse,
+    Section,
+)
+from pytest_ckptguard.checkpoints.parts.part import Kind
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace
 from pytest_ckptguard.formats.json_text import without
 from pytest_ckptguard.formats.pytorch.container import TorchSaved
@@ -85,8 +91,11 @@ def _case(workspace: CaseWorkspace, stored: TorchSaved, fault: Fault, target: st
     write = workspace.writer(lambda: workspace.layout.placed(stored.with_node({**stored.node, **changed})))
     words = [word for word in target.split(".") if not word.isdigit()]
     names = (target, *words, "optimizer", "parameter")
-    return Case(GROUP, fault.name, target, f"the optimizer's {target} {detail}", write, names)
+    return Case(GROUP, fault.name, target, f"the optimizer's {target} {detail}", write, MustRefuse(names))
 
 
 def _keys(node: Any) -> list[Any]:
     return list(node) if isinstance(node, dict) else []
+
+
+SECTIONS = (Section(GROUP, Kind.OPTIMIZER, FAULTS, cases),)

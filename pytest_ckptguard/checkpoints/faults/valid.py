@@ -11,7 +11,15 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from pytest_ckptguard.checkpoints.faults.case import Case, Fault
+from pytest_ckptguard.checkpoints.faults.case import (
+    Case,
+    Fault,
+    MustMatch,
+    Section,
+    Subject,
+    WholeSection,
+)
+from pytest_ckptguard.checkpoints.parts.part import Kind
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace
 from pytest_ckptguard.errors import CannotBuild
 from pytest_ckptguard.formats.base import Config
@@ -136,26 +144,18 @@ FOLDER_VARIANTS = (
     Fault("read-only", "every file is read-only", _read_only),
     Fault("odd-path", "the path has spaces, brackets and an accent", _below("ckptguard mod\u00e8les (copie 1)")),
     Fault("unrelated-files", "a text file, a hidden file and a folder lie beside the checkpoint's files", _unrelated),
-    Fault("glob-path", "the path has `run[1]`, which a glob takes for a pattern", _below("ckptguard-run[1]"), 2),
+    Fault("glob-path", "the path has `run[1]`, which a glob takes for a pattern", _below("ckptguard-run[1]")),
+    Fault("special-path", "the path has `#`, `%20`, braces, a plus and a quote", _below("ckptguard #1 %20 {0} c++ 'a")),
     Fault(
-        "special-path", "the path has `#`, `%20`, braces, a plus and a quote", _below("ckptguard #1 %20 {0} c++ 'a"), 2
+        "dotted-path", "the path has dots and the suffixes of formats", _below("ckptguard-1.5.gguf.bin.safetensors.d")
     ),
-    Fault(
-        "dotted-path",
-        "the path has dots and the suffixes of formats",
-        _below("ckptguard-1.5.gguf.bin.safetensors.d"),
-        2,
-    ),
-    Fault("linked-folder", "the checkpoint's folder is a link", _linked_folder, 2),
+    Fault("linked-folder", "the checkpoint's folder is a link", _linked_folder),
     Fault(
         "system-files",
         "macOS and Windows have left their files, such as `._model.safetensors`",
         _joined_by(_system_files),
-        2,
     ),
-    Fault(
-        "download-files", "a download has left a model card, checksums and a `.cache`", _joined_by(_download_files), 2
-    ),
+    Fault("download-files", "a download has left a model card, checksums and a `.cache`", _joined_by(_download_files)),
 )
 CONFIG_VARIANTS = (
     Fault("config-key-order", "the config's keys are in reverse order", lambda config: dump(reversed_keys(config))),
@@ -167,22 +167,22 @@ CONFIG_VARIANTS = (
         lambda config: json.dumps({**config, _NOTE: UNESCAPED}, ensure_ascii=False, separators=(",", ":")).encode(
             errors="backslashreplace"
         ),
-        2,
     ),
     Fault(
-        "config-escapes", "keys and strings have `\\u` escapes", lambda config: escaped({**config, _NOTE: UNESCAPED}), 2
+        "config-escapes", "keys and strings have `\\u` escapes", lambda config: escaped({**config, _NOTE: UNESCAPED})
     ),
-    Fault("config-decoys", "unknown keys hold the config's own keys again, with other values", _with_decoys, 2),
-    Fault("config-exponents", "a float such as 10000.0 is written as `100000E-1`", _with_other_numbers, 2),
+    Fault("config-decoys", "unknown keys hold the config's own keys again, with other values", _with_decoys),
+    Fault("config-exponents", "a float such as 10000.0 is written as `100000E-1`", _with_other_numbers),
 )
 
 
-def folder_cases(workspace: CaseWorkspace) -> Iterator[Case]:
+def folder_cases(subject: Subject) -> Iterator[Case]:
     """The variants of the checkpoint as a whole."""
+    workspace = subject.workspace
     may_link = takes_links(workspace.layout)
     for variant in FOLDER_VARIANTS:
         if may_link or variant.how not in (write_linked, _linked_folder):
-            yield Case("valid", variant.name, "", variant.summary, partial(variant.how, workspace))
+            yield Case("valid", variant.name, "", variant.summary, partial(variant.how, workspace), MustMatch())
 
 
 def config_cases(workspace: CaseWorkspace, exhaustive: bool) -> Iterator[Case]:
@@ -191,8 +191,14 @@ def config_cases(workspace: CaseWorkspace, exhaustive: bool) -> Iterator[Case]:
     if name and config is not None and not workspace.layout.has_yaml_config:
         for variant in CONFIG_VARIANTS:
             write = workspace.writer(partial(_rewritten, name, variant.how, config))
-            yield Case("valid", variant.name, name, variant.summary, write)
+            yield Case("valid", variant.name, name, variant.summary, write, MustMatch())
 
 
 def _rewritten(name: str, text: Callable[[Config], bytes], config: Config) -> dict[str, bytes]:
     return {name: text(config)}
+
+
+SECTIONS = (
+    WholeSection("valid", FOLDER_VARIANTS, folder_cases),
+    Section("valid", Kind.CONFIG, CONFIG_VARIANTS, config_cases),
+)

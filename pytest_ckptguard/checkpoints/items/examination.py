@@ -12,7 +12,6 @@ from pytest_ckptguard.checkpoints.engine.loads import Loads, NotJudged
 from pytest_ckptguard.checkpoints.engine.outcome import MAX_MESSAGE
 from pytest_ckptguard.checkpoints.engine.runner import CaseRunner, FormNotTaken, JudgedCase, LoaderFacts
 from pytest_ckptguard.checkpoints.engine.selection import CaseSelection
-from pytest_ckptguard.checkpoints.engine.verdicts import must_load
 from pytest_ckptguard.checkpoints.faults.case import Plan
 from pytest_ckptguard.checkpoints.faults.groups import GROUPS
 from pytest_ckptguard.checkpoints.items.findings import CheckpointRequest, Findings
@@ -23,6 +22,7 @@ from pytest_ckptguard.settings.run_config import RunConfig
 from pytest_ckptguard.support import pytest_internals
 from pytest_ckptguard.support.patterns import matches
 from pytest_ckptguard.support.results import NORMAL, CaseResult
+from pytest_ckptguard.support.verdicts import Verdict
 
 if TYPE_CHECKING:
     from pytest_ckptguard.checkpoints.engine.check_coverage import LoadTrace
@@ -62,7 +62,7 @@ class Examination:
 
         findings = self._findings(judged, selection, request.recorded_cases)._replace(why_no_case=why_no_case)
         if line_trace:
-            raised_at = (place for each in judged if not must_load(each.case) for place in each.outcome.raised_at)
+            raised_at = (place for each in judged if each.case.refusal for place in each.outcome.raised_at)
             fired, undeclared, files = line_trace.finish(raised_at, self._item.path)
             findings = findings._replace(fired=fired, undeclared=undeclared, traced_files=files)
         return findings
@@ -94,7 +94,7 @@ class Examination:
         from pytest_ckptguard.checkpoints.engine.check_coverage import LoadTrace
 
         trace = LoadTrace(project_code(self._run.settings))
-        self._loads.trace = lambda case, _: trace.during(case is not None and not must_load(case))
+        self._loads.trace = lambda case, _: trace.during(case is not None and case.refusal is not None)
         return trace
 
     def _findings(self, judged: Sequence[JudgedCase], selection: CaseSelection, recorded: Sequence[str]) -> Findings:
@@ -117,17 +117,17 @@ class Examination:
             cases_by_part=Counter(each.case.damages for each in judged),
             unparsed={stored.file.name: stored.why_unparsed for stored in formats if stored.why_unparsed},
             tensors_tried=len(tensors),
-            tensors_unused=sum(each.verdict.name == "unused" for each in judged),
+            tensors_unused=sum(each.judgement.verdict == Verdict.UNUSED for each in judged),
             control_digest=result.value if result else None,
             why_no_digest=result.why_unread if result else "",
         )
 
     def _result(self, judged: JudgedCase, plan: Plan) -> CaseResult:
-        case, outcome, (verdict, error, detail) = judged
+        case, outcome, (verdict, error, detail, difference) = judged
         run, family, mode = self._run, self._spec.family, mode_of(self._item)
         is_gap = verdict in run.settings.failing_verdicts
         kept = None
-        if is_gap and run.keep_folder and verdict != "skipped":
+        if is_gap and run.keep_folder and verdict != Verdict.SKIPPED:
             owner = (function_of(self._item, self._spec, run.settings.root), family, mode)
             kept = str(keep_case(case, run.keep_folder, owner, self._loads.scratch))
         site = error.site if error else outcome.site
@@ -144,7 +144,10 @@ class Examination:
             message=error.message[:MAX_MESSAGE] if error else None,
             site=site,
             detail=detail,
+            difference=difference,
+            published_by=case.published_by or None,
             gap=is_gap,
             kept=kept,
-            where=site or (self._runner.read_sites(plan).where(case) if is_gap or verdict == "declined" else None),
+            where=site
+            or (self._runner.read_sites(plan).where(case) if is_gap or verdict == Verdict.DECLINED else None),
         )

@@ -170,9 +170,7 @@ class PyTorchContainer(TorchSaved, Archive):
 
     def __init__(self, file: Path) -> None:
         if file.suffix == ".distcp":  # its content does not tell: it is one such archive for each tensor
-            raise Unparsed(
-                "it belongs to a checkpoint of torch.distributed.checkpoint, so give its whole folder"
-            )
+            raise Unparsed("it belongs to a checkpoint of torch.distributed.checkpoint, so give its whole folder")
         super().__init__(file)
         pickled = next(member for name, member in self.members.items() if name.partition("/")[2] == PICKLE)
         self.top = pickled.name.partition("/")[0]

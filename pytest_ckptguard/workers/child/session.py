@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_ckptguard.checkpoints.engine.outcome import Outcome
+from pytest_ckptguard.checkpoints.items.findings import CheckpointRequest, Conclusion, Findings
 from pytest_ckptguard.settings.values import Settings
 from pytest_ckptguard.support import pytest_internals
 from pytest_ckptguard.support.line_coverage import WorkerMeasurement
@@ -45,7 +46,7 @@ class WorkerSession:
         self._measurement = measurement
         self._tasks_done = 0
         self._earlier_loads: Mapping[str, Outcome] = {}
-        self._request = messages.CheckpointRequest()
+        self._request = CheckpointRequest()
         self._items: list[pytest.Item] = []
         self._uncollected: dict[str, pytest.CollectReport] = {}
         self._is_muted = False
@@ -57,12 +58,12 @@ class WorkerSession:
         with open(self.scratch / messages.JOURNAL.format(task_number=self._tasks_done), "ab") as journal:
             yield LimitMonitor(settings, journal, self._earlier_loads, self._channel)
 
-    def request_for(self, item: pytest.Item) -> messages.CheckpointRequest:
+    def request_for(self, item: pytest.Item) -> CheckpointRequest:
         return self._request
 
-    def conclude(self, item: pytest.Item, findings: messages.Findings) -> messages.Conclusion:
+    def conclude(self, item: pytest.Item, findings: Findings) -> Conclusion:
         answer = self._channel.ask(findings)
-        if not isinstance(answer, messages.Conclusion):
+        if not isinstance(answer, Conclusion):
             pytest.exit("pytest's own process has gone")
         return answer
 

@@ -10,7 +10,10 @@ import pytest
 from pytest_ckptguard import Checkpoint
 from pytest_ckptguard.checkpoints.engine import read_sites
 from pytest_ckptguard.checkpoints.engine.read_sites import ReadSites
-from pytest_ckptguard.checkpoints.faults.case import Case
+from pytest_ckptguard.checkpoints.faults.case import (
+    Case,
+    MustRefuse,
+)
 from pytest_ckptguard.checkpoints.faults.catalogue import plan
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace
 from pytest_ckptguard.guard.boundary import Boundary
@@ -154,7 +157,7 @@ def test_a_fault_of_one_entry_leads_to_the_line_that_read_the_index(project):
             json.loads((folder / "model.safetensors.index.json").read_text())  # here
             return load_file(folder / "model.safetensors")
     """)
-    assert project.line_of(Case("index", "ghost-entry", "ghost.weight", "", None)) == "here"
+    assert project.line_of(Case("index", "ghost-entry", "ghost.weight", "", None, MustRefuse())) == "here"
 
 
 def test_a_field_may_be_read_as_an_attribute_and_no_property_runs_twice(project, capsys):
@@ -182,7 +185,9 @@ def test_a_part_leads_to_the_line_that_names_its_folder(project):
             os.listdir(folder / "vae")  # vae
     """)
     for name in ("unet", "vae"):
-        case = Case("tensor-shape", "grow-first", "w", "", None, tensor="w", part=f"{name}/model.safetensors")
+        case = Case(
+            "tensor-shape", "grow-first", "w", "", None, MustRefuse(), tensor="w", part=f"{name}/model.safetensors"
+        )
         assert project.line_of(case) == name
 
 

@@ -37,11 +37,11 @@ def child(code, **options):
 
 
 def test_a_librarys_chance_error_is_incidental_whatever_its_class(tmp_path):
-    assert verdict_on(tmp_path, lambda: np.linalg.inv(np.zeros((2, 2)))).name == "incidental"
+    assert verdict_on(tmp_path, lambda: np.linalg.inv(np.zeros((2, 2)))).verdict == "incidental"
 
 
 def test_a_librarys_error_that_names_the_tensor_is_a_refusal(tmp_path):
-    assert verdict_on(tmp_path, lambda: np.dtype("embed.weight")).name == "rejected"
+    assert verdict_on(tmp_path, lambda: np.dtype("embed.weight")).verdict == "rejected"
 
 
 @pytest.mark.parametrize("is_hidden", [False, True])
@@ -52,16 +52,16 @@ def test_a_refusal_that_only_wraps_an_assert_is_an_assert(tmp_path, is_hidden):
         except AssertionError as error:
             raise ValueError("embed.weight is wrong") from (None if is_hidden else error)
 
-    assert verdict_on(tmp_path, react).name == "assert"
+    assert verdict_on(tmp_path, react).verdict == "assert"
 
 
 def test_an_assert_in_a_python_child_is_an_assert(tmp_path):
-    assert verdict_on(tmp_path, lambda: child("assert False, 'embed.weight'", check=True)).name == "assert"
+    assert verdict_on(tmp_path, lambda: child("assert False, 'embed.weight'", check=True)).verdict == "assert"
 
 
 def test_a_childs_stderr_is_the_message_of_its_refusal(tmp_path):
     verdict = verdict_on(tmp_path, lambda: child("import sys; sys.exit('embed' '.weight is wrong')", check=True))
-    assert (verdict.name, verdict.error.message) == ("rejected", "exit status 1: embed.weight is wrong")
+    assert (verdict.verdict, verdict.error.message) == ("rejected", "exit status 1: embed.weight is wrong")
 
 
 @needs_signals
@@ -79,7 +79,7 @@ def test_a_child_that_dies_of_a_signal_has_crashed(tmp_path, way):
         raise ValueError(f"embed.weight is wrong: {done.returncode}")
 
     verdict = verdict_on(tmp_path, react)
-    assert (verdict.name, "SIGFPE" in verdict.detail) == ("crashed", True)
+    assert (verdict.verdict, "SIGFPE" in verdict.detail) == ("crashed", True)
 
 
 @needs_groups
@@ -101,7 +101,7 @@ def test_the_exceptions_inside_a_group_are_judged(tmp_path, errors, expected):
             for error in errors:
                 group.create_task(fail(error))
 
-    assert verdict_on(tmp_path, lambda: asyncio.run(check()), errors=(ValueError,)).name == expected
+    assert verdict_on(tmp_path, lambda: asyncio.run(check()), errors=(ValueError,)).verdict == expected
 
 
 def test_a_message_that_is_the_same_as_for_an_absent_file_is_vague(tmp_path):
@@ -112,13 +112,13 @@ def test_a_message_that_is_the_same_as_for_an_absent_file_is_vague(tmp_path):
             raise ValueError("File not found: model.safetensors") from None
 
     found = verdicts(tmp_path, loader, "file", ["file/cut-data:*"])
-    assert [verdict.name for verdict in found.values()] == ["vague"]
+    assert [judgement.verdict for judgement in found.values()] == ["vague"]
 
 
 @pytest.mark.parametrize(("is_strict", "expected"), [(False, "rejected"), (True, "wrong-error")])
 def test_strict_errors_demand_the_projects_class_for_an_absent_file_too(tmp_path, is_strict, expected):
     found = verdicts(tmp_path, read, "file", ["file/absent:*"], strict_errors=is_strict)
-    assert [verdict.name for verdict in found.values()] == [expected]
+    assert [judgement.verdict for judgement in found.values()] == [expected]
 
 
 class Stream:
@@ -143,7 +143,7 @@ refusing = on_wrong_shape(refuse)
 
 @pytest.mark.parametrize("loader", [Stream, stream])
 def test_a_lazy_result_is_read(tmp_path, loader):
-    assert verdicts(tmp_path, loader, "tensor-shape", [GROW])[GROW].name == "rejected"
+    assert verdicts(tmp_path, loader, "tensor-shape", [GROW])[GROW].verdict == "rejected"
 
 
 class Opaque:
@@ -174,10 +174,10 @@ class LazyTensor:
 )
 def test_a_result_is_compared_or_the_verdict_says_why_not(tmp_path, loader, verdict, words):
     [found] = verdicts(tmp_path, loader, "valid", ["valid/odd-path"]).values()
-    assert found.name == verdict
+    assert found.verdict == verdict
     assert words in found.detail if words else found.detail is None
 
 
 def test_shards_that_load_as_another_model_are_a_gap(tmp_path):
     found = verdicts(tmp_path, lambda folder: load_file(min(folder.glob("*.safetensors"))), "index")
-    assert {case: verdict.name for case, verdict in found.items()} == {"index/resharded": "changed"}
+    assert {case: judgement.verdict for case, judgement in found.items()} == {"index/resharded": "changed"}

@@ -34,7 +34,7 @@ def test_each_end_of_a_program_has_its_verdict(tmp_path, reaction, verdict, word
         run_program([*PYTHON, IF_GROWN + reaction, folder])
 
     found = verdicts(tmp_path, loader, "tensor-shape", [GROW], errors=(KeyError,), strict_errors=True)[GROW]
-    assert found.name == verdict
+    assert found.verdict == verdict
     assert words in (found.error.message if found.error else found.detail or "")
 
 

@@ -147,8 +147,8 @@ def test_a_size_that_others_imply_may_be_null_or_absent(tmp_path):
 def test_a_case_tells_the_judge_what_a_good_message_holds(tmp_path):
     cases = cases_of(copy_of(small_model(), tmp_path), "config")
     case = cases["config/plus-one:hidden_size"]
-    assert (case.description, case.values, case.role) == ("hidden_size is 17, not 16", ("17",), "hidden_size")
-    assert {"hidden_size", "n_embd", "embed.weight"} <= set(case.names)
+    assert (case.description, case.expected.values, case.role) == ("hidden_size is 17, not 16", ("17",), "hidden_size")
+    assert {"hidden_size", "n_embd", "embed.weight"} <= set(case.expected.names)
     assert "layers.2" in cases["config/plus-one:num_hidden_layers"].names
-    assert "dim" not in case.names
+    assert "dim" not in case.expected.names
     assert {case.role for case in cases.values() if case.target == "config.json"} == {None}

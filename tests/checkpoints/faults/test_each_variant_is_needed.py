@@ -411,7 +411,7 @@ def verdicts_of_careless_reader(valid, holds, group, variant, tmp_path):
 
     only = [f"{group}/{variant}", f"{group}/{variant}:*"]
     found = verdicts(tmp_path, load, group, only, valid=valid, parts=["*"])
-    if [verdict.name for verdict in found.values()] == ["skipped"]:
+    if [judgement.verdict for judgement in found.values()] == ["skipped"]:
         pytest.skip(next(iter(found.values())).detail)
     return found
 
@@ -434,7 +434,7 @@ def test_a_variant_catches_the_reader_that_it_is_for(sample, name, variant, tmp_
     is_form = variant in names(Layout.read(sample(name)).format, "forms")
     group, verdict = ("forms", "declined") if is_form else ("valid", "refused")
     found = verdicts_of_careless_reader(sample(name), ASSUMPTIONS[name][variant], group, variant, tmp_path)
-    assert [each.name for each in found.values()] == [verdict]
+    assert [each.verdict for each in found.values()] == [verdict]
     # Any other error would be a slip in this file.
     assert next(iter(found.values())).error.name in (
         "ValueError",

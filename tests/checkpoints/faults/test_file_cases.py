@@ -31,7 +31,9 @@ def test_the_os_error_that_opening_gives_counts_as_a_refusal_only_where_there_is
     copy = copy_of(valid / WEIGHTS, tmp_path)
     for case in plan(copy, "file").cases:
         result = outcome(copy, case.write, lambda path: path.read_bytes(), tmp_path)
-        assert isinstance(result, (*case.os_errors, CannotBuild) if case.os_errors else bytes), case.id
+        assert isinstance(result, (*case.expected.os_errors, CannotBuild) if case.expected.os_errors else bytes), (
+            case.id
+        )
         assert result != (valid / WEIGHTS).read_bytes()
 
 
@@ -101,7 +103,7 @@ def test_a_fixture_may_return_a_checkpoint(copy, tmp_path):
     draft = small_model()
     del draft.tensors["embed.weight"]
     case = own_case(copy, draft)
-    assert (case.id, case.names, case.role, case.os_errors) == ("mine/fixture", (), None, ())
+    assert (case.id, case.expected.names, case.role, case.expected.os_errors) == ("mine/fixture", (), None, ())
     assert outcome(copy, case.write, Checkpoint.read, tmp_path).tensors.keys() == draft.tensors.keys()
     with pytest.raises(CheckpointError, match="fixture mine must return a path or a Checkpoint, not None"):
         own_case(copy, None)
@@ -112,7 +114,7 @@ def test_a_fixtures_files_are_copied_as_they_are(copy, tmp_path):
     (mine / WEIGHTS).write_bytes(b"junk")
     case = own_case(copy, mine)
     path = case.write(fresh(tmp_path))
-    assert (case.os_errors, (path / WEIGHTS).read_bytes()) == ((), b"junk")
+    assert (case.expected.os_errors, (path / WEIGHTS).read_bytes()) == ((), b"junk")
     (path / WEIGHTS).write_bytes(b"a loader's")
     assert (mine / WEIGHTS).read_bytes() == b"junk"
 
@@ -133,7 +135,7 @@ def test_the_matching_os_error_counts_for_a_fixture(copy, tmp_path, spoil):
     case = own_case(copy, mine)
     file = case.write(fresh(tmp_path)) / WEIGHTS
     assert file.is_symlink() == (mine / WEIGHTS).is_symlink()
-    with pytest.raises(case.os_errors):
+    with pytest.raises(case.expected.os_errors):
         file.read_bytes()
 
 
@@ -184,6 +186,6 @@ def test_advice_to_install_git_lfs_names_the_cause_of_a_pointer(tmp_path):
             raise ValueError("You seem to have cloned a repository without having git-lfs installed.")
         return Checkpoint.read(path).tensors
 
-    assert [verdict.name for verdict in verdicts(tmp_path, load, "file", ["file/lfs-pointer:*"]).values()] == [
+    assert [judgement.verdict for judgement in verdicts(tmp_path, load, "file", ["file/lfs-pointer:*"]).values()] == [
         "rejected"
     ]

@@ -31,7 +31,7 @@ def test_llama_cpp_generates_the_same_or_declines(quantised, tmp_path, monkeypat
     cases, found = cases_of(copy, "forms"), {}
     plain = generated(model)
     for case in cases.values():
-        if not case.replaces:
+        if not case.expected.replaces:
             expected = outcome(copy, case.control, generated, tmp_path) if case.control else plain
             result = outcome(copy, case.write, generated, tmp_path)
             found[case.id] = "declined" if isinstance(result, Exception) else "same" if result == expected else "other"

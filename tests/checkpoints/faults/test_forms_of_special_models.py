@@ -222,7 +222,7 @@ def run(valid, load, tmp_path, group="forms", only=()):
     scratch = tmp_path / str(len(list(tmp_path.iterdir())))
     scratch.mkdir()
     found = verdicts(scratch, load, group, only, valid=valid)
-    return {case: verdict.name for case, verdict in found.items()}
+    return {case: judgement.verdict for case, judgement in found.items()}
 
 
 @pytest.mark.parametrize(("case", "model", "load", "verdict"), BUGS, ids=[row[0] for row in BUGS])

@@ -76,9 +76,9 @@ def loader(bug=None):
 )
 def test_a_case_catches_its_bug(tmp_path, case, bug, verdict):
     found = verdicts(tmp_path, loader(bug), case.partition("/")[0], [case], valid=write_model(tmp_path))
-    if (case[-6:], found[case].name) == ("linked", "skipped"):
+    if (case[-6:], found[case].verdict) == ("linked", "skipped"):
         pytest.skip("symbolic links cannot be made here")
-    assert found[case].name == verdict
+    assert found[case].verdict == verdict
 
 
 @pytest.mark.parametrize("has_head", [True, False])
@@ -87,7 +87,7 @@ def test_a_right_loader_is_not_accused(tmp_path, group, expected, has_head):
     found = verdicts(tmp_path, loader(), group, valid=write_model(tmp_path, has_head))
     assert len(found) >= 3
     found.pop("forms/alignment-24:model.gguf", None)  # newer versions of the package demand a power of two
-    others = {case: verdict.name for case, verdict in found.items() if verdict.name != expected}
+    others = {case: judgement.verdict for case, judgement in found.items() if judgement.verdict != expected}
     assert others in ({}, {"forms/gguf-parts:linked": "skipped"})
 
 

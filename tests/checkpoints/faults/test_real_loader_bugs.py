@@ -122,7 +122,7 @@ def run(models, tmp_path, model, loader, group, **options):
     scratch = tmp_path / str(len(list(tmp_path.iterdir())))
     scratch.mkdir()
     found = verdicts(scratch, loader, group, valid=models[model], **options)
-    return {case: verdict.name for case, verdict in found.items()}
+    return {case: judgement.verdict for case, judgement in found.items()}
 
 
 def loader_of(model, bug=None):

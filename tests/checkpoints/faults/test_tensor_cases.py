@@ -2,11 +2,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 from case_runner import cases_of, copy_of, outcome, synthetic
+from pytest_ckptguard.checkpoints.faults.probes import changed, removed
 from reference_loader import small_model
 
 from pytest_ckptguard import Checkpoint
 from pytest_ckptguard.checkpoints.faults.catalogue import plan
-from pytest_ckptguard.checkpoints.faults.probes import changed, removed
 from pytest_ckptguard.checkpoints.model.tensor_names import place_of, spoken_names
 from pytest_ckptguard.checkpoints.model.ties import find_ties
 from pytest_ckptguard.formats.tensor import Tensor
@@ -76,7 +76,7 @@ def test_each_wrong_shape_comes_once_in_a_sound_container(tmp_path, shape, expec
     loaded = [outcome(copy, case.write, lambda path: load_file(path / "model.safetensors"), tmp_path) for case in cases]
     assert [tensors["b"].shape for tensors in loaded] == expected
     assert all(np.array_equal(tensors[name], valid.tensors[name]) for tensors in loaded for name in "ac")
-    assert all(str(wrong) in case.values for wrong, case in zip(expected, cases, strict=True))
+    assert all(str(wrong) in case.expected.values for wrong, case in zip(expected, cases, strict=True))
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,7 @@ def test_a_wrong_validator_has_a_gap(valid, tmp_path, monkeypatch, bug):
     is_strict = bug == "lets FileNotFoundError out"
     load = validator(bug, monkeypatch)
     found = verdicts(tmp_path, load, group, only, valid=valid, strict_errors=is_strict)
-    names = {verdict.name for verdict in found.values()}
+    names = {judgement.verdict for judgement in found.values()}
     if names == {"skipped"}:
         pytest.skip("symbolic links cannot be made here")
     assert names & GAPS
@@ -88,11 +88,11 @@ def test_a_wrong_validator_has_a_gap(valid, tmp_path, monkeypatch, bug):
 def test_the_right_validator_has_none(valid, tmp_path, monkeypatch, group):
     found = verdicts(tmp_path, validator(None, monkeypatch), group, valid=valid, strict_errors=True)
     assert len(found) > 15
-    assert [case for case, verdict in found.items() if verdict.name in GAPS] == []
+    assert [case for case, judgement in found.items() if judgement.verdict in GAPS] == []
 
 
 def test_a_message_that_names_only_the_index_is_vague_for_the_fault_of_a_field(valid, tmp_path, monkeypatch):
     only = ["index/version-2:*", "index/dtype-unknown:*", "index/json-cut:*"]
     found = verdicts(tmp_path, validator(None, monkeypatch), "index", only, valid=valid)
-    names = {case.partition(":")[0]: verdict.name for case, verdict in found.items()}
+    names = {case.partition(":")[0]: judgement.verdict for case, judgement in found.items()}
     assert names == {"index/version-2": "vague", "index/dtype-unknown": "vague", "index/json-cut": "rejected"}

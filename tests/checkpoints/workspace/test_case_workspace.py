@@ -12,12 +12,12 @@ import pytest
 from case_runner import copy_of, fresh, outcome
 from format_samples import SAMPLES, facts, make
 from formats import checked_readers
+from pytest_ckptguard.checkpoints.faults.probes import changed
 from reference_loader import small_model
 
 from pytest_ckptguard import Checkpoint
 from pytest_ckptguard.checkpoints import workspace
 from pytest_ckptguard.checkpoints.faults.catalogue import plan
-from pytest_ckptguard.checkpoints.faults.probes import changed
 from pytest_ckptguard.checkpoints.workspace import reuse
 from pytest_ckptguard.errors import CheckpointError
 from pytest_ckptguard.formats.content import Span, chunks, read_all

@@ -9,7 +9,12 @@ from functools import partial
 import numpy as np
 
 from pytest_ckptguard.checkpoints.faults.adapters import Module, modules_of
-from pytest_ckptguard.checkpoints.faults.case import Change, Fault, Restatement
+from pytest_ckptguard.checkpoints.faults.case import (
+    Change,
+    Fault,
+    MustMatch,
+    Restatement,
+)
 from pytest_ckptguard.checkpoints.faults.forms.restating import only_one_stores, restating
 from pytest_ckptguard.checkpoints.faults.tensors import renaming, replacing
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace
@@ -94,7 +99,7 @@ def _padded_rank(workspace: CaseWorkspace) -> Iterator[Change]:
             continue
         stored = [each[module.alpha] for each in (tensors, changed) if module.alpha in each]
         restatement = Restatement("tensors", partial(map, Tensor.array, stored))
-        yield Change(workspace.writer(changes), module.name, restatement=restatement)
+        yield Change(workspace.writer(changes), module.name, expected=MustMatch(restatement))
 
 
 def _patterned(key: str, pattern_key: str) -> Callable[[CaseWorkspace], Iterator[Change]]:
@@ -138,14 +143,14 @@ def _no_alphas(workspace: CaseWorkspace) -> Iterator[Change]:
         is_stored = all(np.array_equal(rank, tensors[name].array()) for name, rank in ranks.items())
         control = None if is_stored else replacing(workspace, {name: Tensor.of(rank) for name, rank in ranks.items()})
         restatement = Restatement("tensors", ranks.values)
-        yield Change(replacing(workspace, dict.fromkeys(ranks)), control=control, restatement=restatement)
+        yield Change(replacing(workspace, dict.fromkeys(ranks)), expected=MustMatch(restatement), control=control)
 
 
 def _stored_alphas(workspace: CaseWorkspace) -> Iterator[Change]:
     stored, modules = workspace.layout.format, modules_of(workspace)
     if modules and not _has_scale_elsewhere(workspace) and not any(m.alpha in stored.tensors for m in modules):
         ranks = {m.alpha: Tensor.of(np.array(stored.tensors[m.down].shape[0], np.float32)) for m in modules}
-        yield Change(replacing(workspace, ranks), restatement=only_one_stores(ranks.values()))
+        yield Change(replacing(workspace, ranks), expected=MustMatch(only_one_stores(ranks.values())))
 
 
 def _both_patterns(workspace: CaseWorkspace) -> Iterator[Change]:
@@ -186,7 +191,9 @@ def _rank_one(workspace: CaseWorkspace) -> Iterator[Change]:
     else:
         return
     restatement = only_one_stores(alphas)
-    yield Change(workspace.writer(changes), control=replacing(workspace, dict(control)), restatement=restatement)
+    yield Change(
+        workspace.writer(changes), expected=MustMatch(restatement), control=replacing(workspace, dict(control))
+    )
 
 
 def _older_config(workspace: CaseWorkspace) -> Iterator[Change]:
@@ -207,30 +214,23 @@ def _kohya_names(workspace: CaseWorkspace) -> Iterator[Change]:
             names |= {module.down: f"{flat}.lora_down.weight", module.up: f"{flat}.lora_up.weight"}
             names |= {module.alpha: f"{flat}.alpha"} if module.alpha in tensors else {}
     if names and len(set(names.values())) == len(tensors) and not _has_scale_elsewhere(workspace):
-        yield Change(renaming(workspace, names), restatement=Restatement("names"))
+        yield Change(renaming(workspace, names), expected=MustMatch(Restatement("names")))
 
 
 FORMS = (
-    Fault("lora-padded", "one module of an adapter is padded with zeros to twice the rank", _padded_rank, 2),
-    Fault("lora-rank-pattern", "`rank_pattern` overrides `r` for every module", _patterned("r", "rank_pattern"), 2),
+    Fault("lora-padded", "one module of an adapter is padded with zeros to twice the rank", _padded_rank),
+    Fault("lora-rank-pattern", "`rank_pattern` overrides `r` for every module", _patterned("r", "rank_pattern")),
     Fault(
         "lora-alpha-pattern",
         "`alpha_pattern` overrides `lora_alpha` for every module",
         _patterned("lora_alpha", "alpha_pattern"),
-        2,
     ),
-    Fault(
-        "lora-rank-stabilised", "`use_rslora` is true, with the alpha that gives the same scale", _rank_stabilised, 2
-    ),
-    Fault("lora-targets", "`target_modules` is a regular expression, or lists whole paths", _other_targets, 2),
-    Fault("lora-no-alpha", "each `.alpha` equals its rank, and is left out", _no_alphas, 2),
-    Fault("lora-stored-alpha", "each module has an `.alpha` that equals its rank", _stored_alphas, 2),
-    Fault("lora-both-patterns", "`rank_pattern` has short names, and `alpha_pattern` whole paths", _both_patterns, 2),
-    Fault("lora-rank-one", "every module has the rank 1", _rank_one, 2),
-    Fault(
-        "lora-older-config", "the options that later versions of PEFT added are unset, and left out", _older_config, 2
-    ),
-    Fault(
-        "lora-kohya-names", "the names are those of kohya's scripts, such as `lora_unet_*.lora_down`", _kohya_names, 2
-    ),
+    Fault("lora-rank-stabilised", "`use_rslora` is true, with the alpha that gives the same scale", _rank_stabilised),
+    Fault("lora-targets", "`target_modules` is a regular expression, or lists whole paths", _other_targets),
+    Fault("lora-no-alpha", "each `.alpha` equals its rank, and is left out", _no_alphas),
+    Fault("lora-stored-alpha", "each module has an `.alpha` that equals its rank", _stored_alphas),
+    Fault("lora-both-patterns", "`rank_pattern` has short names, and `alpha_pattern` whole paths", _both_patterns),
+    Fault("lora-rank-one", "every module has the rank 1", _rank_one),
+    Fault("lora-older-config", "the options that later versions of PEFT added are unset, and left out", _older_config),
+    Fault("lora-kohya-names", "the names are those of kohya's scripts, such as `lora_unet_*.lora_down`", _kohya_names),
 )

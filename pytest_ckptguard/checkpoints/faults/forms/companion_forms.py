@@ -4,7 +4,12 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from pytest_ckptguard.checkpoints.faults.case import Change, Fault, Restatement
+from pytest_ckptguard.checkpoints.faults.case import (
+    Change,
+    Fault,
+    MustMatch,
+    Restatement,
+)
 from pytest_ckptguard.checkpoints.faults.companions import beside, read_object
 from pytest_ckptguard.checkpoints.faults.forms.restating import own_config
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace
@@ -27,7 +32,7 @@ def _other_merges(workspace: CaseWorkspace) -> Iterator[Change]:
     if all(isinstance(pair, list) and len(pair) == 2 and all(map(_has_no_space, pair)) for pair in pairs):
         target, other = ("strings", [" ".join(pair) for pair in pairs]) if pairs == merges else ("pairs", pairs)
         write = workspace.writer(lambda: {name: dump({**document, "model": {**model, "merges": other}})})
-        yield Change(write, target, restatement=Restatement("config"))
+        yield Change(write, target, expected=MustMatch(Restatement("config")))
 
 
 def _has_no_space(token: Any) -> bool:
@@ -54,7 +59,7 @@ def _other_special_tokens(workspace: CaseWorkspace) -> Iterator[Change]:
     for target, changed in spellings.items():
         if changed:
             write = partial(workspace.write, changes={name: dump({**settings, **changed})})
-            yield Change(write, target, restatement=Restatement("config", lambda: (False, True)))
+            yield Change(write, target, expected=MustMatch(Restatement("config", lambda: (False, True))))
 
 
 def _no_generation_config(workspace: CaseWorkspace) -> Iterator[Change]:
@@ -68,16 +73,15 @@ def _no_generation_config(workspace: CaseWorkspace) -> Iterator[Change]:
     stated = without(document, "_from_model_config", "transformers_version")
     if all(stated.get(key) == config.get(key) for key in (*stated, "bos_token_id", "eos_token_id", "pad_token_id")):
         write = partial(workspace.write, changes={name: None})
-        yield Change(write, restatement=Restatement("config", document.values))
+        yield Change(write, expected=MustMatch(Restatement("config", document.values)))
 
 
 FORMS = (
-    Fault("merges", "the merges in `tokenizer.json` are pairs and not strings, or the reverse", _other_merges, 2),
-    Fault("special-tokens", "a token such as `eos_token` is an object, or the reverse", _other_special_tokens, 2),
+    Fault("merges", "the merges in `tokenizer.json` are pairs and not strings, or the reverse", _other_merges),
+    Fault("special-tokens", "a token such as `eos_token` is an object, or the reverse", _other_special_tokens),
     Fault(
         "no-generation-config",
         "`generation_config.json` only repeats the config, and is left out",
         _no_generation_config,
-        2,
     ),
 )

@@ -5,7 +5,12 @@ from functools import partial
 from typing import Any
 
 from pytest_ckptguard.checkpoints.builders.transformers_source import DERIVED, config_defaults, has_no_field
-from pytest_ckptguard.checkpoints.faults.case import Change, Fault, Restatement
+from pytest_ckptguard.checkpoints.faults.case import (
+    Change,
+    Fault,
+    MustMatch,
+    Restatement,
+)
 from pytest_ckptguard.checkpoints.faults.config import regrouped, with_values
 from pytest_ckptguard.checkpoints.faults.config_values import positive_fields
 from pytest_ckptguard.checkpoints.faults.forms.restating import (
@@ -49,7 +54,7 @@ def _token_id_list(workspace: CaseWorkspace) -> Iterator[Change]:
     # A vocabulary that has the key as a token holds nothing but numbers.
     is_vocabulary = len(config) > 20 and all(type(value) is int for value in config.values())
     if layout.config_file and not layout.has_yaml_config and not is_vocabulary and (other := respelt(config)) != config:
-        yield Change(workspace.writer(lambda: layout.with_config(other)), restatement=Restatement("config"))
+        yield Change(workspace.writer(lambda: layout.with_config(other)), expected=MustMatch(Restatement("config")))
 
 
 def _nested_token_ids(workspace: CaseWorkspace) -> Iterator[Change]:
@@ -59,7 +64,7 @@ def _nested_token_ids(workspace: CaseWorkspace) -> Iterator[Change]:
     if inner is not root and ids and agree and all(has_no_field(str(root.get("model_type")), key) for key in ids):
         moved = {**without(root, *ids), "text_config": inner | ids}
         write = workspace.writer(lambda: workspace.layout.with_config(moved))
-        yield Change(write, restatement=Restatement("config"))
+        yield Change(write, expected=MustMatch(Restatement("config")))
 
 
 def _common_names(workspace: CaseWorkspace) -> Iterator[Change]:
@@ -80,7 +85,7 @@ def _other_value(workspace: CaseWorkspace) -> Iterator[Change]:
             new = old * _OTHER_VALUES[meaning]
             changed = with_values(config, dict.fromkeys(fields, new))
             write = workspace.writer(partial(workspace.layout.with_config, changed))
-            yield Change(write, ".".join(path), f"{path[-1]} is {new:g}, not {old:g}", replaces=old)
+            yield Change(write, ".".join(path), f"{path[-1]} is {new:g}, not {old:g}", MustMatch(replaces=old))
 
 
 def _activation_alias(workspace: CaseWorkspace) -> Iterator[Change]:
@@ -186,27 +191,22 @@ def _text_form(edit: bytes, workspace: CaseWorkspace) -> Iterator[Change]:
         yield Change(partial(workspace.write, changes={layout.config_file: edit + dump(layout.config)[1:]}))
 
 
-TOKEN_ID_LIST = Fault("token-id-list", "`eos_token_id` is a list of one id, or the reverse", _token_id_list, 2)
+TOKEN_ID_LIST = Fault("token-id-list", "`eos_token_id` is a list of one id, or the reverse", _token_id_list)
 FORMS = (
     TOKEN_ID_LIST,
-    Fault("nested-token-ids", "`bos_token_id` and `eos_token_id` are only in `text_config`", _nested_token_ids, 2),
-    Fault("common-names", "a size such as `n_embd` is also there under the name `hidden_size`", _common_names, 2),
-    Fault("null-window", "`sliding_window` covers the whole context, and is `null`", _null_window, 2),
-    Fault("activation-alias", "the activation `silu` is called `swish`, or the reverse", _activation_alias, 2),
-    Fault("unused-window", "`sliding_window` is 2, and `use_sliding_window` is false", _unused_window, 2),
-    Fault("dtype-key", "the dtype is only under `dtype`, or only under `torch_dtype`", _dtype_key, 2),
-    Fault("default-omitted", "a field that has its default value is left out", _default_omitted, 2),
+    Fault("nested-token-ids", "`bos_token_id` and `eos_token_id` are only in `text_config`", _nested_token_ids),
+    Fault("common-names", "a size such as `n_embd` is also there under the name `hidden_size`", _common_names),
+    Fault("null-window", "`sliding_window` covers the whole context, and is `null`", _null_window),
+    Fault("activation-alias", "the activation `silu` is called `swish`, or the reverse", _activation_alias),
+    Fault("unused-window", "`sliding_window` is 2, and `use_sliding_window` is false", _unused_window),
+    Fault("dtype-key", "the dtype is only under `dtype`, or only under `torch_dtype`", _dtype_key),
+    Fault("default-omitted", "a field that has its default value is left out", _default_omitted),
+    Fault("default-null", "the head size or the key and value heads have their default, and are `null`", _default_null),
+    Fault("no-bookkeeping", "fields such as `transformers_version` are left out", _no_bookkeeping),
+    Fault("whole-floats", "a large whole number such as 10000.0 is written as an integer", _whole_floats),
+    Fault("config-bom", "the config begins with a byte order mark", partial(_text_form, b"\xef\xbb\xbf{")),
+    Fault("config-infinity", "an unknown key holds `Infinity`", partial(_text_form, b'{"ckptguard": [Infinity], ')),
     Fault(
-        "default-null", "the head size or the key and value heads have their default, and are `null`", _default_null, 2
-    ),
-    Fault("no-bookkeeping", "fields such as `transformers_version` are left out", _no_bookkeeping, 2),
-    Fault("whole-floats", "a large whole number such as 10000.0 is written as an integer", _whole_floats, 2),
-    Fault("config-bom", "the config begins with a byte order mark", partial(_text_form, b"\xef\xbb\xbf{"), 2),
-    Fault("config-infinity", "an unknown key holds `Infinity`", partial(_text_form, b'{"ckptguard": [Infinity], '), 2),
-    Fault(
-        "other-value",
-        "the RoPE base or a norm's epsilon has another value, which the loader must follow",
-        _other_value,
-        2,
+        "other-value", "the RoPE base or a norm's epsilon has another value, which the loader must follow", _other_value
     ),
 )

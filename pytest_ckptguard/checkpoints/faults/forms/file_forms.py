@@ -10,7 +10,11 @@ from itertools import cycle
 from pathlib import Path
 from typing import NamedTuple
 
-from pytest_ckptguard.checkpoints.faults.case import Change, Fault, Restatement
+from pytest_ckptguard.checkpoints.faults.case import (
+    Change,
+    Fault,
+    Restatement,
+)
 from pytest_ckptguard.checkpoints.faults.file import spare_weights
 from pytest_ckptguard.checkpoints.faults.forms.torch_file import STORAGES, torch_archive, torch_state_dict
 from pytest_ckptguard.checkpoints.parts.probes import changed_tensor
@@ -108,7 +112,7 @@ def _form(name: str, summary: str, changes: Callable[[Weights], Iterator[Change]
         elif stored.shardable:
             yield from changes(Weights(workspace, stored.file.name, stored, stored.tensors))
 
-    return Fault(name, summary, how, 2)
+    return Fault(name, summary, how)
 
 
 def _single_file(weights: Weights) -> Iterator[Change]:
@@ -177,7 +181,7 @@ def _other_weights_beside(weights: Weights) -> Iterator[Change]:
         name, tensor = next(iter(weights.tensors.items()))
         native = {f"native.{name}": tensor}
         change = weights.joined_by(lambda: {f"consolidated.{suffix}": encode_shard(weights.container, native)})
-        yield change._replace(target="consolidated", restatement=Restatement("tensors"))
+        yield change._replace(target="consolidated", expected=MustMatch(Restatement("tensors")))
 
 
 def _other_container(weights: Weights) -> Iterator[Change]:
@@ -250,7 +254,7 @@ def _gguf_parts(workspace: CaseWorkspace) -> Iterator[Change]:
         layouts["merged"] = [records]
     for target, groups in layouts.items():
         files = {name: part.content for name, part in _split(whole, groups, stem).items()}
-        yield _moved(workspace, files, target, target == "linked")._replace(restatement=Restatement("metadata"))
+        yield _moved(workspace, files, target, target == "linked")._replace(expected=MustMatch(Restatement("metadata")))
 
 
 def _split(whole: GgufFile, groups: list[tuple[Record, ...]], stem: str) -> dict[str, GgufFile]:
@@ -281,11 +285,10 @@ FORMS = (
     _form("overlay", "the first shard also holds old values of tensors that the index finds in the second", _overlay),
     _form("other-weights", "a file that is not this model lies beside it, or in a subfolder", _other_weights_beside),
     _form("other-container", "safetensors are one or two PyTorch files, or the reverse", _other_container),
-    Fault("other-name", "the file has another name", _other_name, 2),
+    Fault("other-name", "the file has another name", _other_name),
     Fault(
         "gguf-parts",
         "a GGUF file is two parts, which may be links or hold no tensor, or its parts are one",
         _gguf_parts,
-        2,
     ),
 )

@@ -6,7 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from pytest_ckptguard.checkpoints.faults.case import Change, Fault, Restatement
+from pytest_ckptguard.checkpoints.faults.case import (
+    Change,
+    Fault,
+    MustMatch,
+    Restatement,
+)
 from pytest_ckptguard.checkpoints.faults.valid import takes_links, write_linked
 from pytest_ckptguard.checkpoints.parts.part import Kind, Part
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace
@@ -54,12 +59,12 @@ def _step_order(workspace: CaseWorkspace, parts: Sequence[Part]) -> Iterator[Cha
     steps = _steps(workspace, parts)
     nines = "9" * (len(steps[-1]) - 1) if steps else ""
     if steps and nines > steps[-1] and nines not in steps and not steps[-1].startswith("0"):
-        yield Change(write, restatement=Restatement("tensors"))
+        yield Change(write, expected=MustMatch(Restatement("tensors")))
 
 
 def _unfinished_step(workspace: CaseWorkspace, parts: Sequence[Part]) -> Iterator[Change]:
     def change(target: str, files: Callable[[], dict[str, Entry]]) -> Change:
-        return Change(workspace.writer(files), target, restatement=Restatement("tensors"))
+        return Change(workspace.writer(files), target, expected=MustMatch(Restatement("tensors")))
 
     steps = _steps(workspace, parts)
     if steps:
@@ -93,14 +98,13 @@ def _graph_in_subfolder(workspace: CaseWorkspace, parts: Sequence[Part]) -> Iter
 
 # Each gets the whole checkpoint, and the parts that the loader uses.
 FORMS = (
-    Fault("step-order", "an earlier step of a run has a number that sorts last as text", _step_order, 2),
+    Fault("step-order", "an earlier step of a run has a number that sorts last as text", _step_order),
     Fault(
         "unfinished-step",
         "a run has begun to save one more step: its folder is empty, or ends in `.tmp`",
         _unfinished_step,
-        2,
     ),
-    Fault("no-empty-folders", "the empty folders are gone, since Git and the Hub keep none", _no_empty_folders, 2),
-    Fault("onnx-links", "the files of an ONNX model are links, as in the Hugging Face cache", _linked_graph, 2),
-    Fault("onnx-subfolder", "an ONNX model is in `onnx/`, below its config", _graph_in_subfolder, 2),
+    Fault("no-empty-folders", "the empty folders are gone, since Git and the Hub keep none", _no_empty_folders),
+    Fault("onnx-links", "the files of an ONNX model are links, as in the Hugging Face cache", _linked_graph),
+    Fault("onnx-subfolder", "an ONNX model is in `onnx/`, below its config", _graph_in_subfolder),
 )

@@ -3,7 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from pytest_ckptguard.checkpoints.faults.case import Change, Fault, Restatement
+from pytest_ckptguard.checkpoints.faults.case import (
+    Change,
+    Fault,
+    MustMatch,
+    Restatement,
+)
 from pytest_ckptguard.checkpoints.faults.forms.restating import restating
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace
 from pytest_ckptguard.formats.gguf import ARCHITECTURE, Gguf
@@ -32,10 +37,10 @@ def _gguf_wide_counts(workspace: CaseWorkspace) -> Iterator[Change]:
         wide = replace(part, pairs=tuple(map(widened, part.pairs)))
         if wide != part:
             write = workspace.writer(lambda: workspace.layout.placed({stored.file.name: wide.content()}))
-            yield Change(write, restatement=Restatement("metadata"))
+            yield Change(write, expected=MustMatch(Restatement("metadata")))
 
 
 FORMS = (
-    Fault("per-layer-counts", "in GGUF, the heads and the feed-forward size are listed for each layer", _gguf_lists, 2),
-    Fault("wide-counts", "in GGUF, the counts and lengths are of the type uint64", _gguf_wide_counts, 2),
+    Fault("per-layer-counts", "in GGUF, the heads and the feed-forward size are listed for each layer", _gguf_lists),
+    Fault("wide-counts", "in GGUF, the counts and lengths are of the type uint64", _gguf_wide_counts),
 )

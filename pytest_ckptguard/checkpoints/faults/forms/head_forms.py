@@ -8,7 +8,12 @@ from itertools import chain, count
 import numpy as np
 
 from pytest_ckptguard.checkpoints.builders.transformers_source import ignores_head_dim
-from pytest_ckptguard.checkpoints.faults.case import Change, Fault, Restatement
+from pytest_ckptguard.checkpoints.faults.case import (
+    Change,
+    Fault,
+    MustMatch,
+    Restatement,
+)
 from pytest_ckptguard.checkpoints.faults.tensors import is_quantised
 from pytest_ckptguard.checkpoints.model.tensor_names import is_buffer
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace, Writer
@@ -137,7 +142,9 @@ def _padded_heads(workspace: CaseWorkspace) -> Iterator[Change]:
     for target, more in {"doubled": model.kv_heads, "uneven": uneven}.items():
         queries, keys = [*range(model.heads), *[None] * more * group], [*range(model.kv_heads), *[None] * more]
         if len(queries) * model.size % model.block == 0:
-            yield Change(model.writer(queries, keys), target, restatement=Restatement("heads", lambda: [np.zeros(1)]))
+            yield Change(
+                model.writer(queries, keys), target, expected=MustMatch(Restatement("heads", lambda: [np.zeros(1)]))
+            )
 
 
 def _regrouped_heads(workspace: CaseWorkspace) -> Iterator[Change]:
@@ -156,14 +163,14 @@ def _regrouped_heads(workspace: CaseWorkspace) -> Iterator[Change]:
     repeated = [shared[head // group] for head in range(model.heads)]
     restatement = Restatement("heads", lambda: chain(model.fused(queries, own), model.fused(queries, repeated)))
     if is_grouped:
-        yield Change(ungrouped, "ungrouped", control=grouped, restatement=restatement)
+        yield Change(ungrouped, "ungrouped", expected=MustMatch(restatement), control=grouped)
     else:
-        yield Change(grouped, "grouped", control=ungrouped, restatement=restatement)
+        yield Change(grouped, "grouped", expected=MustMatch(restatement), control=ungrouped)
 
 
 FORMS = (
     Fault(
-        "padded-heads", "there are more heads, all zeros, so the hidden size does not give their size", _padded_heads, 2
+        "padded-heads", "there are more heads, all zeros, so the hidden size does not give their size", _padded_heads
     ),
-    Fault("kv-heads", "the heads share their keys and values, or each has its own", _regrouped_heads, 2),
+    Fault("kv-heads", "the heads share their keys and values, or each has its own", _regrouped_heads),
 )

@@ -5,7 +5,12 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from pytest_ckptguard.checkpoints.builders.transformers_source import base_model_prefix
-from pytest_ckptguard.checkpoints.faults.case import Change, Fault, Restatement
+from pytest_ckptguard.checkpoints.faults.case import (
+    Change,
+    Fault,
+    MustMatch,
+    Restatement,
+)
 from pytest_ckptguard.checkpoints.faults.config import is_like_transformers
 from pytest_ckptguard.checkpoints.faults.tensors import renaming
 from pytest_ckptguard.checkpoints.model.tensor_names import adapted_module
@@ -42,7 +47,7 @@ def _renamed(workspace: CaseWorkspace, rename: Callable[[str], str], target: str
     # Inside nested mappings, a name is a path, and a new one would be laid out differently.
     is_flat = stored.shardable or not isinstance(stored, TorchSaved)
     if is_renamed and is_flat and not stored.holds_graph:
-        yield Change(renaming(workspace, names), target, restatement=Restatement("names"))
+        yield Change(renaming(workspace, names), target, expected=MustMatch(Restatement("names")))
 
 
 def _other_endings(old_names: dict[str, str], workspace: CaseWorkspace) -> Iterator[Change]:
@@ -77,10 +82,10 @@ def _wrapped(workspace: CaseWorkspace) -> Iterator[Change]:
     for prefix in ("module.", "_orig_mod.") if stored.shardable or is_nested else ():
         if not any(name.startswith((prefix, "base_model.")) for name in stored.tensors):
             write = renaming(workspace, {name: prefix + name for name in stored.tensors})
-            yield Change(write, prefix[:-1], restatement=Restatement("names"))
+            yield Change(write, prefix[:-1], expected=MustMatch(Restatement("names")))
     if isinstance(stored, TorchSaved) and stored.shardable:
         write = workspace.writer(lambda: workspace.layout.placed(stored.with_node({"state_dict": stored.node})))
-        yield Change(write, "state_dict", restatement=Restatement("names"))
+        yield Change(write, "state_dict", expected=MustMatch(Restatement("names")))
 
 
 def _unwrapped(workspace: CaseWorkspace) -> Iterator[Change]:
@@ -90,7 +95,7 @@ def _unwrapped(workspace: CaseWorkspace) -> Iterator[Change]:
         others = {key: value for key, value in stored.root.items() if value is not stored.node}
         if len(others) < len(stored.root) and all(type(v) is int or "version" in str(k) for k, v in others.items()):
             write = workspace.writer(lambda: workspace.layout.placed(stored.files_with(stored.node)))
-            yield Change(write, restatement=Restatement("tensors"))
+            yield Change(write, expected=MustMatch(Restatement("tensors")))
 
 
 def _is_module_state(stored: TorchSaved) -> bool:
@@ -113,20 +118,16 @@ def _diffusion_prefix(workspace: CaseWorkspace) -> Iterator[Change]:
 
 
 FORMS = (
-    Fault("prefix", "the base model's prefix, such as `model.`, is removed or added", _other_prefix, 2),
-    Fault("wrapped", "the names begin with `module.` or `_orig_mod.`, or lie under `state_dict`", _wrapped, 2),
-    Fault("unwrapped", "the weights are the whole file, and not under a key such as `state_dict`", _unwrapped, 2),
-    Fault("denoiser-prefix", "the prefix `model.diffusion_model.` is removed or added", _diffusion_prefix, 2),
+    Fault("prefix", "the base model's prefix, such as `model.`, is removed or added", _other_prefix),
+    Fault("wrapped", "the names begin with `module.` or `_orig_mod.`, or lie under `state_dict`", _wrapped),
+    Fault("unwrapped", "the weights are the whole file, and not under a key such as `state_dict`", _unwrapped),
+    Fault("denoiser-prefix", "the prefix `model.diffusion_model.` is removed or added", _diffusion_prefix),
     Fault(
-        "norm-names",
-        "a `LayerNorm` has `gamma` and `beta`, or the reverse",
-        partial(_other_endings, _OLD_NORM_NAMES),
-        2,
+        "norm-names", "a `LayerNorm` has `gamma` and `beta`, or the reverse", partial(_other_endings, _OLD_NORM_NAMES)
     ),
     Fault(
         "weight-norm-names",
         "a weight norm has `weight_g` and `weight_v`, or the reverse",
         partial(_other_endings, _OLD_WEIGHT_NORM_NAMES),
-        2,
     ),
 )

@@ -3,7 +3,12 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from pytest_ckptguard.checkpoints.faults.case import Change, Restated, Restatement
+from pytest_ckptguard.checkpoints.faults.case import (
+    Change,
+    MustMatch,
+    Restated,
+    Restatement,
+)
 from pytest_ckptguard.checkpoints.faults.config import is_like_transformers, text_config
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace, Writer
 from pytest_ckptguard.formats.base import Config
@@ -28,7 +33,7 @@ def restating(
         return [value for _, value in set(numbers_in(original)) ^ set(numbers_in(config))]
 
     _, write = control_with(workspace, config, tensors)
-    return Change(write, target, control=control_writer, restatement=Restatement(of, unshared))
+    return Change(write, target, expected=MustMatch(Restatement(of, unshared)), control=control_writer)
 
 
 def only_one_stores(tensors: Iterable[Tensor]) -> Restatement:

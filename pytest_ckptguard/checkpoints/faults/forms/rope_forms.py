@@ -3,7 +3,10 @@
 from collections.abc import Iterator
 
 from pytest_ckptguard.checkpoints.builders.transformers_source import config_defaults
-from pytest_ckptguard.checkpoints.faults.case import Change, Fault
+from pytest_ckptguard.checkpoints.faults.case import (
+    Change,
+    Fault,
+)
 from pytest_ckptguard.checkpoints.faults.forms.restating import ROPE_KEYS, control_with, restating, transformers_config
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace
 from pytest_ckptguard.formats.base import Config
@@ -110,16 +113,15 @@ def _whole_factor(workspace: CaseWorkspace) -> Iterator[Change]:
 
 
 FORMS = (
-    Fault("rope-theta", "the RoPE base is only at the top level, or only in `rope_parameters`", _rope_theta, 2),
+    Fault("rope-theta", "the RoPE base is only at the top level, or only in `rope_parameters`", _rope_theta),
     Fault(
-        "rope-scaling", "a RoPE scaling has only `type`, only `rope_type`, or is in `rope_parameters`", _rope_scaling, 2
+        "rope-scaling", "a RoPE scaling has only `type`, only `rope_type`, or is in `rope_parameters`", _rope_scaling
     ),
     Fault(
         "yarn-defaults",
         "a YaRN scaling leaves out `beta_fast` and `beta_slow`, which have their defaults",
         _yarn_defaults,
-        2,
     ),
-    Fault("no-rope-scaling", "`rope_scaling` is absent, `null`, or of the type `default`", _no_rope_scaling, 2),
-    Fault("whole-factor", "the factor of a RoPE scaling is written as an integer", _whole_factor, 2),
+    Fault("no-rope-scaling", "`rope_scaling` is absent, `null`, or of the type `default`", _no_rope_scaling),
+    Fault("whole-factor", "the factor of a RoPE scaling is written as an integer", _whole_factor),
 )

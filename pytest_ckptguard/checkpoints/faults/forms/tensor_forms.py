@@ -7,7 +7,12 @@ from functools import partial
 
 import numpy as np
 
-from pytest_ckptguard.checkpoints.faults.case import Change, Fault, Restatement
+from pytest_ckptguard.checkpoints.faults.case import (
+    Change,
+    Fault,
+    MustMatch,
+    Restatement,
+)
 from pytest_ckptguard.checkpoints.faults.config import is_like_transformers
 from pytest_ckptguard.checkpoints.faults.forms.restating import only_one_stores
 from pytest_ckptguard.checkpoints.faults.tensors import is_quantised, replacing
@@ -71,7 +76,9 @@ def _other_dtypes(workspace: CaseWorkspace) -> Iterator[Change]:
     for target, dtypes in forms.items():
         cast = {name: _mapped(chosen[name], dtype, _rounded) for name, dtype in dtypes.items()}
         if dtypes not in seen and all(stored.can_store(name, tensor) for name, tensor in cast.items()):
-            yield Change(replacing(workspace, dict(cast)), target, control=control, restatement=Restatement("dtypes"))
+            yield Change(
+                replacing(workspace, dict(cast)), target, expected=MustMatch(Restatement("dtypes")), control=control
+            )
         seen.append(dtypes)
 
 
@@ -83,14 +90,14 @@ def _big_endian(workspace: CaseWorkspace) -> Iterator[Change]:
     stored = workspace.layout.format
     floats = {name: swapped(tensor) for name, tensor in stored.tensors.items() if tensor.dtype.kind == "f"}
     if isinstance(stored, Npz) and floats:
-        yield Change(replacing(workspace, dict(floats)), restatement=Restatement("metadata"))
+        yield Change(replacing(workspace, dict(floats)), expected=MustMatch(Restatement("metadata")))
 
 
 def _with_unused(workspace: CaseWorkspace, target: str, buffers: dict[str, Array]) -> Iterator[Change]:
     stored = workspace.layout.format
     added = {name: Tensor.of(array) for name, array in buffers.items() if name not in stored.tensors}
     if added and not stored.holds_graph and all(stored.can_store(name, tensor) for name, tensor in added.items()):
-        yield Change(replacing(workspace, dict(added)), target, restatement=only_one_stores(added.values()))
+        yield Change(replacing(workspace, dict(added)), target, expected=MustMatch(only_one_stores(added.values())))
 
 
 def _old_buffers(workspace: CaseWorkspace) -> Iterator[Change]:
@@ -147,7 +154,7 @@ def _no_buffers(workspace: CaseWorkspace) -> Iterator[Change]:
     stored = workspace.layout.format
     gone = {n: t for n, t in stored.tensors.items() if is_buffer(n, len(t.shape)) and n.endswith(_COMPUTED_BUFFERS)}
     if gone and len(gone) < len(stored.tensors) and not stored.holds_graph:
-        yield Change(replacing(workspace, dict.fromkeys(gone)), restatement=only_one_stores(gone.values()))
+        yield Change(replacing(workspace, dict.fromkeys(gone)), expected=MustMatch(only_one_stores(gone.values())))
 
 
 def _other_scalars(workspace: CaseWorkspace) -> Iterator[Change]:
@@ -158,7 +165,7 @@ def _other_scalars(workspace: CaseWorkspace) -> Iterator[Change]:
         if tensor.shape in ((), (1,)) and name.endswith(("scale", "scale_2", ".alpha"))
     }
     if scalars and not stored.holds_graph and all(stored.can_store(name, tensor) for name, tensor in scalars.items()):
-        yield Change(replacing(workspace, dict(scalars)), restatement=only_one_stores(scalars.values()))
+        yield Change(replacing(workspace, dict(scalars)), expected=MustMatch(only_one_stores(scalars.values())))
 
 
 def _unit_rope_factors(workspace: CaseWorkspace) -> Iterator[Change]:
@@ -188,7 +195,7 @@ def _no_group_index(workspace: CaseWorkspace) -> Iterator[Change]:
     tensors = workspace.structure.tensors
     gone = {name: tensor for name, tensor in tensors.items() if name.endswith(".g_idx")}
     if gone and all(map(is_in_order, gone)) and not workspace.layout.format.holds_graph:
-        yield Change(replacing(workspace, dict.fromkeys(gone)), restatement=only_one_stores(gone.values()))
+        yield Change(replacing(workspace, dict.fromkeys(gone)), expected=MustMatch(only_one_stores(gone.values())))
 
 
 def _fused_experts(workspace: CaseWorkspace) -> Iterator[Change]:
@@ -209,7 +216,7 @@ def _fused_experts(workspace: CaseWorkspace) -> Iterator[Change]:
     if found and is_all and is_like_transformers(config) and not stored.holds_graph:
         gone = {match[0]: stored.tensors[match[0]] for match in found}
         restatement = only_one_stores([*gone.values(), *fused.values()])
-        yield Change(replacing(workspace, {**dict.fromkeys(gone), **fused}), restatement=restatement)
+        yield Change(replacing(workspace, {**dict.fromkeys(gone), **fused}), expected=MustMatch(restatement))
 
 
 def _joined(tensors: Iterable[Tensor]) -> Iterator[Piece]:
@@ -218,14 +225,14 @@ def _joined(tensors: Iterable[Tensor]) -> Iterator[Piece]:
 
 
 FORMS = (
-    Fault("dtype", "the weights are in another float type, which holds their values exactly", _other_dtypes, 2),
-    Fault("big-endian", "the floats of an `.npz` file are big-endian", _big_endian, 2),
-    Fault("buffers", "a buffer that the model computes for itself is stored", _old_buffers, 2),
-    Fault("value-head", "the value head of a training run is stored, which the model does not use", _value_head, 2),
-    Fault("no-buffers", "the buffers that the model computes for itself are left out", _no_buffers, 2),
-    Fault("scalar-rank", "a scale or an alpha has the shape `(1,)` and not `()`, or the reverse", _other_scalars, 2),
-    Fault("rope-factors", "in GGUF, `rope_freqs.weight` is stored, and holds only ones", _unit_rope_factors, 2),
-    Fault("zero-biases", "each layer that GPTQ or AWQ has quantised has a bias of zeros", _zero_biases, 2),
-    Fault("no-g-idx", "each `g_idx` of GPTQ only counts the groups in order, and is left out", _no_group_index, 2),
-    Fault("fused-experts", "the experts of a layer are two tensors, `gate_up_proj` and `down_proj`", _fused_experts, 2),
+    Fault("dtype", "the weights are in another float type, which holds their values exactly", _other_dtypes),
+    Fault("big-endian", "the floats of an `.npz` file are big-endian", _big_endian),
+    Fault("buffers", "a buffer that the model computes for itself is stored", _old_buffers),
+    Fault("value-head", "the value head of a training run is stored, which the model does not use", _value_head),
+    Fault("no-buffers", "the buffers that the model computes for itself are left out", _no_buffers),
+    Fault("scalar-rank", "a scale or an alpha has the shape `(1,)` and not `()`, or the reverse", _other_scalars),
+    Fault("rope-factors", "in GGUF, `rope_freqs.weight` is stored, and holds only ones", _unit_rope_factors),
+    Fault("zero-biases", "each layer that GPTQ or AWQ has quantised has a bias of zeros", _zero_biases),
+    Fault("no-g-idx", "each `g_idx` of GPTQ only counts the groups in order, and is left out", _no_group_index),
+    Fault("fused-experts", "the experts of a layer are two tensors, `gate_up_proj` and `down_proj`", _fused_experts),
 )

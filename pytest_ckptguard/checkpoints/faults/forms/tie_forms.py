@@ -2,7 +2,12 @@
 
 from collections.abc import Iterator
 
-from pytest_ckptguard.checkpoints.faults.case import Change, Fault, Restatement
+from pytest_ckptguard.checkpoints.faults.case import (
+    Change,
+    Fault,
+    MustMatch,
+    Restatement,
+)
 from pytest_ckptguard.checkpoints.faults.config import is_like_transformers
 from pytest_ckptguard.checkpoints.faults.tensors import is_quantised, replacing
 from pytest_ckptguard.checkpoints.faults.tied_head import TIE_FLAG, TiedHead
@@ -25,7 +30,7 @@ def _other_ties(workspace: CaseWorkspace) -> Iterator[Change]:
     as_tied = "head-stored" if model.head_name in workspace.structure.tensors else "head-omitted"
     control = forms.pop(as_tied if model.is_tied else "untied-copy")
     for target, write in forms.items():
-        yield Change(write, target, control=None if model.is_tied else control, restatement=restatement)
+        yield Change(write, target, expected=MustMatch(restatement), control=None if model.is_tied else control)
 
 
 def _shared_embedding(workspace: CaseWorkspace) -> Iterator[Change]:
@@ -43,7 +48,7 @@ def _shared_embedding(workspace: CaseWorkspace) -> Iterator[Change]:
         for target, kept in forms.items():
             if kept != tensors.keys() & set(names.values()):
                 write = replacing(workspace, {name: shared if name in kept else None for name in names.values()})
-                yield Change(write, target, restatement=Restatement("tensors"))
+                yield Change(write, target, expected=MustMatch(Restatement("tensors")))
 
 
 def _gguf_head(workspace: CaseWorkspace) -> Iterator[Change]:
@@ -54,21 +59,20 @@ def _gguf_head(workspace: CaseWorkspace) -> Iterator[Change]:
     restatement = Restatement("metadata")
     copied = replacing(workspace, {"output.weight": embedding})
     if head is None and "output_norm.weight" in tensors:
-        yield Change(copied, "head-stored", restatement=restatement)
+        yield Change(copied, "head-stored", expected=MustMatch(restatement))
     elif head is not None and head.shape == embedding.shape:
         omitted = replacing(workspace, {"output.weight": None})
         yield Change(
-            omitted, "head-omitted", control=None if head.equals(embedding) else copied, restatement=restatement
+            omitted, "head-omitted", expected=MustMatch(restatement), control=None if head.equals(embedding) else copied
         )
 
 
 FORMS = (
-    Fault("tie", "a head that equals the embedding is stored in another way", _other_ties, 2),
-    Fault("gguf-tie", "in GGUF, a head that equals the embedding is stored, or left out", _gguf_head, 2),
+    Fault("tie", "a head that equals the embedding is stored in another way", _other_ties),
+    Fault("gguf-tie", "in GGUF, a head that equals the embedding is stored, or left out", _gguf_head),
     Fault(
         "shared-embedding",
         "the embedding of an encoder and a decoder has another of its names, or all of them",
         _shared_embedding,
-        2,
     ),
 )

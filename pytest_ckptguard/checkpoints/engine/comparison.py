@@ -1,0 +1,11 @@
+"""What comparing two results showed."""
+
+from typing import NamedTuple
+
+
+class Comparison(NamedTuple):
+    """Whether a result is the expected one. Digests, summaries of numbers and model outputs each give one."""
+
+    is_same: bool | None = None  # None where the results were not compared, or could not be
+    why_unknown: str = ""
+    difference: str = ""  # a sentence with the member that differs, and both values or their distance
