@@ -8,8 +8,9 @@ from case_runner import accepted, cases_of, copy_of, outcome, outcomes
 from format_samples import SAMPLES, facts, make, write_gguf
 
 from pytest_ckptguard.checkpoints.faults.catalogue import plan
-from pytest_ckptguard.checkpoints.faults.groups import GROUPS, VALID_GROUP
-from pytest_ckptguard.checkpoints.faults.probes import changed
+from pytest_ckptguard.checkpoints.faults.groups import GROUPS
+from pytest_ckptguard.checkpoints.parts.part import Kind, Part
+from pytest_ckptguard.checkpoints.parts.probes import with_other_values
 
 
 @pytest.fixture(scope="module", params=SAMPLES)
@@ -34,9 +35,11 @@ def test_a_tensor_case_opens_and_differs_in_that_tensor_alone(sample, tmp_path):
 def test_a_valid_variant_holds_the_same_tensors_and_a_probe_holds_others(sample, tmp_path):
     copy, read = sample
     valid = outcome(copy, copy.write, read, tmp_path)
-    for case_id, found in outcomes(copy, plan(copy, VALID_GROUP).cases, read, tmp_path).items():
+    for case_id, found in outcomes(copy, plan(copy, "valid").cases, read, tmp_path).items():
         assert found == valid, case_id
-    probed = outcome(copy, changed(copy, valid), read, tmp_path)
+    probed = outcome(
+        copy, lambda folder: copy.write(folder, with_other_values(Part("", Kind.TENSORS, copy.layout))), read, tmp_path
+    )
     assert {name for name in valid if valid[name][:2] != probed[name][:2]} == set()
     assert {name for name in valid if valid[name] == probed[name]} == {"adapters"}  # which has no values
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from pytest_ckptguard.checkpoints.faults.case import (
     Change,
     Fault,
+    MustMatch,
     Restatement,
 )
 from pytest_ckptguard.checkpoints.faults.file import spare_weights
