@@ -6,13 +6,13 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from .contract_config import ConfigValues, Violation
+from .contract_config import ConfigValues, UnknownWord, Violation
 from .contract_format import GGUF_METADATA, Contract, ContractError, Model, parse_contract, read_contract
 from .contract_tensors import TensorCheck, find_prefix
 from .errors import MalformedCheckpoint, shown
 from .info import CheckpointInfo, Unchecked, Weights
 
-__all__ = ["Contract", "ContractError", "ContractSource", "check_contract", "read_contract"]
+__all__ = ["Contract", "ContractError", "ContractSource", "UnknownWord", "check_contract", "read_contract"]
 
 ContractSource = str | os.PathLike[str] | Contract | Mapping[str, Any]
 MODEL_CONFIGS = ("config.json", "adapter_config.json", "params.json")
@@ -26,13 +26,15 @@ def as_contract(source: ContractSource) -> Contract:
     return read_contract(source) if isinstance(source, str | os.PathLike) else parse_contract(source)
 
 
-def check_contract(info: CheckpointInfo, contract: ContractSource, strict: bool = False) -> None:
+def check_contract(info: CheckpointInfo, contract: ContractSource, strict: bool = False) -> list[Unchecked]:
     """Raise MalformedCheckpoint for what the contract proves wrong, and add what it cannot judge to ``unchecked``.
 
+    Returns the reasons why main weights were not held to the contract, and none if they were.
     With ``strict``, a model that the contract does not describe is refused too.
     """
     models = as_contract(contract).models
     covered: set[str] = set()
+    earlier = len(info.unchecked)
     for config_name in dict.fromkeys(model.config for model in models):
         candidates = [model for model in models if model.config == config_name]
         for file, config, weight_sets in _parts(info, config_name):
@@ -45,6 +47,9 @@ def check_contract(info: CheckpointInfo, contract: ContractSource, strict: bool 
             _require_config(info, models, weights, is_alone=not covered)
             if weights.tensors:
                 info.unchecked.append(Unchecked(weights.file, "the contract describes no model for this file"))
+    main = [weights for weights in info.weights.values() if weights.is_main]
+    doubts = [each for each in info.unchecked[earlier:] if not each.tensor and any(each.file == w.file for w in main)]
+    return doubts + [Unchecked(each.file, "its tensors cannot be listed") for each in main if each.format == "other"]
 
 
 def _require_config(info: CheckpointInfo, models: tuple[Model, ...], weights: Weights, is_alone: bool) -> None:
@@ -138,7 +143,7 @@ def _check_part(
         info.unchecked.append(Unchecked(weights.file, reason))
         return
     for violation in violations(ConfigValues(model, config, file), weights, info.unchecked):
-        raise MalformedCheckpoint(violation.message)
+        raise (UnknownWord if violation.aspect == "closed" else MalformedCheckpoint)(violation.message)
 
 
 def _likeness(model: Model, config: Mapping[str, Any], weights: Weights) -> tuple[bool, int, bool]:

@@ -5,11 +5,18 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from .contract_format import Field, Model
-from .errors import shortened, shown
+from .errors import MalformedCheckpoint, shortened, shown
 from .formula import UNKNOWN, Formula, truth
 
 ABSENT: Any = object()
 _PREDICTION_LAYERS = re.compile(r"nextn|(^|[._])mtp([._]|$)")
+
+
+class UnknownWord(MalformedCheckpoint):
+    """A config has a word, such as an activation, that the contract does not know.
+
+    The checkpoint may be sound and newer than the contract. A loader that ignored the word would compute another model.
+    """
 
 
 class Violation(NamedTuple):
