@@ -2,15 +2,16 @@
 
 import argparse
 import json
+import warnings
 from typing import Any
 
 from pytest_ckptguard.errors import SettingsError
 from pytest_ckptguard.support.text import counted, printable
 from pytest_ckptguard.validator import (
-    CheckpointInfo,
     Contract,
     ContractError,
     MalformedCheckpoint,
+    UncheckedWarning,
     read_contract,
     validate,
 )
@@ -51,12 +52,14 @@ def run(options: argparse.Namespace) -> int:
 def _check(path: str, contract: Contract | None, strict: bool) -> dict[str, Any]:
     """One checkpoint's entry in the JSON output."""
     try:
-        info = validate(path, contract, strict=strict)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UncheckedWarning)  # the output says the same
+            info = validate(path, contract, strict=strict)
     except MalformedCheckpoint as error:
         return {"path": path, "status": MALFORMED, "error": str(error), "configs": [], "weights": [], "unchecked": []}
     return {
         "path": path,
-        "status": UNCHECKED if _has_unchecked_weights(info) else VALID,
+        "status": info.status,
         "error": None,
         "configs": list(info.configs),
         "weights": [
@@ -65,15 +68,6 @@ def _check(path: str, contract: Contract | None, strict: bool) -> dict[str, Any]
         ],
         "unchecked": [each._asdict() for each in info.unchecked],
     }
-
-
-def _has_unchecked_weights(info: CheckpointInfo) -> bool:
-    """Whether the weights that a loader takes could not be checked. Spare files and single tensors do not count."""
-    main = [weights for weights in info.weights.values() if weights.is_main]
-    if not main:
-        return info.is_folder or not info.configs
-    whole_files = {each.file for each in info.unchecked if each.tensor is None}
-    return any(whole_files.intersection(weights.files) for weights in main)
 
 
 def _lines(result: dict[str, Any]) -> list[str]:

@@ -4,15 +4,13 @@
 the model, against a contract that ``ckptguard learn`` wrote.
 """
 
-import gc
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import warnings
 from pathlib import Path
 
 from .checkpoint import read_checkpoint
 from .contract import Contract, ContractError, ContractSource, as_contract, check_contract, read_contract
-from .errors import MalformedCheckpoint
+from .errors import MalformedCheckpoint, UncheckedWarning, UnknownWord, printable
 from .files import unreadable
 from .info import CheckpointInfo, TensorInfo, Unchecked, Weights
 
@@ -23,6 +21,8 @@ __all__ = [
     "MalformedCheckpoint",
     "TensorInfo",
     "Unchecked",
+    "UncheckedWarning",
+    "UnknownWord",
     "Weights",
     "read_contract",
     "validate",
@@ -39,24 +39,20 @@ def validate(
     need not read. Whatever could not be checked is in the result's ``unchecked``.
     """
     parsed = None if contract is None else as_contract(contract)
-    with _collector_paused():
-        try:
-            info = read_checkpoint(Path(path), strict)
-        except OSError as error:
-            raise unreadable(os.fspath(error.filename or path), error) from None
-        if parsed is not None:
-            check_contract(info, parsed, strict)
-    return info
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Headers make many objects and no cycles. To search those for cycles would add a quarter to the time."""
-    if not gc.isenabled():
-        yield
-        return
-    gc.disable()
     try:
-        yield
-    finally:
-        gc.enable()
+        info = read_checkpoint(Path(path), strict)
+    except OSError as error:
+        raise unreadable(os.fspath(error.filename or path), error) from None
+    if parsed is not None:
+        check_contract(info, parsed, strict)
+    main = {file for weights in info.weights.values() if weights.is_main for file in weights.files}
+    info.unchecked = [
+        each._replace(is_main=True) if each.tensor is None and each.file in main else each for each in info.unchecked
+    ]
+    doubts = [each for each in info.unchecked if each.is_main]
+    if parsed is not None and doubts:
+        message = f"{doubts[0].file} was not held to the contract: {doubts[0].reason}"
+        if strict:
+            raise MalformedCheckpoint(message)
+        warnings.warn(printable(message), UncheckedWarning, stacklevel=2)
+    return info

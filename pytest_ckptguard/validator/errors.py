@@ -1,4 +1,4 @@
-"""The one error that the validator raises, and how a value from a file is shown in its message."""
+"""What the validator raises and warns of, and how a value from a file is shown in a message."""
 
 import json
 
@@ -15,6 +15,17 @@ class MalformedCheckpoint(ValueError):
     def __init__(self, message: str, *, is_absent: bool = False) -> None:
         super().__init__(printable(message))
         self.is_absent = is_absent
+
+
+class UnknownWord(MalformedCheckpoint):
+    """A config has a word, such as an activation, that the contract does not know. It may be newer than the contract.
+
+    It is refused all the same, since a loader that ignored it would compute another model.
+    """
+
+
+class UncheckedWarning(UserWarning):
+    """A contract was given, and the main weights were not held to it."""
 
 
 def printable(text: str) -> str:

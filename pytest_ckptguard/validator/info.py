@@ -1,7 +1,7 @@
 """What ``validate`` returns. A file is always named by its path inside the checkpoint, with forward slashes."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 
 class TensorInfo(NamedTuple):
@@ -20,6 +20,7 @@ class Unchecked(NamedTuple):
     file: str
     reason: str
     tensor: str | None = None
+    is_main: bool = False  # whether it concerns the model as a whole, so that the checkpoint's status is "unchecked"
 
 
 @dataclass
@@ -32,6 +33,7 @@ class Weights:
     tensors: dict[str, TensorInfo] = field(default_factory=dict)
     metadata: dict[str, Any] = field(default_factory=dict)  # that of the header or the index; for GGUF, the config
     is_main: bool = True  # False for a spare, such as pytorch_model.bin beside model.safetensors
+    is_held: bool = False  # whether its tensors were held to a contract
 
 
 @dataclass
@@ -42,6 +44,11 @@ class CheckpointInfo:
     weights: dict[str, Weights] = field(default_factory=dict)  # by ``Weights.file``; what a loader prefers comes first
     unchecked: list[Unchecked] = field(default_factory=list)
     is_folder: bool = True
+
+    @property
+    def status(self) -> Literal["valid", "unchecked"]:
+        """It is "valid" if the main weights were read, found whole, and held to the contract if one was given."""
+        return "unchecked" if any(each.is_main for each in self.unchecked) else "valid"
 
     @property
     def tensors(self) -> dict[str, TensorInfo]:
