@@ -5,8 +5,8 @@ import graphlib
 import json
 import os
 import re
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +14,13 @@ from .errors import printable, shown
 from .formula import Formula, FormulaError, parse_formula
 
 FORMAT = "ckptguard-contract"
-VERSION = 1
+VERSION = 2
 MAX_BYTES = 16 << 20
 INDICES = ("i", "j", "k")
 PLACEHOLDER = re.compile(r"\{([ijk])\}")
 FIELD_TYPES = ("size", "number", "flag", "word", "list")
 GGUF_METADATA = "gguf"
+PROPOSED_SECTIONS = ("assumes", "fields", "terms", "rules", "counts", "tensors")
 _JSON_NAMES = {dict: "an object", list: "a list", str: "a string", bool: "true or false", int: "a whole number"}
 
 Dimension = tuple[Formula, ...]  # the sizes that an axis may have; with none, it may have any
@@ -72,11 +73,17 @@ class Model:
     optional: tuple[tuple[str, ...], ...]
     counts: Mapping[str, Formula]
     tensors: Mapping[str, Role]
+    proposed: "Model | None" = None  # this model with its proposals accepted, if it has any
+
+    @property
+    def is_proposal(self) -> bool:
+        """Whether all that is known of the model is proposed, so that it refuses nothing."""
+        return self.proposed is not None and not (self.fields or self.rules or self.tensors)
 
 
 @dataclass(frozen=True)
 class Contract:
-    """What ``read_contract`` returns: the models that one loader takes."""
+    """What ``read_contract`` returns: the models that one loader takes, each once for each of its namings."""
 
     models: tuple[Model, ...]
 
@@ -109,20 +116,37 @@ def parse_contract(document: Any, source: str = "the contract") -> Contract:
         raise ContractError(f'{source}: this is not a contract, which has "format": "{FORMAT}"')
     root = _Object(dict(document), f"{source}: ")
     version = root.get("version", int, None)
-    if version != VERSION:
+    if version not in range(1, VERSION + 1):
         advice = "; upgrade pytest-ckptguard, and any vendored validator" if version and version > VERSION else ""
-        raise root.error("version", f"is {shown(version)}, and this validator reads version {VERSION}{advice}")
+        raise root.error("version", f"is {shown(version)}, and this validator reads versions 1 to {VERSION}{advice}")
     root.allow("format", "version", "models", "learned")
     root.get("learned", str, "")
     models = root.object("models")
     if not models.values:
         raise root.error("models", "must describe at least one model")
-    return Contract(tuple(_model(name, models.object(name)) for name in models.values))
+    return Contract(tuple(model for name in models.values for model in _namings(name, models.object(name))))
 
 
 def parse_model(document: dict[str, Any]) -> Model:
     """Turn one entry of ``models`` into a Model."""
     return _model("model", _Object(document, ""))
+
+
+def with_proposals(model: Mapping[str, Any]) -> dict[str, Any]:
+    """The JSON of a model once its proposals are accepted. Each replaces the entry of its name, and rules are added."""
+    result = {key: value for key, value in model.items() if key != "proposed"}
+    for section, proposals in model.get("proposed", {}).items():
+        if section == "rules":
+            result[section] = list(dict.fromkeys([*model.get(section, ()), *proposals]))
+        elif section in PROPOSED_SECTIONS:
+            result[section] = {**model.get(section, {}), **proposals}
+    return result
+
+
+def renamed(name: str, beginnings: Mapping[str, str]) -> str:
+    """The name with the longest of these beginnings that it has replaced."""
+    beginning = max(filter(name.startswith, beginnings), key=len, default=None)
+    return name if beginning is None else beginnings[beginning] + name[len(beginning) :]
 
 
 def stacks_of(pattern: str) -> list[str]:
@@ -192,8 +216,44 @@ class _Object:
         return formula
 
 
+def _namings(name: str, model: _Object) -> Iterator[Model]:
+    """The model under its own names, and under each of its ``other_names``."""
+    parsed = _model(name, model)
+    yield parsed
+    for naming in model.get("other_names", list, []):
+        if not isinstance(naming, dict) or not all(isinstance(new, str) for new in naming.values()):
+            raise model.error("other_names", f"has {shown(naming)}, which does not map beginnings of names to others")
+        for old, new in naming.items():
+            if re.findall("{.?.?|}", old) != re.findall("{.?.?|}", new):
+                raise model.error("other_names", f"must keep the numbers of {shown(old)}, and {shown(new)} does not")
+        yield _with_names(parsed, naming)
+
+
+def _with_names(model: Model, beginnings: Mapping[str, str]) -> Model:
+    tensors, counts = {}, {}
+    for pattern, role in model.tensors.items():
+        name = renamed(pattern, beginnings)
+        ties = {renamed(other, beginnings): condition for other, condition in role.tied_to.items()}
+        tensors[name] = replace(role, tied_to=ties)
+        stacks = zip(stacks_of(pattern), stacks_of(name), strict=True)
+        counts.update({new: model.counts[old] for old, new in stacks if old in model.counts})
+
+    def modules(beginning: str) -> list[str]:
+        inner = [new for old, new in beginnings.items() if old.startswith(beginning)]
+        return [renamed(beginning, beginnings), *inner]
+
+    return replace(
+        model,
+        prefix=renamed(model.prefix, beginnings) if model.prefix else "",
+        optional=tuple(tuple(name for each in group for name in modules(each)) for group in model.optional),
+        counts=counts,
+        tensors=tensors,
+        proposed=model.proposed and _with_names(model.proposed, beginnings),
+    )
+
+
 def _model(name: str, model: _Object) -> Model:
-    model.allow(*(key for key in Model.__annotations__ if key != "name"))
+    model.allow("other_names", *(key for key in Model.__annotations__ if key != "name"))
     fields, terms, counts, tensors = (model.object(key) for key in ("fields", "terms", "counts", "tensors"))
     names = {*fields.values, *terms.values}
     parsed = Model(
@@ -215,7 +275,12 @@ def _model(name: str, model: _Object) -> Model:
         if key not in stacks:
             raise counts.error(key, f"begins the name of no tensor{_suggestion(key, stacks)}")
     _refuse_cycles(parsed, model)
-    return parsed
+    proposed = model.object("proposed")
+    proposed.allow(*PROPOSED_SECTIONS)
+    sections = [proposed.words(key) if key == "rules" else proposed.get(key, dict, {}) for key in PROPOSED_SECTIONS]
+    if not any(sections):
+        return parsed
+    return replace(parsed, proposed=_model(name, _Object(with_proposals(model.values), proposed.place)))
 
 
 def _beginnings(model: _Object, group: Any) -> tuple[str, ...]:

@@ -98,7 +98,7 @@ def test_a_mistyped_contract_names_the_place(tmp_path, place, key, value, messag
         (None, "no such contract; `ckptguard learn` writes one"),
         ('{"format": "ckptguard-contract",}', "not valid JSON: .*line 1"),
         ('{"format": "ckptguard-contract", "version": 1, "version": 1}', '"version" is there twice'),
-        ('{"format": "ckptguard-contract", "version": 2, "new": 1}', "version is 2.*upgrade"),
+        ('{"format": "ckptguard-contract", "version": 3, "new": 1}', "version is 3.*upgrade"),
         ('{"format": "ckptguard-contract", "version": 1}', "at least one model"),
         ('{"model_type": "parrot"}', "this is not a contract"),
         ("[" * 100_000, "not valid JSON"),

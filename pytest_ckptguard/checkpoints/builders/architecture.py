@@ -5,18 +5,16 @@ import importlib
 import inspect
 import json
 import re
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache, cached_property
 from typing import Any
 
+from pytest_ckptguard.checkpoints.builders.builder import Builder, Tensors, tensors_of
 from pytest_ckptguard.checkpoints.builders.configs import Config
-from pytest_ckptguard.checkpoints.builders.samples import Sample, split_name
-from pytest_ckptguard.validator import TensorInfo, Weights
+from pytest_ckptguard.checkpoints.builders.samples import Sample
 from pytest_ckptguard.validator.contract_config import ABSENT
 
-_FILE = "model.safetensors"
 _QUOTED_WORD = re.compile(r"""["']([\w*-]+)["']""")
 _READ_ATTRIBUTE = re.compile(r"""(?:getattr|hasattr)\(\s*(?:self\.)?config,\s*["']([a-z]\w*)["']""")
 _READ_ARGUMENT = re.compile(r"""kwargs\.(?:pop|get)\(\s*["']([a-z]\w*)["']""")
@@ -48,63 +46,50 @@ def find_architecture(sample: Sample) -> "Architecture | None":
     return min([base_model, *base_model.relatives()], key=distance)
 
 
-class Architecture:
+class Architecture(Builder):
     """One model class of transformers. Whatever it raises for a config only means that the config is not valid."""
 
     def __init__(self, model_class: Any) -> None:
-        self._class = model_class
+        self.model_class = model_class
         self.name: str = model_class.__name__
         self.model_type: str = model_class.config_class.model_type
         self.base_prefix = f"{model_class.base_model_prefix}."
-        self.prefix = ""  # put before each saved name
-        self.builds = 0
-        self.last_error = ""
 
     def relatives(self) -> list["Architecture"]:
         """The other classes that take the same config: the bare model, and the models with other task heads."""
-        module = inspect.getmodule(self._class)
+        module = inspect.getmodule(self.model_class)
         classes: list[Any] = [getattr(module, name, None) for name in getattr(module, "__all__", ())]
         return [
             Architecture(other)
             for other in classes
-            if getattr(other, "config_class", None) is self._class.config_class
-            and other is not self._class
+            if getattr(other, "config_class", None) is self.model_class.config_class
+            and other is not self.model_class
             and "pretrainedmodel" not in other.__name__.lower()
         ]
 
-    def build(self, config: Config) -> Sample | None:
-        """The tensors under the names that they are saved with, tied ones included."""
-        try:
-            model = self._model(config)
-            saved = _saved(model, model.state_dict(keep_vars=True))
-        except Exception as error:
-            self.last_error = f"{type(error).__name__}: {error}"
-            return None
-        tensors = {self.prefix + name: tensor for name, tensor in saved.items() if hasattr(tensor, "shape")}
+    def tensors(self, config: Config) -> Tensors:
+        model = self.model(config)
+        tensors = tensors_of(saved_state(model, model.state_dict(keep_vars=True)))
         spare = [*(model._keys_to_ignore_on_load_missing or ()), *(model._keys_to_ignore_on_save or ())]
-        dispensable = {split_name(name)[0] for pattern in spare for name in tensors if re.search(pattern, name)}
-        same = defaultdict(list)
-        for name, tensor in tensors.items():
-            same[id(tensor)].append(name)
-        ties = frozenset((one, other) for names in same.values() for one in names for other in names if one != other)
-        shapes = {name: TensorInfo(_FILE, "float32", tuple(tensor.shape), 0, 0) for name, tensor in tensors.items()}
-        weights = Weights(_FILE, "safetensors", (_FILE,), shapes)
-        config = {**config, "architectures": [self.name]}
-        return Sample(f"a generated {self.name}", config, weights, ties=ties, dispensable=frozenset(dispensable))
+        names = frozenset(name for pattern in spare for name in tensors.shapes if re.search(pattern, name))
+        return tensors._replace(dispensable=names)
+
+    def identity(self) -> Config:
+        return {"architectures": [self.name]}
 
     def body_prefix(self, config: Config) -> str | None:
         """What the saved names of the bare model begin with inside this class; None if this is the bare model."""
-        model = self._model(config)
+        model = self.model(config)
         body = {name: tensor for name, tensor in model.state_dict().items() if name.startswith(self.base_prefix)}
         if not body:
             return "" if "For" in self.name else None
-        firsts = {name.partition(".")[0] for name in _saved(model, body)}
+        firsts = {name.partition(".")[0] for name in saved_state(model, body)}
         return f"{firsts.pop()}." if len(firsts) == 1 else ""
 
     def saved_config(self, config: Config) -> Config | None:
         """The config as transformers would write it, with every default filled in."""
         try:
-            written: Config = json.loads(self._config(config).to_json_string(use_diff=False))
+            written: Config = json.loads(self.parsed(config).to_json_string(use_diff=False))
         except Exception as error:
             self.last_error = f"{type(error).__name__}: {error}"
             return None
@@ -113,7 +98,7 @@ class Architecture:
     def value_in_effect(self, config: Config, key: str) -> Any:
         """The value that transformers gives a field: None if it has none, and ABSENT if it refuses the config."""
         try:
-            value = self._config(config)
+            value = self.parsed(config)
         except Exception:
             return ABSENT
         for step in key.split("."):
@@ -123,21 +108,21 @@ class Architecture:
     def declares_default(self, config: Config, key: str) -> bool:
         """Whether the config's class has a value for the field, so that it is not worked out from others."""
         scope, _, name = key.rpartition(".")
-        parts = dict(self._parts(self._config(config)))
+        parts = dict(self._parts(self.parsed(config)))
         return type(getattr(type(parts.get(scope and f"{scope}.")), name, None)) in (int, float, bool)
 
     def aliases(self, config: Config) -> dict[str, str]:
         """The other names of fields, each with the name under which the field is saved."""
         return {
             scope + alias: scope + name
-            for scope, part in self._parts(self._config(config))
+            for scope, part in self._parts(self.parsed(config))
             for alias, name in type(part).attribute_map.items()
         }
 
     def undeclared_keys(self, config: Config) -> list[str]:
         """The keys that the code looks for though the config's class does not have them, such as older names."""
         keys = []
-        for scope, part in self._parts(self._config(config)):
+        for scope, part in self._parts(self.parsed(config)):
             config_source, model_source = _sources(type(part).__module__)
             names = _READ_ARGUMENT.findall(config_source) + _READ_ATTRIBUTE.findall(model_source)
             keys += [scope + name for name in names if not hasattr(part, name)]
@@ -145,9 +130,7 @@ class Architecture:
 
     def words_near(self, config: Config, name: str) -> list[str]:
         """The quoted words on the lines of the code that mention a name. They are likely values of that field."""
-        sources = [
-            source for _, part in self._parts(self._config(config)) for source in _sources(type(part).__module__)
-        ]
+        sources = [source for _, part in self._parts(self.parsed(config)) for source in _sources(type(part).__module__)]
         lines = [line for source in sources for line in source.splitlines() if name in line]
         return list(dict.fromkeys(word for line in lines for word in _QUOTED_WORD.findall(line) if word != name))
 
@@ -170,20 +153,19 @@ class Architecture:
     def rope_types(self) -> list[str]:
         return ["default", *sorted(importlib.import_module("transformers.modeling_rope_utils").ROPE_INIT_FUNCTIONS)]
 
-    def _config(self, config: Config) -> Any:
+    def parsed(self, config: Config) -> Any:
         ignored = ("model_type", "architectures", "auto_map", "quantization_config")
         fields = _with_floats(copy.deepcopy({key: value for key, value in config.items() if key not in ignored}))
-        return self._class.config_class(**fields)
+        return self.model_class.config_class(**fields)
 
-    def _model(self, config: Config) -> Any:
+    def model(self, config: Config, device: str = "meta") -> Any:
         import torch
         from transformers.initialization import no_init_weights
 
-        parsed = self._config(config)
-        self.builds += 1
-        with torch.device("meta"):
+        parsed = self.parsed(config)
+        with torch.device(device):
             with no_init_weights():  # even with no data, drawing the weights would take half of the time
-                model = self._class(parsed)
+                model = self.model_class(parsed)
             model.tie_weights()
         return model
 
@@ -195,7 +177,7 @@ class Architecture:
                 yield from self._parts(part, f"{scope}{name}.")
 
 
-def _saved(model: Any, state: dict[str, Any]) -> dict[str, Any]:
+def saved_state(model: Any, state: dict[str, Any]) -> dict[str, Any]:
     """Undo the renaming and fusing that transformers does when it loads, as ``save_pretrained`` does."""
     from transformers.core_model_loading import revert_weight_conversion
 
