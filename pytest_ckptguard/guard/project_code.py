@@ -43,7 +43,7 @@ class ProjectCode:
     def path_of(self, file: str) -> str | None:
         """Return the path that reports give for a file, or None if the file is not the project's."""
         if file not in self._paths:
-            self._paths[file] = self._shown(file) if self._includes(file) else None
+            self._paths[file] = self.shown(file) if self._includes(file) else None
         return self._paths[file]
 
     def site(self, frames: Iterable[tuple[str, int]]) -> str | None:
@@ -62,7 +62,8 @@ class ProjectCode:
             return installed in self._installed or any(copy.is_file() or any(copy.glob("*.py")) for copy in copies)
         return not file.startswith(_STANDARD_LIBRARY)
 
-    def _shown(self, file: str) -> str:
+    def shown(self, file: str) -> str:
+        """Return the path that reports give for any file."""
         path = display_path(file, self.root)
         resolved = display_path(os.path.realpath(file), Path(os.path.realpath(self.root)))
         return resolved if path.startswith("../") and not resolved.startswith("../") else path

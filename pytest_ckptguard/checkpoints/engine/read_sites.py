@@ -52,6 +52,7 @@ class ReadSites:
         self.files: _Mentions = {}
         self.roles_at: dict[str, set[str]] = {}  # by place: the kinds of tensor that it names
         self.functions: dict[CodeType, str] = {}  # where each begins, in the order of their calls: the body first
+        self.handovers: set[str] = set()  # the project's lines that hand the checkpoint to a library's loader
         self._file_sizes: dict[str, int] = {}
         self._tensor_count = 0
 
@@ -65,8 +66,13 @@ class ReadSites:
         self._tensor_count = max(self._tensor_count, len(tensors))
         return _Recording(self, root, set(sizes), tensors, keys)
 
-    def where(self, case: Case) -> str | None:
-        """Return the line that read what ``case`` damages, else the loader's own, as path:line."""
+    def where(self, case: Case, site: str | None = None) -> str | None:
+        """Return the line that read what ``case`` damages, else the loader's own, as path:line.
+
+        ``site`` is the project's line at which the load died. It stands, unless it only calls a library's loader.
+        """
+        if site and site not in self.handovers:
+            return site
         return self._tensor_site(case) or self._field_site(case) or self._file_site(case) or self._loader_site()
 
     def _tensor_site(self, case: Case) -> str | None:
