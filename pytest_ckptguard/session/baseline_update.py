@@ -26,7 +26,9 @@ def _updated(entries: dict[str, str], record: ItemRecord) -> dict[str, str]:
     """Return an item's entries in the baseline after this run. Forms are recorded whether or not they are gaps."""
     if record.findings is None:
         return entries
-    updated = {case: verdict for case, verdict in entries.items() if case not in record.fixed}
+    updated = {
+        case: verdict for case, verdict in record.findings.respelled(entries).items() if case not in record.fixed
+    }
     for case in record.findings.cases:
         if (
             group_named(case.group).is_recorded

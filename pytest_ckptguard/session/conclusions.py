@@ -57,7 +57,7 @@ class ItemConclusions:
     def conclude(self, item: pytest.Item, findings: Findings) -> Conclusion:
         if self._record is None:
             return Conclusion("failed", "another plugin has run this test outside pytest's protocol")
-        known = self._baseline.gaps.get(self._record.key, {})
+        known = findings.respelled(self._baseline.gaps.get(self._record.key, {}))
         known = {case: verdict for case, verdict in known.items() if case not in findings.untested}
         cases = [case._replace(test=item.nodeid) for case in findings.cases]  # a worker's id may differ
         cases, fixed = compare_with_baseline(cases, known, is_whole=not self._run.case_patterns)
@@ -87,9 +87,10 @@ class ItemConclusions:
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
         key, spec, self._record = baseline_key(item, self._run, mode_of(item)), spec_of(item), None
         if key and spec:
+            errors = tuple(map(_class_name, spec.errors))
             self._record = ItemRecord(
                 key,
-                ItemResult(item.nodeid, key.family, key.group, key.mode, "passed"),
+                ItemResult(item.nodeid, key.family, key.group, key.mode, "passed", errors=errors),
                 function_id=f"{item.nodeid.partition('::')[0]}::{key.function.partition('::')[2]}",
                 address=Address.of(item),
                 cases_option=spec.cases,
@@ -187,6 +188,10 @@ def run_for_commands(run: RunConfig, result: Run) -> Run:
         command=" ".join(map(quote, words)),
         test_prefix="" if folder == "." else f"{folder}/",
     )
+
+
+def _class_name(error: str | type[BaseException]) -> str:
+    return error if isinstance(error, str) else f"{error.__module__}.{error.__qualname__}".removeprefix("builtins.")
 
 
 def _target(case_id: str) -> str:

@@ -14,7 +14,7 @@ from pytest_ckptguard.support.files import decode_text, installed_module, write_
 from pytest_ckptguard.support.results import MODES, Finding
 from pytest_ckptguard.support.verdicts import BAD_VERDICTS, OPTIONAL_VERDICTS, Verdict
 
-VERSION = 2  # written only where there are RECORDED_VERDICTS, which version 1 lacks
+VERSION = 3  # a file gets the lowest version that can hold its entries
 RECORDED_VERDICTS = (Verdict.LOADED, Verdict.DECLINED)  # some groups have these on record, although they are no gaps
 MODULE_LEVEL = "<module>"
 LOCK_SECONDS = 60
@@ -140,7 +140,8 @@ class Baseline:
                 family = cases.setdefault(scope.function, {}).setdefault(scope.family, {})
                 family.setdefault(case, {})[scope.mode] = verdict
         has_forms = any(verdict in RECORDED_VERDICTS for gaps in self.gaps.values() for verdict in gaps.values())
-        version = VERSION if has_forms else 1
+        has_options = any(gaps and key.group == "options" for key, gaps in self.gaps.items())
+        version = 3 if has_options else 2 if has_forms else 1
         text = f'{{\n "version": {version},\n "guard": {_lines(guard, 3)},\n "cases": {_lines(cases, 3)}\n}}\n'
         try:
             path.parent.mkdir(parents=True, exist_ok=True)

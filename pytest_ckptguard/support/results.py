@@ -47,6 +47,7 @@ class CaseResult(NamedTuple):
     where: str | None = None  # the line to change: the site, else what read the damaged thing, else the loader
     difference: str | None = None  # how the result of a `changed` case differs
     published_by: str | None = None  # who writes or publishes checkpoints in this form, or with this option
+    refusal_class: str | None = None  # the error's name as `errors` takes it, if it looks like a deliberate refusal
 
 
 class ItemResult(NamedTuple):
@@ -59,6 +60,7 @@ class ItemResult(NamedTuple):
     outcome: str  # passed, failed, skipped or xfailed
     reason: str | None = None
     checked: bool = True  # False when its cases were not judged, as after a failed control
+    errors: Sequence[str] = ("ValueError",)  # the classes that count as its refusals
 
 
 class PartResult(NamedTuple):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pytest_ckptguard.checkpoints.engine.members import ROOT, Member
 from pytest_ckptguard.checkpoints.faults.same_model import Summary, summarise
 
 ADDED_BY_A_VARIANT = "ckptguard"  # every key and file that a valid variant adds has this in its name
@@ -29,6 +30,7 @@ class Digest(NamedTuple):
     value: bytes | None = None
     why_unread: str = ""
     summaries: Sequence[Summary] = ()  # of its numbers, for a form that states the model differently
+    members: Mapping[str, Member] = {}  # by the way to each, such as result['config']['eps']
 
     @property
     def is_none(self) -> bool:
@@ -52,7 +54,7 @@ def digest(result: object, with_summaries: bool = False) -> Digest:
         return Digest(
             why_unread=f"a member of the result cannot be read ({walk.unreadable}); return arrays in its place"
         )
-    return Digest(value, summaries=walk.summaries)
+    return Digest(value, summaries=walk.summaries, members=walk.members)
 
 
 def drain(result: object) -> Digest:
@@ -67,19 +69,21 @@ class _Walk:
     def __init__(self, hashing: bool, summarising: bool) -> None:
         self.unreadable = ""  # the name of a type
         self.summaries: list[Summary] = []
+        self.members: dict[str, Member] = {}
+        self._name = ROOT  # of what is being visited
         self._hashing = hashing
         self._summarising = summarising
         self._open: set[int] = set()
-        self._members = 0
+        self._count_so_far = 0
 
     def visit(self, value: Any, depth: int) -> bytes:
         if self._summarising and isinstance(value, int | float | bytes | bytearray | memoryview | list | tuple):
             summary = summarise(value)
             if summary:
-                self.summaries.append(summary)
+                self.summaries.append(summary._replace(member=self._name))
                 return self._without_summaries(value, depth)
         if type(value) in _PLAIN:
-            return repr(value).encode(errors="backslashreplace")
+            return self._shown_as(repr(value))
         if _is_array(value):
             return self._array(value, depth)
         self._count()
@@ -93,6 +97,21 @@ class _Walk:
         finally:
             self._open.discard(id(value))
 
+    def _visit_as(self, step: str, value: Any, depth: int) -> bytes:
+        """Visit a member of the current value. ``step`` leads to it, as ``[0]`` does."""
+        outer, self._name = self._name, self._name + step
+        try:
+            return self.visit(value, depth)
+        finally:
+            self._name = outer
+
+    def _shown_as(self, text: str, found: bytes = b"") -> bytes:
+        """Record a value that has no members. Its text stands for its hash, unless that is given."""
+        found = found or text.encode(errors="backslashreplace")
+        if self._hashing:
+            self.members[self._name] = Member(found, text)
+        return found
+
     def _without_summaries(self, value: Any, depth: int) -> bytes:
         was_summarising, self._summarising = self._summarising, False
         try:
@@ -101,8 +120,8 @@ class _Walk:
             self._summarising = was_summarising
 
     def _count(self) -> None:
-        self._members += 1
-        if self._members > MAX_MEMBERS:
+        self._count_so_far += 1
+        if self._count_so_far > MAX_MEMBERS:
             raise _TooLarge(f"the result has more than {MAX_MEMBERS:,} members, which is the limit; return arrays")
 
     def _container(self, value: Any, depth: int) -> bytes:
@@ -111,13 +130,17 @@ class _Walk:
         if isinstance(value, Mapping):
             return self._unordered(self._entry(key, value[key], depth) for key in value if not _may_vary(key))
         if isinstance(value, bytes | bytearray | memoryview):
-            return self._joined([bytes(value)])
+            return self._shown_as(f"{len(bytes(value))} bytes", self._joined([bytes(value)]))
         if isinstance(value, str | int | float | enum.Enum | os.PathLike | type):
-            return repr(value).encode(errors="backslashreplace")
+            return self._shown_as(repr(value))
         if isinstance(value, Set):
-            return self._unordered(self.visit(member, depth) for member in value if not _may_vary(member))
+            kept = (member for member in value if not _may_vary(member))
+            return self._unordered(self._visit_as(f"{{{member!r:.60}}}", member, depth) for member in kept)
         if type(value) in (list, tuple) and len(value) > 100 and {type(member) for member in value} <= {int, float}:
-            return self._joined([repr(list(value)).encode()])  # a tensor as a list, which may be very long
+            found = self._joined([repr(list(value)).encode()])  # a tensor as a list, which may be very long
+            if self._hashing:
+                self.members[self._name] = Member.of_array(found, "a list", np.array(value, object))
+            return found
         if isinstance(value, Sequence | Iterator) or type(value).__name__.endswith(("_values", "ValuesView")):
             return self._sequence(value, depth)
         if callable(getattr(type(value), "state_dict", None)):
@@ -148,21 +171,28 @@ class _Walk:
         text = repr(value)
         if " at 0x" in text:  # it shows nothing of what it holds
             self.unreadable = _type_name(value)
-        return text.encode(errors="backslashreplace")
+        return self._shown_as(text)
 
     def _sequence(self, members: Iterable[Any], depth: int) -> bytes:
         """Hash a sequence. One of (name, value) pairs counts as a mapping, since its order is the file's."""
-        parts, are_named = [], True
+        parts: list[bytes] = []
+        are_named = True
         for member in members:  # one at a time: a loader may reuse its buffer
             is_named = type(member) in (tuple, list) and len(member) == 2 and isinstance(member[0], str)
             are_named &= is_named
             if not _may_vary(member[0] if is_named else member):
-                parts.append(self.visit(member, depth))
+                step = f"[{len(parts)}]"
+                parts.append(
+                    self._entry(member[0], member[1], depth) if is_named else self._visit_as(step, member, depth)
+                )
             self._count()
         return self._unordered(parts) if are_named else self._joined(parts)
 
     def _entry(self, key: object, value: object, depth: int) -> bytes:
-        return self._without_summaries(key, depth) + b"=" + self.visit(value, depth)
+        name = (
+            _Walk(self._hashing, summarising=False).visit(key, depth) if type(key) is not str else ascii(key).encode()
+        )
+        return name + b"=" + self._visit_as(f"[{key!r}]", value, depth)
 
     def _unordered(self, parts: Iterable[bytes]) -> bytes:
         return self._joined(sorted(parts))
@@ -192,11 +222,12 @@ class _Walk:
             self.unreadable = _type_name(value)
             return b""
         if summary:
-            self.summaries.append(summary)
+            self.summaries.append(summary._replace(member=self._name))
         # By its plain name: a loader may return torch's tensors for one container, and numpy's for another.
         dtype = getattr(value, "dtype", None)
         kind = data.dtype.type.__name__ if isinstance(value, np.ndarray) else str(dtype).removeprefix("torch.")
         found.update(f"{kind}{tuple(getattr(value, 'shape', ()))}".encode())
+        self.members[self._name] = Member.of_array(found.digest(), kind, array)
         return found.digest()
 
 

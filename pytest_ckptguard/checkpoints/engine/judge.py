@@ -27,7 +27,8 @@ class Evidence(NamedTuple):
     why_incomparable: str = ""  # why an equal result would prove nothing
     is_unused: bool = False  # the result does not depend on the tensor that the case damages
     absent_message: str | None = None  # what the loader says when the damaged file is not there at all
-    shows_replaced: bool = False  # the control's result has the number that the case replaces
+    shows_replaced: str = ""  # the member of the control's result that has the number which the case replaces
+    why_no_evidence: str = "the loader opens the damaged part, but its result does not show it"
 
 
 class Judgement(NamedTuple):
@@ -85,7 +86,7 @@ def _on_result(expected: MustMatch, outcome: Outcome, evidence: Evidence) -> Jud
     if not comparison.is_same:
         return Judgement(Verdict.LOADED)
     if evidence.shows_replaced:
-        return Judgement(Verdict.CHANGED, detail=f"the result still has {expected.replaces:g}")
+        return Judgement(Verdict.CHANGED, difference=f"{evidence.shows_replaced} is still {expected.replaces:g}")
     return Judgement(Verdict.LOADED_UNCHECKED, detail=SHOWS_NOTHING)
 
 
@@ -100,7 +101,7 @@ def _on_malformed(case: Case, refusal: MustRefuse, outcome: Outcome, evidence: E
     if refusal.may_be_used and not is_same:
         return Judgement(Verdict.LOADED)
     if refusal.needs_evidence and is_same is not False:
-        return Judgement(Verdict.SKIPPED, detail="the loader opens the damaged part, but its result does not show it")
+        return Judgement(Verdict.SKIPPED, detail=evidence.why_no_evidence)
     return Judgement(Verdict.UNUSED if evidence.is_unused else Verdict.ACCEPTED)
 
 

@@ -19,6 +19,8 @@ class RaisedError(NamedTuple):
     is_expected_os_error: bool = False  # such as FileNotFoundError where the case has taken the file away
     is_deliberate: bool = False  # a raise statement of the project made it
     is_out_of_memory: bool = False
+    library_site: str | None = None  # the innermost line of an installed library that is the real loader
+    refusal_class: str | None = None  # its name as `errors` takes it, if it looks like a deliberate refusal
 
 
 class Outcome(NamedTuple):

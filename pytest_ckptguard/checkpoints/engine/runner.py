@@ -19,8 +19,8 @@ from pytest_ckptguard.checkpoints.faults.case import (
     Restatement,
 )
 from pytest_ckptguard.checkpoints.faults.groups import Compared, group_named
-from pytest_ckptguard.checkpoints.faults.same_model import shows
-from pytest_ckptguard.checkpoints.parts.discovery import Discovery, discover
+from pytest_ckptguard.checkpoints.faults.same_model import member_with
+from pytest_ckptguard.checkpoints.parts.discovery import INDEX_UNREAD, Discovery, discover
 from pytest_ckptguard.checkpoints.parts.part import Kind
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace, Writer
 from pytest_ckptguard.support.text import printable_block
@@ -69,6 +69,7 @@ class CaseRunner:
         self._own_controls: dict[Writer, tuple[Outcome, Digest]] = {}
         self._first_accepted: dict[tuple[str, str], tuple[Case, Outcome]] = {}  # by part and tensor
         self._outcomes: dict[str, Outcome] = {}  # by case
+        self._sharded: Digest | None = None  # the resharded control's result, for a loader that ignores the index
 
     def find_parts(self, globs: Sequence[str]) -> Discovery:
         """Find out which parts of the checkpoint the loader uses, unless an earlier item has."""
@@ -97,6 +98,8 @@ class CaseRunner:
             changed = self._try_other_form(plan, cases[0].group)
             if changed:
                 return [changed]
+            if self._ignores_index(plan):
+                cases = [case.needing_evidence() for case in cases]
         began = monotonic()
         for done, case in enumerate(cases):
             self._loads.progress = _progress(done, len(cases), monotonic() - began)
@@ -122,8 +125,11 @@ class CaseRunner:
             outcome, key = self._outcomes[case.id], (case.part, case.tensor or "")
             why = expected.why_unread or (self._why_own_control_is_blind(case) if case.control else why_blind)
             replaced = case.expected.replaces if isinstance(case.expected, MustMatch) else None
-            is_shown = replaced is not None and shows(self._expected.summaries, replaced)
-            judgement = judge(case, outcome, Evidence(why, key in unused and not why, absent[case.id], is_shown))
+            shown = "" if replaced is None else member_with(self._expected.summaries, replaced)
+            evidence = Evidence(why, key in unused and not why, absent[case.id], shown)
+            judgement = judge(
+                case, outcome, evidence._replace(why_no_evidence=INDEX_UNREAD) if self._sharded else evidence
+            )
             if judgement.verdict is not Verdict.UNUSED or case is self._first_accepted[key][0]:
                 judged.append(JudgedCase(case, outcome, judgement))
         return judged
@@ -160,7 +166,7 @@ class CaseRunner:
     def _load(self, case: Case) -> Outcome:
         key = (case.part, case.tensor or "")
         is_first = case.tensor is not None and key not in self._first_accepted
-        expected = self._expected if is_first or is_compared(case) else None
+        expected = (self._sharded or self._expected) if is_first or is_compared(case) else None
         if case.control:
             if case.control not in self._own_controls:
                 name = f"the control of {case.id}"
@@ -207,6 +213,16 @@ class CaseRunner:
         if outcome.comparison.is_same is False and self.control_result().value:
             return JudgedCase(case, outcome, judge(case, outcome, Evidence()))
         return None
+
+    def _ignores_index(self, plan: Plan) -> bool:
+        """Tell whether the loader takes the resharded control with junk for an index, and makes the same of it."""
+        if plan.junk_index is None:
+            return False
+        outcome, found = self._loads.control("the resharded checkpoint with junk for an index", plan.junk_index)
+        if outcome.returned:
+            sharded = self._control(plan.control, digest)
+            self._sharded = sharded if found.value == sharded.value or not self.control_result().value else None
+        return self._sharded is not None
 
     def _demands_target(self, case: Case) -> bool:
         """Tell whether the loader uses a field whose wrong value left no trace: it then fails without the field."""

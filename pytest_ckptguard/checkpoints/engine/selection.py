@@ -45,31 +45,58 @@ class CaseSelection:
             return (), self.plan.why_empty
         if self.only:
             # A pattern may name a tensor that only an exhaustive run would damage.
-            named = {case.id: case for case in self._exhaustive if case.id in self.only}
-            cases = list(({case.id: case for case in cases if matches_any(self.only, case.id)} | named).values())
+            named = {
+                case.id: case for case in self._exhaustive if not set(self.only).isdisjoint((case.id, *case.other_ids))
+            }
+            cases = list(({case.id: case for case in cases if case.is_named_by(self.only)} | named).values())
             if not cases:
                 return (), "no case matches the marker's `cases`"
         ignored = self.settings.ignore_for(self.family)
-        cases = [case for case in cases if not matches_any(ignored, case.id)]
+        cases = [case for case in cases if not case.is_named_by(ignored)]
         if not cases:
             return (), "`ignore` takes out every case"
         if patterns and not (self.plan.why_optional and matches_any(patterns, f"{self.group}/{RESHARDED}")):
-            cases = [case for case in cases if matches_any(patterns, case.id)]
+            cases = [case for case in cases if case.is_named_by(patterns)]
         return cases, "" if cases else "no case matches --ckptguard-case"
 
-    @cached_property
-    def untested_ids(self) -> set[str]:
-        """The ids that only an exhaustive run tests."""
-        return {case.id for case in self._exhaustive} - {case.id for case in self.plan.cases}
+    def current_ids(self, stored: Sequence[str]) -> dict[str, str]:
+        """Give the present id of each stored one that names its case in another spelling."""
+        unknown = {case for case in stored if case not in self._planned_ids and case not in self._exhaustive_ids}
+        cases = self._exhaustive if unknown else ()
+        return {other: case.id for case in cases for other in case.other_ids if other in unknown}
+
+    def is_untested(self, case_id: str) -> bool:
+        """Tell whether a stored id is not stale, though this run has no such case."""
+        return case_id not in self._planned_ids and (self._varies or case_id in self._exhaustive_ids)
+
+    def untried_tensors(self) -> int:
+        """Count the tensors that only an exhaustive run damages."""
+        views = {case.view for case in self.plan.cases if case.view and case.tensor and not self.exhaustive}
+        return sum(len(view.structure.targets(True)) - len(view.structure.targets(False)) for view in views)
 
     def has_match(self, pattern: str) -> bool:
         """Tell whether a pattern of `ignore` names a case of this group, tested or not."""
-        ids = [case.id for case in self.plan.cases] + ([f"{self.group}/{RESHARDED}"] if self.plan.why_optional else [])
-        if any(matches(pattern, case_id) for case_id in ids):
-            return True
         if not may_match_in(pattern, self.group):
             return False
-        return any(matches(pattern, case_id) for case_id in self.untested_ids)
+        if self.plan.why_optional and matches(pattern, f"{self.group}/{RESHARDED}"):
+            return True
+        if self._varies and pattern.startswith(f"{self.group}/"):
+            return True
+        return any(case.is_named_by([pattern]) for case in self.plan.cases) or any(
+            case.is_named_by([pattern]) for case in self._exhaustive
+        )
+
+    @property
+    def _varies(self) -> bool:
+        return not self.is_fixture and GROUPS[self.group].varies
+
+    @cached_property
+    def _planned_ids(self) -> set[str]:
+        return {case.id for case in self.plan.cases}
+
+    @cached_property
+    def _exhaustive_ids(self) -> set[str]:
+        return {case.id for case in self._exhaustive}
 
     @cached_property
     def _exhaustive(self) -> Sequence[Case]:

@@ -1,6 +1,6 @@
 """The types that the catalogue gives the engine."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 from pytest_ckptguard.checkpoints.faults.groups import GROUPS, Compared
 from pytest_ckptguard.checkpoints.parts.part import Kind, Part
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace, Writer
+from pytest_ckptguard.support.patterns import matches_any
 
 # "metadata": a container's own keys differ. "tensors": some are added, left out or padded.
 # "heads": there are other counts of attention heads.
@@ -70,6 +71,7 @@ class Case:
     control: Writer | None = None
     published_by: str = ""  # as in its Fault
     part: str = ""  # the part's name, where the id needs it
+    other_ids: tuple[str, ...] = ()  # settings, flags and baselines may name it by these too
     damages: str = ""  # the file or state dict that a malformed case damages, as the report lists it
     view: CaseWorkspace | None = None  # the workspace as that part sees it, for the probes of ``tensor``
 
@@ -77,6 +79,10 @@ class Case:
     def id(self) -> str:
         target = "::".join(filter(None, (self.part, "" if self.target == self.part else self.target)))
         return f"{self.group}/{self.fault}:{target}" if target else f"{self.group}/{self.fault}"
+
+    def is_named_by(self, patterns: Collection[str]) -> bool:
+        """Tell whether one of the patterns matches the id, in any of its spellings."""
+        return any(matches_any(patterns, spelling) for spelling in (self.id, *self.other_ids))
 
     @property
     def refusal(self) -> MustRefuse | None:
@@ -101,6 +107,7 @@ class Plan:
     # Set when the control is in a form that a loader need not support, such as a resharded single file:
     # if it does not load, the group is skipped with this reason.
     why_optional: str = ""
+    junk_index: Writer | None = None  # that control with an unreadable index, which shows whether it is read
 
 
 class Fault(NamedTuple):

@@ -21,10 +21,13 @@ from pytest_ckptguard.checkpoints.faults.case import (
 )
 from pytest_ckptguard.checkpoints.faults.forms import folder_forms
 from pytest_ckptguard.checkpoints.faults.groups import GROUPS
+from pytest_ckptguard.checkpoints.parts.discovery import INDEX_UNREAD
 from pytest_ckptguard.checkpoints.parts.part import Kind, Part
+from pytest_ckptguard.checkpoints.parts.probes import as_junk
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace
 from pytest_ckptguard.formats.base import Edit
 from pytest_ckptguard.formats.content import Changes
+from pytest_ckptguard.formats.layout import CONFIG_SUFFIXES
 from pytest_ckptguard.formats.sharded import reshard
 
 _views: WeakKeyDictionary[Part, CaseWorkspace] = WeakKeyDictionary()  # so that a part's structure is worked out once
@@ -86,7 +89,7 @@ def _part_cases(view: CaseWorkspace, part: Part, group: str, exhaustive: bool) -
         ):
             cases += section.cases(view, exhaustive) if section.cases else _change_cases(view, section)
     if Kind.FILE in part.kind and not (group == "index" and part.ignores_index):
-        cases += _rule_cases(view, group, part.has_bare_ids)
+        cases += _rule_cases(view, group)
     listed = part.listed_names
     for case in cases:
         if not (case.target == part.file and _may_be_valid(case, part)):
@@ -94,6 +97,7 @@ def _part_cases(view: CaseWorkspace, part: Part, group: str, exhaustive: bool) -
             yield replace(
                 case.needing_evidence() if part.needs_evidence else case,
                 part=part.prefix_for(case.target),
+                other_ids=tuple(f"{group}/{case.fault}:{each}".rstrip(":") for each in part.spellings(case.target)),
                 view=view,
                 damages="" if GROUPS[group].is_valid else damages,
             )
@@ -118,7 +122,7 @@ def _change_cases(view: CaseWorkspace, section: Section) -> Iterator[Case]:
             yield change.as_case(section.group, fault)
 
 
-def _rule_cases(view: CaseWorkspace, group: str, has_bare_ids: bool) -> Iterator[Case]:
+def _rule_cases(view: CaseWorkspace, group: str) -> Iterator[Case]:
     """The cases of the rules that the part's format brings with it."""
     layout = view.layout
     has_lost: set[str] = set()
@@ -127,8 +131,7 @@ def _rule_cases(view: CaseWorkspace, group: str, has_bare_ids: bool) -> Iterator
             if rule.name in has_lost or not view.structure.needs_any(edit.loses):
                 continue
             has_lost.add(rule.name)
-        is_file = edit.target in layout.format.files and not has_bare_ids
-        target = layout.name_of(edit.target) if is_file else edit.target
+        target = layout.name_of(edit.target) if edit.target in layout.format.files else edit.target
         description = f"{rule.summary}: {edit.detail}" if edit.detail else rule.summary
         names = edit.names if edit.names or edit.values else tuple(layout.format.files)
         expected = (
@@ -160,16 +163,25 @@ def _resharded_plan(workspace: CaseWorkspace, parts: Sequence[Part]) -> Plan | N
     cases = _part_cases(shards, indexed, "index", exhaustive=False)
     kept = [replace(case, damages=part.name) for case in cases]
     why = f"the loader does not take {layout.format.file.name} resharded, with an index"
-    return Plan(kept, shards.write, why_optional=why)
+    return Plan(kept, shards.write, why_optional=why, junk_index=shards.writer(partial(as_junk, indexed)))
 
 
 def _why_empty(workspace: CaseWorkspace, parts: Sequence[Part], group: str) -> str:
-    layout = workspace.layout
+    needed = next((section.kind for section in sections_of(group) if isinstance(section, Section)), Kind.FILE)
+    is_lacking = not GROUPS[group].is_valid and not any(needed in part.kind for part in parts)
+    if is_lacking and needed is Kind.CONFIG:
+        whole = workspace.layout
+        if whole.config is None and not any(name.lower().endswith(CONFIG_SUFFIXES) for name in whole.names):
+            return "the checkpoint has no config"
+        return "no model's config is among the parts that are tried"
+    layout = next((part.layout for part in parts if Kind.FILE in part.kind), None)
+    if layout is None:
+        return (not is_lacking and GROUPS[group].why_empty) or "no weights are among the parts that are tried"
     name, stored = layout.format.file.name, layout.format
-    if group.startswith("config") and all(part.layout.config is None for part in parts):
-        return "the checkpoint has no config" if layout.config is None else "the loader uses no config"
-    if group.startswith("tensor") and not stored.tensors:
+    if is_lacking and needed is Kind.TENSORS:
         return f"no tensor can be read from {name} ({stored.name})"
+    if group == "index" and any(part.ignores_index for part in parts):
+        return INDEX_UNREAD
     if group == "index" and any(map(_has_earlier_step, parts)):
         return "the weights have no index, and if they were resharded the loader could turn to an earlier step"
     if group == "index" and stored.shardable:

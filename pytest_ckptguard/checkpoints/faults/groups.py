@@ -25,6 +25,7 @@ class Group(NamedTuple):
     is_valid: bool = False  # its cases are valid checkpoints, so it belongs to the marker valid_variants
     may_decline: bool = False  # a loader need not support its cases
     is_recorded: bool = False  # the baseline records which of its cases load, so that none is lost unnoticed
+    varies: bool = False  # its cases come from an installed library, so a stored id that it lacks is not stale
     compared: Compared = Compared.EXACTLY
 
 
@@ -44,7 +45,7 @@ GROUPS = {
         Group("header"),
         Group("index", compared=Compared.BY_NUMBERS),
         Group("config-values", "config_values", _NO_FIELDS),
-        Group("training-state", "training_state", "the loader reads no state of a PyTorch optimizer"),
+        Group("training-state", "training_state", "no PyTorch optimizer is among the parts that are tried"),
         Group("tensor-dtype", "tensors", f"{_NO_FLOATS}, or its config says that it is quantised", is_default=False),
         Group("tensor-values", "tensors", _NO_FLOATS, is_default=False),
         Group("config-absent", "config", _NO_SIZES, is_default=False),

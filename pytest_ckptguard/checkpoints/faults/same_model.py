@@ -33,6 +33,7 @@ class Summary(NamedTuple):
     norm: float
     is_array: bool  # else it may be a count, a shape or a checksum of what is stored
     is_float: bool
+    member: str = ""  # its name in the result
 
 
 def summarise(value: Any) -> Summary | None:
@@ -65,25 +66,27 @@ def summarise(value: Any) -> Summary | None:
     return Summary(magnitude, total, math.sqrt(squares), is_array, is_float(array.dtype))
 
 
-def is_same_model(control: Sequence[Summary], form: Sequence[Summary], restatement: Restatement) -> bool | None:
-    """Whether each result has the numbers of the other. None if the control's has none that can be compared."""
+def unshared_members(control: Sequence[Summary], form: Sequence[Summary], restatement: Restatement) -> list[str] | None:
+    """Name the members of either result whose numbers the other lacks. None if the control's cannot be compared."""
     first, second = (_comparable(summaries, restatement.of) for summaries in (control, form))
     if not first:
         return None
     if restatement.of == "dtypes" and len(first) != len(second):
-        return False
+        return sorted({each.member for each in control} ^ {each.member for each in form}) or [control[0].member]
     unshared = [summary[:3] for summary in map(summarise, _with_bytes(restatement.unshared())) if summary]
     tolerance = _TOLERANCES[restatement.of]
     unmatched = _unmatched(first, second, tolerance) + _unmatched(second, first, tolerance)
     if restatement.of == "heads":  # a loader may repeat an array for each head
         shared = list(map(_per_copy, first)), list(map(_per_copy, second))
         unmatched = [sums for sums in unmatched if any(_unmatched([_per_copy(sums)], side, 1e-6) for side in shared)]
-    return not _unmatched(unmatched, unshared, _ROUNDING_OF_A_CAST if restatement.of == "tensors" else 1e-6)
+    unmatched = _unmatched(unmatched, unshared, _ROUNDING_OF_A_CAST if restatement.of == "tensors" else 1e-6)
+    return list(dict.fromkeys(summary.member for summary in (*control, *form) if summary[:3] in unmatched))
 
 
-def shows(summaries: Sequence[Summary], number: float) -> bool:
-    """Whether a result has this positive number as one of its own, and not within an array."""
-    return not _unmatched([(number,) * 3], [summary[:3] for summary in summaries if not summary.is_array], 1e-6)
+def member_with(summaries: Sequence[Summary], number: float) -> str:
+    """Name a member of a result that is this number itself, and no array. Empty if there is none."""
+    is_it = (each for each in summaries if not each.is_array and not _unmatched([(number,) * 3], [each[:3]], 1e-6))
+    return next((summary.member for summary in is_it), "")
 
 
 def _per_copy(sums: Sums) -> Sums:

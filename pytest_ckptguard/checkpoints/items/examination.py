@@ -20,7 +20,6 @@ from pytest_ckptguard.checkpoints.parts.discovery import Discovery
 from pytest_ckptguard.guard.project_code import project_code
 from pytest_ckptguard.settings.run_config import RunConfig
 from pytest_ckptguard.support import pytest_internals
-from pytest_ckptguard.support.patterns import matches
 from pytest_ckptguard.support.results import NORMAL, CaseResult
 from pytest_ckptguard.support.verdicts import Verdict
 
@@ -99,8 +98,8 @@ class Examination:
 
     def _findings(self, judged: Sequence[JudgedCase], selection: CaseSelection, recorded: Sequence[str]) -> Findings:
         run, spec = self._run, self._spec
-        ids = {each.case.id for each in judged}
-        absent = [case for case in recorded if case not in ids] if not run.case_patterns else []
+        ids, renamed = {each.case.id for each in judged}, selection.current_ids(recorded)
+        absent = {renamed.get(case, case) for case in recorded} - ids if not run.case_patterns else set()
         discovery, result = selection.discovery, self._facts.result
         is_valid_group = not spec.is_fixture and GROUPS[spec.group].is_valid
         used = {name: "" for part in discovery.parts for name in part.listed_names}
@@ -108,14 +107,18 @@ class Examination:
         tensors = {(each.case.part, each.case.tensor) for each in judged if each.case.tensor}
         return Findings(
             cases=[self._result(each, selection.plan) for each in judged],
-            untested=[case for case in absent if case in selection.untested_ids],
+            renamed=renamed,
+            untested=sorted(filter(selection.is_untested, absent)),
             ignored=[pattern for pattern in run.settings.ignore_for(spec.family) if selection.has_match(pattern)],
-            chosen_by=[pattern for pattern in run.case_patterns if any(matches(pattern, case) for case in ids)],
+            chosen_by=[
+                pattern for pattern in run.case_patterns if any(each.case.is_named_by([pattern]) for each in judged)
+            ],
             unmatched=[pattern for pattern in spec.cases if not selection.has_match(pattern)],
             parts={} if is_valid_group else used | discovery.reasons,
             shards=[name for part in discovery.parts for name in part.listed_names[1:]],
             cases_by_part=Counter(each.case.damages for each in judged),
             unparsed={stored.file.name: stored.why_unparsed for stored in formats if stored.why_unparsed},
+            tensors_untried=selection.untried_tensors() if tensors and not run.case_patterns else 0,
             tensors_tried=len(tensors),
             tensors_unused=sum(each.judgement.verdict == Verdict.UNUSED for each in judged),
             control_digest=result.value if result else None,
@@ -131,6 +134,9 @@ class Examination:
             owner = (function_of(self._item, self._spec, run.settings.root), family, mode)
             kept = str(keep_case(case, run.keep_folder, owner, self._loads.scratch))
         site = error.site if error else outcome.site
+        where = (error.library_site if error else None) or site
+        if (is_gap or verdict == Verdict.DECLINED) and not (error and where):
+            where = self._runner.read_sites(plan).where(case, site)
         return CaseResult(
             test=self._item.nodeid,
             family=family,
@@ -148,6 +154,6 @@ class Examination:
             published_by=case.published_by or None,
             gap=is_gap,
             kept=kept,
-            where=site
-            or (self._runner.read_sites(plan).where(case) if is_gap or verdict == Verdict.DECLINED else None),
+            where=where,
+            refusal_class=error.refusal_class if error else None,
         )

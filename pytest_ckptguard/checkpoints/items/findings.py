@@ -19,7 +19,8 @@ class Findings(NamedTuple):
 
     cases: Sequence[CaseResult] = ()
     why_no_case: str = ""
-    untested: Sequence[str] = ()  # the baseline's cases that exist, and that only an exhaustive run tests
+    renamed: Mapping[str, str] = {}  # the present ids of the cases that the baseline spells in another way
+    untested: Sequence[str] = ()  # the baseline's cases that another run may test, such as an exhaustive one
     ignored: Sequence[str] = ()  # the `ignore` patterns that matched
     chosen_by: Sequence[str] = ()  # the --ckptguard-case patterns that matched
     unmatched: Sequence[str] = ()  # the patterns of the marker's `cases` that match nothing in this group
@@ -28,6 +29,8 @@ class Findings(NamedTuple):
     shards: Sequence[str] = ()  # the files among them that an index lists
     cases_by_part: Mapping[str, int] = {}
     unparsed: Mapping[str, str] = {}  # the files that we cannot read, with the reason
+    tensors_untried: int = 0  # those that only an exhaustive run damages
+    unchecked: Sequence[str] = ()  # whatever else the item could not check, each as a sentence
     tensors_tried: int = 0
     tensors_unused: int = 0
     control_digest: bytes | None = None
@@ -36,6 +39,10 @@ class Findings(NamedTuple):
     fired: Sequence[Location] = ()  # this and the rest are for --ckptguard-coverage
     undeclared: Sequence[Location] = ()
     traced_files: Sequence[str] = ()
+
+    def respelled(self, entries: Mapping[str, str]) -> dict[str, str]:
+        """Return a baseline's entries under the ids that their cases have now."""
+        return {self.renamed.get(case, case): verdict for case, verdict in entries.items()}
 
 
 class Conclusion(NamedTuple):

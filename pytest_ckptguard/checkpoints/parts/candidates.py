@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -39,9 +39,21 @@ def find_candidates(layout: Layout) -> list[Part]:
         parts += _parts_of(own, is_default=False)
         taken.update(own.name_of(file) for file in stored.files)
     parts += [_plain_file(bare, name, name == layout.config_file) for name in layout.names if name not in taken]
-    parts.sort(key=lambda part: (not part.is_default, part.name))
-    models = [part for part in parts if Kind.TENSORS in part.kind and _holds_model(part)]
-    return [replace(part, has_bare_ids=part.is_default and len(models) < 2) for part in parts]
+    return sorted(parts, key=lambda part: (not part.is_default, part.name))
+
+
+def with_bare_ids(used: Sequence[Part]) -> list[Part]:
+    """Mark the parts whose ids need not name them. Only those in use count, so that a spare changes no id."""
+    models = [part for part in used if Kind.TENSORS in part.kind and _holds_model(part)]
+    if len(models) > 1:
+        return list(used)
+
+    def is_main(part: Part) -> bool:
+        if not models or part.is_config_file:
+            return part.is_default
+        return part is models[0] or (part.file == models[0].file and bool(part.kind & (Kind.FILE | Kind.CONFIG)))
+
+    return [replace(part, has_bare_ids=is_main(part)) for part in used]
 
 
 def why_no_fault(part: Part) -> str:
@@ -117,7 +129,9 @@ def _parts_of(layout: Layout, is_default: bool) -> Iterator[Part]:
         is_chosen = inner is Kind.TENSORS and stored.key in (key, None)
         name = f"{file}{SEPARATOR}{key or ROOT_KEY}"
         view = layout if is_chosen and key == stored.key else replace(layout, format=stored.at_key(key))
-        yield Part(name, inner, view, is_default and is_chosen)
+        yield Part(
+            name, inner, view, is_default and is_chosen, bare_prefix=f"{key}." if key and stored.key is None else ""
+        )
     if config_key is not None:
         yield Part(f"{file}{SEPARATOR}{config_key}", Kind.CONFIG, layout, is_default)
 

@@ -1,6 +1,6 @@
 """Finds out which parts of a checkpoint a loader uses, by loading the checkpoint with one part changed.
 
-Each part costs at most two loads. The first shows whether the loader reads the part at all. The second depends on
+Most parts cost two loads. The first shows whether the loader reads the part at all, and the second depends on
 the first. For ``model.safetensors`` with a copy in half precision beside it:
 
     model.safetensors       as junk: refused        with other values: another result    used
@@ -19,7 +19,13 @@ from functools import partial
 from pytest_ckptguard.checkpoints.model.structure import ModelStructure
 from pytest_ckptguard.checkpoints.model.tensor_names import place_of
 from pytest_ckptguard.checkpoints.parts import probes
-from pytest_ckptguard.checkpoints.parts.candidates import find_candidates, is_copy, may_be_weights, why_no_fault
+from pytest_ckptguard.checkpoints.parts.candidates import (
+    find_candidates,
+    is_copy,
+    may_be_weights,
+    why_no_fault,
+    with_bare_ids,
+)
 from pytest_ckptguard.checkpoints.parts.pairing import pair_configs
 from pytest_ckptguard.checkpoints.parts.part import Kind, Part
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace, Writer
@@ -39,7 +45,7 @@ _NOT_NAMED = "the setting `parts` does not name it"
 _UNREAD = "the loader does not use it: the result is the same when it is damaged"
 _UNNOTICED = "the loader takes the checkpoint when it is damaged, and there is no result that could show a difference"
 _NOTHING_INSIDE = "the loader uses none of the state dicts in it"
-_INDEX_UNREAD = "the loader finds the shards without reading it"
+INDEX_UNREAD = "the loader finds the shards without reading their index"
 
 
 @dataclass(frozen=True)
@@ -58,13 +64,11 @@ def discover(workspace: CaseWorkspace, try_load: TryLoad, globs: Sequence[str] =
     candidates = find_candidates(workspace.layout)
     damageable = [part for part in candidates if not why_no_fault(part)]
     trials = _Trials(workspace, try_load)
-    if globs:
-        parts = pair_configs(_within_limits(_named(candidates, globs)))
-    else:
-        parts = pair_configs(trials.used_among(_within_limits(damageable)))
+    used = _within_limits(_named(candidates, globs)) if globs else trials.used_among(_within_limits(damageable))
+    parts = pair_configs(with_bare_ids(used))
     listed = {name for part in parts for name in part.listed_names}
     unused = [part for part in candidates if listed.isdisjoint(part.listed_names)]
-    parts = [_with_optional(part, unused, trials.absent.get(part.name)) for part in parts]
+    parts = [replace(part, is_optional=trials.is_optional(part, unused)) for part in parts]
     reasons: dict[str, str] = {}
     for part in candidates:
         reason = _NOT_NAMED if globs else why_no_fault(part) or trials.reasons.get(part.name, _NOTHING_INSIDE)
@@ -92,16 +96,16 @@ class _Trials:
         self._workspace = workspace
         self._try_load = try_load
         self.reasons: dict[str, str] = {}
-        self.absent: dict[str, _Effect] = {}
+        self._absent: dict[str, _Effect] = {}
         self._values: dict[str, _Effect] = {}
 
     def used_among(self, parts: Sequence[Part]) -> list[Part]:
         """Those of ``parts`` that the loader uses. A file of several state dicts is used if one of them is."""
         configs, stores = _configs(parts), _stores(parts)
-        used = [part for part in configs if self._uses_config(part)]
+        used = [part for part in map(self._try_config, configs) if part]
         if len(stores) == 1 and Kind.INDEX not in stores[0].kind:
             # The only weights always get their cases. A trial tells a loader that reads nothing at all.
-            weights = stores if used == configs or self._try(stores[0]) else []
+            weights = stores if len(used) == len(configs) or self._try(stores[0]) else []
         else:
             weights = self._without_idle([part for part in map(self._try, stores) if part])
         if not weights:
@@ -109,14 +113,41 @@ class _Trials:
             weights = [part for part in (stores if used else stores + configs) if part.is_default]
         return _with_their_files(used + weights, parts)
 
-    def _uses_config(self, part: Part) -> bool:
+    def is_optional(self, part: Part, unused: Sequence[Part]) -> bool:
+        """Decide whether a loader may do without a part that it uses."""
+        has_copy = not part.is_config_file and any(is_copy(part, other) for other in unused if other.file != part.file)
+        if has_copy and Kind.FILE in part.kind and part.name not in self._absent:
+            self._absent[part.name] = self._load(part, "left out", probes.removed)  # does it turn to the copy?
+        absent = self._absent.get(part.name)
+        if absent in (_Effect.REFUSED, _Effect.SAME):
+            return absent is _Effect.SAME
+        if part.is_config_file:
+            # Defaults can stand in for any config but one that gives the sizes of a model.
+            structure = ModelStructure(part.layout)
+            sizes = [*structure.settings, *structure.matched_sizes] if Kind.CONFIG in part.kind else []
+            return not any(size.is_confirmed for size in sizes)
+        return has_copy or not may_be_weights(part)
+
+    def _try_config(self, part: Part) -> Part | None:
+        """The config as the loader uses it, or None."""
         effect = self._load(part, "as junk", probes.as_junk)
         if effect.is_noticed and part.is_config_file:
-            self.absent[part.name] = self._load(part, "left out", probes.removed)
-        elif not effect.is_noticed and part.layout.config:
+            self._absent[part.name] = self._load(part, "left out", probes.removed)
+            return self._unless_only_opened(part)
+        if not effect.is_noticed and part.layout.config:
             # A loader that swallows the error may fall back on defaults that happen to be right.
             effect = self._load(part, "with other integers", probes.with_other_integers)
-        return self._note(part, effect) is not None
+        return self._note(part, effect)
+
+    def _unless_only_opened(self, part: Part) -> Part:
+        """Ask for evidence where a file must be well-formed and no more, as a check of the whole folder demands."""
+        if self._absent[part.name].is_noticed:
+            return part
+        others = {"with other contents": probes.with_other_contents}
+        if part.layout.config:
+            others["with other integers"] = probes.with_other_integers
+        is_read = any(self._load(part, how, probe).is_noticed for how, probe in others.items())
+        return replace(part, needs_evidence=not is_read)
 
     def _try(self, part: Part) -> Part | None:
         """The part as the loader uses it, or None."""
@@ -124,25 +155,27 @@ class _Trials:
             return self._try_unparsed(part)
         junk = self._load(part, "as junk", probes.as_junk)
         if Kind.INDEX in part.kind and not junk.is_noticed:
-            self.reasons[part.name] = _INDEX_UNREAD
+            self.reasons[part.name] = INDEX_UNREAD
             shards = self._load(part, "with junk in its shards", probes.with_junk_shards)
             return self._note(replace(part, kind=part.kind & ~Kind.INDEX), shards)
         if Kind.TENSORS in part.kind and junk is not _Effect.UNKNOWN:
             second = self._values[part.name] = self._load(part, "with other values", probes.with_other_values)
         else:
-            second = self.absent[part.name] = self._load(part, "left out", probes.removed)
-        if Kind.OPTIMIZER in part.kind:
-            return self._note(part, junk)  # a loader may demand the key, and never read the state
-        return self._note(part, junk if junk.is_noticed else second)
+            second = self._absent[part.name] = self._load(part, "left out", probes.removed)
+        if junk.is_noticed:
+            is_side_file = part.name in self._absent and Kind.FILE in part.kind and not may_be_weights(part)
+            return self._unless_only_opened(part) if is_side_file else part
+        # A loader may demand the key of an optimizer, and never read its state.
+        return self._note(part, junk if Kind.OPTIMIZER in part.kind else second)
 
     def _try_unparsed(self, part: Part) -> Part | None:
         cut = self._load(part, "without its last byte", probes.without_last_byte)
         if cut is _Effect.SAME:
             second = self._load(part, "as junk", probes.as_junk)
         else:
-            second = self.absent[part.name] = self._load(part, "left out", probes.removed)
+            second = self._absent[part.name] = self._load(part, "left out", probes.removed)
         if cut.is_noticed:
-            return part
+            return replace(part, needs_evidence=not (second.is_noticed or may_be_weights(part)))
         # The loader may read only the start of the file, as with a database, and then no cut is sure to be a fault.
         stored = copy.copy(part.layout.format)
         stored.files = {**stored.files, stored.file.name: Extent(0, 1)}
@@ -193,19 +226,6 @@ def _with_their_files(used: Sequence[Part], parts: Sequence[Part]) -> list[Part]
     by_name = {part.name: part for part in used}
     files = {part.file for part in used}
     return [by_name.get(part.name, part) for part in parts if part.name in by_name or part.name in files]
-
-
-def _with_optional(part: Part, unused: Sequence[Part], absent: _Effect | None) -> Part:
-    """Decide whether a loader may do without the part. ``absent`` is what its absence did, if that was tried."""
-    if absent in (_Effect.REFUSED, _Effect.SAME):
-        return replace(part, is_optional=absent is _Effect.SAME)
-    if part.is_config_file:
-        # Defaults can stand in for any config but one that gives the sizes of a model.
-        structure = ModelStructure(part.layout)
-        sizes = [*structure.settings, *structure.matched_sizes] if Kind.CONFIG in part.kind else []
-        return replace(part, is_optional=not any(size.is_confirmed for size in sizes))
-    has_copy = any(is_copy(part, other) for other in unused if other.file != part.file)
-    return replace(part, is_optional=has_copy or not may_be_weights(part))
 
 
 def _named(candidates: Sequence[Part], globs: Sequence[str]) -> list[Part]:

@@ -66,6 +66,6 @@ def _fit(config: Part, model: Part, together: Layout) -> tuple[bool, int, bool, 
 def _with_used_state_dict(part: Part, models: Sequence[Part]) -> Part:
     """Make a file's container faults hit a state dict that the loader reads, since it may never open the others."""
     inside = [model for model in models if model.file == part.name and model.name != part.name]
-    if inside and not part.has_bare_ids:
+    if inside:
         return replace(part, layout=inside[0].layout)
     return part

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import Flag, auto
+from functools import cached_property
 
 from pytest_ckptguard.formats.layout import Layout
 
@@ -27,7 +28,8 @@ class Part:
     kind: Kind
     layout: Layout
     is_default: bool = False  # it is the checkpoint's main weights, or their config
-    has_bare_ids: bool = False  # its cases' ids do not name it
+    has_bare_ids: bool = False  # it belongs to the only model that the loader uses, so its cases' ids do not name it
+    bare_prefix: str = ""  # stands before a tensor's name in an id that does not name the part
     is_optional: bool = False  # a loader may do without its main file, so the absence of that is no fault
     needs_evidence: bool = False  # a case that loads is a gap only if the result differs from the control's
 
@@ -41,7 +43,7 @@ class Part:
         """Whether the part is a JSON or YAML file."""
         return self.name == self.layout.config_file
 
-    @property
+    @cached_property
     def listed_names(self) -> list[str]:
         """What a report lists for the part: its name, and for an index also the shards."""
         if Kind.FILE not in self.kind:
@@ -57,3 +59,11 @@ class Part:
     def prefix_for(self, target: str) -> str:
         """The PART in the id of a case with this target. It is empty where the id needs none."""
         return "" if self.has_bare_ids or target in self.listed_names else self.name
+
+    def spellings(self, target: str) -> set[str]:
+        """Return the ways to write a target in an id. The main weights and their config may be named or left out."""
+        is_file = target in self.listed_names
+        named = target if is_file else SEPARATOR.join(filter(None, (self.name, target)))
+        if not (self.is_default or self.has_bare_ids):
+            return {named}
+        return {named, target.rpartition("/")[2] if is_file else self.bare_prefix + target}

@@ -27,6 +27,14 @@ def as_junk(part: Part) -> Changes:
     return removed(part)
 
 
+def with_other_contents(part: Part) -> Changes:
+    """The file is well-formed, and holds nothing of what it held."""
+    stored = part.layout.format
+    if part.is_config_file:
+        return part.layout.with_config({"ckptguard": "junk"})
+    return part.layout.placed(stored.files_with("ckptguard")) if isinstance(stored, TorchSaved) else as_junk(part)
+
+
 def with_junk_shards(part: Part) -> Changes:
     """Every file that an index lists holds something that cannot be read."""
     return {name: _JUNK for name in part.listed_names if name != part.file}

@@ -36,7 +36,7 @@ def run(tmp_path):
     def run(files, loader, **options):
         found = PartRun(write_files(tmp_path / "model", files), loader, **options)
         loads = [name.split(" ")[0] for name in found.tried]
-        assert max(map(loads.count, loads), default=0) <= 2
+        assert max(map(loads.count, loads), default=0) <= 4
         listed = [name for part in found.parts.values() for name in part.listed_names]
         assert sorted([*listed, *found.reasons]) == sorted(files)
         return found
@@ -84,8 +84,7 @@ def test_a_fallback_is_not_used_and_makes_the_first_choice_optional(run, body):
     found = run(WITH_VARIANT, body(load_any_copy))
     assert set(found.reasons) == {"model.fp16.safetensors"}
     assert found.parts["model.safetensors"].is_optional
-    assert found.parts["model.safetensors"].prefix_for("norm.weight") == "model.safetensors"
-    assert found.parts["model.safetensors"].prefix_for("model.safetensors") == ""
+    assert found.parts["model.safetensors"].prefix_for("norm.weight") == ""
 
 
 def test_a_loader_that_turns_to_an_equal_copy_on_any_error_uses_its_first_choice(run):
@@ -158,7 +157,7 @@ def test_a_loader_that_reads_nothing_still_gets_cases(run):
 
 def test_an_index_that_the_loader_passes_over_is_left_alone_and_its_shards_are_not(run):
     found = run(SHARDED, lambda path: [read_weights(file) for file in sorted(path.glob("*.safetensors"))])
-    assert found.reasons == {"model.safetensors.index.json": "the loader finds the shards without reading it"}
+    assert found.reasons == {"model.safetensors.index.json": "the loader finds the shards without reading their index"}
     assert found.parts["model.safetensors.index.json"].ignores_index
 
 

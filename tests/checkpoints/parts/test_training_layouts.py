@@ -57,7 +57,8 @@ def test_several_state_dicts_in_one_file(tmp_path, keys):
     assert set(strict.reasons) == {f"gan.pt::{key}" for key in widths.keys() - keys}
     assert strict.gaps() == set()
     assert PartRun(file, load_laxly).gaps("tensor-missing/*1.bias") == {
-        f"tensor-missing/tensor:gan.pt::{key}::1.bias" for key in keys
+        f"tensor-missing/tensor:gan.pt::{key}::1.bias" if len(keys) > 1 else "tensor-missing/tensor:1.bias"
+        for key in keys
     }
 
 
