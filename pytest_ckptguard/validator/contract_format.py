@@ -55,6 +55,7 @@ class Role:
     when: Formula
     required: bool
     tied_to: Mapping[str, Formula]
+    needed_with: str = ""  # another role: wherever its tensor is stored, this one's of the same numbers is needed
 
 
 @dataclass(frozen=True)
@@ -234,7 +235,9 @@ def _with_names(model: Model, beginnings: Mapping[str, str]) -> Model:
     for pattern, role in model.tensors.items():
         name = renamed(pattern, beginnings)
         ties = {renamed(other, beginnings): condition for other, condition in role.tied_to.items()}
-        tensors[name] = replace(role, tied_to=ties)
+        tensors[name] = replace(
+            role, tied_to=ties, needed_with=role.needed_with and renamed(role.needed_with, beginnings)
+        )
         stacks = zip(stacks_of(pattern), stacks_of(name), strict=True)
         counts.update({new: model.counts[old] for old, new in stacks if old in model.counts})
 
@@ -274,6 +277,10 @@ def _model(name: str, model: _Object) -> Model:
     for key in parsed.counts:
         if key not in stacks:
             raise counts.error(key, f"begins the name of no tensor{_suggestion(key, stacks)}")
+    for pattern, role in parsed.tensors.items():
+        partner = role.needed_with
+        if partner and (partner not in parsed.tensors or len(stacks_of(partner)) != len(stacks_of(pattern))):
+            raise tensors.object(pattern).error("needed_with", f"is {shown(partner)}, no role with as many numbers")
     _refuse_cycles(parsed, model)
     proposed = model.object("proposed")
     proposed.allow(*PROPOSED_SECTIONS)
@@ -330,6 +337,7 @@ def _role(role: _Object, names: set[str], indices: tuple[str, ...]) -> Role:
         when=role.formula("when", known, True),
         required=role.get("required", bool, True),
         tied_to={name: ties.formula(name, names) for name in ties.values},
+        needed_with=role.get("needed_with", str, ""),
     )
 
 
