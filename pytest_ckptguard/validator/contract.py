@@ -1,22 +1,51 @@
-"""Check a checkpoint against a contract: pair each config with its weights, and choose their model."""
+"""Check a checkpoint against a contract: pair each set of weights with its config, and find the model among them."""
 
 import os
 import posixpath
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from .contract_config import ConfigValues, UnknownWord, Violation
+from .contract_config import Violation
 from .contract_format import GGUF_METADATA, Contract, ContractError, Model, parse_contract, read_contract
-from .contract_tensors import TensorCheck, find_prefix
-from .errors import MalformedCheckpoint, shown
+from .contract_model import GGUF_ARCHITECTURE, Outcome, choose_model, judge, names_found, violations
+from .errors import MalformedCheckpoint, UnknownWord
 from .info import CheckpointInfo, Unchecked, Weights
 
-__all__ = ["Contract", "ContractError", "ContractSource", "UnknownWord", "check_contract", "read_contract"]
+__all__ = [
+    "Contract",
+    "ContractError",
+    "ContractSource",
+    "check_contract",
+    "choose_model",
+    "read_contract",
+    "violations",
+]
 
 ContractSource = str | os.PathLike[str] | Contract | Mapping[str, Any]
 MODEL_CONFIGS = ("config.json", "adapter_config.json", "params.json")
-_GGUF_ARCHITECTURE = "general.architecture"
+# The name of a file that may hold only some layers, or one rank's slice of each tensor.
+_NUMBERED = re.compile(r"[._-]\d+\.[a-z]+$|\d-of-\d|(rank|part|mp)[_-]?\d")
+
+
+class _Pairing(NamedTuple):
+    """A config that may describe a set of weights, with the models that the contract has for it."""
+
+    file: str  # how messages name the config
+    config: Mapping[str, Any]
+    models: list[Model]
+    is_exact: bool = True  # False where the contract has the config in another folder
+    hits: int = 0  # how many roles of those models the weights have
+
+
+class _Result(NamedTuple):
+    """The outcome for one set of weights, or for several that make one model together."""
+
+    sets: list[Weights]
+    outcome: Outcome
+    is_binding: bool  # False for a spare, which a loader need not read
 
 
 def as_contract(source: ContractSource) -> Contract:
@@ -26,150 +55,206 @@ def as_contract(source: ContractSource) -> Contract:
     return read_contract(source) if isinstance(source, str | os.PathLike) else parse_contract(source)
 
 
-def check_contract(info: CheckpointInfo, contract: ContractSource, strict: bool = False) -> list[Unchecked]:
-    """Raise MalformedCheckpoint for what the contract proves wrong, and add what it cannot judge to ``unchecked``.
-
-    Returns the reasons why main weights were not held to the contract, and none if they were.
-    With ``strict``, a model that the contract does not describe is refused too.
-    """
-    models = as_contract(contract).models
-    covered: set[str] = set()
-    earlier = len(info.unchecked)
-    for config_name in dict.fromkeys(model.config for model in models):
-        candidates = [model for model in models if model.config == config_name]
-        for file, config, weight_sets in _parts(info, config_name):
-            weight_sets = _of_model(candidates, weight_sets)
-            covered.update(weights.file for weights in weight_sets)
-            for weights in weight_sets:
-                _check_part(info, candidates, file, config, weights, strict)
-    for weights in info.weights.values():
-        if weights.file not in covered:
-            _require_config(info, models, weights, is_alone=not covered)
-            if weights.tensors:
-                info.unchecked.append(Unchecked(weights.file, "the contract describes no model for this file"))
-    main = [weights for weights in info.weights.values() if weights.is_main]
-    doubts = [each for each in info.unchecked[earlier:] if not each.tensor and any(each.file == w.file for w in main)]
-    return doubts + [Unchecked(each.file, "its tensors cannot be listed") for each in main if each.format == "other"]
-
-
-def _require_config(info: CheckpointInfo, models: tuple[Model, ...], weights: Weights, is_alone: bool) -> None:
-    """Refuse weights whose config is absent, unless another config shows that they are another kind of model."""
-    folder = posixpath.dirname(weights.file)
-    files = [model.config for model in models if model.config and model.config != GGUF_METADATA]
-    expected = [file for file in files if posixpath.dirname(file) == folder or is_alone]
-    has_config = any(posixpath.join(folder, name) in info.configs for name in MODEL_CONFIGS)
-    if expected and info.is_folder and weights.is_main and weights.format != "gguf" and not has_config:
-        raise MalformedCheckpoint(f"{expected[0]}: the file is absent, and the contract needs it", is_absent=True)
-
-
 def gguf_config(metadata: Mapping[str, Any]) -> dict[str, Any]:
     """The metadata of a GGUF file as a config: without the architecture before its keys, and with a ``model_type``."""
-    architecture = metadata.get(_GGUF_ARCHITECTURE)
+    architecture = metadata.get(GGUF_ARCHITECTURE)
     config = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
     return {**config, "model_type": architecture}
 
 
-def choose_model(models: list[Model], config: Mapping[str, Any], weights: Weights) -> Model | None:
-    """The model of the config's ``model_type`` whose class and names are most like the checkpoint's."""
-    model_type = config.get("model_type")
-    named = [model for model in models if model_type is None or model_type in model.model_types]
-    named = named or [model for model in models if not model.model_types]
-    if len(named) == 1:
-        return named[0]
-    return max(named, key=lambda model: _likeness(model, config, weights), default=None)
+def check_contract(info: CheckpointInfo, contract: ContractSource, strict: bool = False) -> list[Unchecked]:
+    """Raise MalformedCheckpoint for what the contract proves wrong, and add what it cannot judge to ``unchecked``.
+
+    Returns the reasons why main weights were not held to the contract, and none if they were.
+    With ``strict``, a spare that breaks the contract is refused too.
+    """
+    check = _ContractCheck(info, as_contract(contract).models, strict)
+    unchecked = list(check.run())
+    info.unchecked += unchecked
+    return [each for each in unchecked if each.is_main]
 
 
-def violations(values: ConfigValues, weights: Weights, unchecked: list[Unchecked]) -> Iterator[Violation]:
-    """Every way in which a config and its tensors contradict one model."""
-    yield from values.violations()
-    reason = values.broken_assumption()
-    if reason:
-        unchecked.append(Unchecked(weights.file, reason))
-        return
-    yield from values.broken_rules()
-    if weights.format != "other":
-        check = TensorCheck(values, weights)
-        yield from check.violations()
-        unchecked += check.unchecked
+class _ContractCheck:
+    """One checkpoint under one contract. Each folder is judged by itself, since each may hold a model of its own."""
 
-
-def _parts(info: CheckpointInfo, config_name: str | None) -> Iterator[tuple[str, Mapping[str, Any], list[Weights]]]:
-    """Each config of this name, with the file that holds it and the weights that it may describe."""
-    if config_name == GGUF_METADATA:
+    def __init__(self, info: CheckpointInfo, models: Sequence[Model], strict: bool) -> None:
+        self._info, self._models, self._strict = info, models, strict
+        self._folders: dict[str, list[Weights]] = defaultdict(list)
         for weights in info.weights.values():
-            if weights.format == "gguf":
-                yield weights.file, gguf_config(weights.metadata), [weights]
-                return
-    elif config_name is None:
-        if info.weights:
-            yield "the contract", {}, [weights for weights in info.weights.values() if weights.format != "gguf"]
-    elif config_name in info.configs:
-        folder = posixpath.dirname(config_name)
-        beside = [weights for weights in info.weights.values() if posixpath.dirname(weights.file) == folder]
-        if not beside and (folder or not info.weights):
-            raise MalformedCheckpoint(f"{config_name}: there is no file of weights beside it")
-        # GGUF has names of its own, whatever config lies beside it.
-        found = [weights for weights in beside or info.weights.values() if weights.format != "gguf"]
-        yield config_name, info.configs[config_name], found
+            self._folders[posixpath.dirname(weights.file)].append(weights)
+        self._pairings = {file: self._best_pairing(weights) for file, weights in info.weights.items()}
+
+    def run(self) -> Iterator[Unchecked]:
+        self._require_weights()
+        if not self._info.weights:
+            yield Unchecked(next(iter(self._info.configs), ""), "no weights were given with it", is_main=True)
+        for sets in self._folders.values():
+            yield from self._decide(list(self._results(sets)))
+
+    def _best_pairing(self, weights: Weights) -> _Pairing | None:
+        def with_hits(pairing: _Pairing) -> _Pairing:
+            model = choose_model(pairing.models, pairing.config, weights)
+            return pairing._replace(hits=names_found(model, weights) if model else 0)
+
+        return max(map(with_hits, self._possible_pairings(weights)), key=lambda each: each.hits, default=None)
+
+    def _possible_pairings(self, weights: Weights) -> Iterator[_Pairing]:
+        by_config: dict[str | None, list[Model]] = defaultdict(list)
+        for model in self._models:
+            by_config[model.config].append(model)
+        for_gguf, for_none = by_config.pop(GGUF_METADATA, None), by_config.pop(None, None)
+        if weights.format == "gguf":  # it has names of its own, whatever config lies beside it
+            if for_gguf:
+                yield _Pairing(weights.file, gguf_config(weights.metadata), for_gguf)
+            return
+        folder = posixpath.dirname(weights.file)
+        if "" not in self._folders and not self._configs_in(folder):
+            folder = "" if self._configs_in("") else folder  # a config may lie above the folder of its weights
+        for file, config in self._info.configs.items():
+            place, name = posixpath.split(file)
+            if place != folder:
+                continue
+            if file in by_config:
+                yield _Pairing(file, config, by_config[file])
+                continue
+            # One of several models in subfolders, or a pipeline's component that was given by itself.
+            paths = [name] if folder else [path for path in by_config if posixpath.basename(path or "") == name]
+            elsewhere = [model for path in paths for model in by_config.get(path, ())]
+            if elsewhere:
+                yield _Pairing(file, config, elsewhere, is_exact=False)
+        if for_none:
+            yield _Pairing("the contract", {}, for_none)
+
+    def _configs_in(self, folder: str) -> list[str]:
+        names = {*MODEL_CONFIGS, *(posixpath.basename(model.config or "") for model in self._models)}
+        return [name for name in names if posixpath.join(folder, name) in self._info.configs]
+
+    def _needed_configs(self) -> list[str]:
+        configs = [model.config for model in self._models if not model.is_proposal]
+        return [config for config in configs if config and config != GGUF_METADATA]
+
+    def _require_weights(self) -> None:
+        """Refuse a config of the contract that has no weights."""
+        for file in self._needed_configs():
+            folder = posixpath.dirname(file)
+            has_weights = any(f"{each}/".startswith(f"{folder}/") or not folder for each in self._folders)
+            if file in self._info.configs and self._info.is_folder and not has_weights:
+                raise MalformedCheckpoint(f"{file}: there is no file of weights beside it", is_absent=True)
+
+    def _without_config(self, weights: Weights) -> Outcome:
+        """Refuse weights whose config is absent, unless another config shows that they are another kind of model."""
+        folder, is_alone = posixpath.dirname(weights.file), not any(self._pairings.values())
+        expected = [file for file in self._needed_configs() if posixpath.dirname(file) == folder or is_alone]
+        if not expected or weights.format == "gguf" or self._configs_in(folder):
+            return Outcome(doubts=["the contract describes no model for this file"])
+        if not self._info.is_folder:
+            return Outcome(doubts=[f"the contract needs {posixpath.basename(expected[0])}, and none lies beside it"])
+        return Outcome(
+            Violation("models", "config", "", f"{expected[0]}: the file is absent, and the contract needs it")
+        )
+
+    def _results(self, sets: list[Weights]) -> Iterator[_Result]:
+        """Judge each set of a folder. Those that share no name are also tried together, as the parts of one model."""
+
+        def likeness(weights: Weights) -> tuple[bool, int]:
+            pairing = self._pairings[weights.file]
+            return weights.is_main, pairing.hits if pairing else 0
+
+        pending = sorted(sets, key=likeness, reverse=True)
+        while pending:
+            weights = pending.pop(0)
+            pairing = self._pairings[weights.file]
+            if pairing is None:
+                outcome = self._without_config(weights) if weights.is_main else Outcome()
+                yield _Result([weights], outcome, weights.is_main)
+                continue
+            outcome, parts = self._judge(pairing, weights), [weights]
+            if not outcome.is_held and pending:
+                joined, others = _joined(weights, pending)
+                together = self._judge(pairing, joined) if others else outcome
+                if together.found > outcome.found:
+                    outcome, parts = together, [weights, *others]
+                    pending = [each for each in pending if not any(each is other for other in others)]
+            yield _Result(parts, outcome, weights.is_main or self._is_the_only_one_of_its_kind(pairing))
+
+    def _judge(self, pairing: _Pairing, weights: Weights) -> Outcome:
+        """The outcome, with a doubt in place of a violation where the weights may not be the config's whole model."""
+        outcome = judge(pairing.models, pairing.config, pairing.file, weights)
+        if not outcome.violation:
+            return outcome
+        is_about_tensors = outcome.violation.section == "tensors"
+        has_other_owner = not self._info.is_folder or len(self._configs_in(posixpath.dirname(weights.file))) > 1
+        if not outcome.found and (not pairing.is_exact or (is_about_tensors and has_other_owner)):
+            return Outcome(doubts=["the contract describes no model for this file", *outcome.doubts])
+        if is_about_tensors and not self._info.is_folder and _may_be_a_part(weights):
+            reason = f"it may be one part of the model, so pass its folder: {outcome.violation.message}"
+            return Outcome(doubts=[reason], found=outcome.found)
+        return outcome
+
+    def _is_the_only_one_of_its_kind(self, pairing: _Pairing) -> bool:
+        """Whether the contract is for this spare and for no main weights, as for a GGUF file beside safetensors."""
+        main = (self._pairings[file] for file, weights in self._info.weights.items() if weights.is_main)
+        is_taken = any(each and each.hits and each.models[0] is pairing.models[0] for each in main)
+        return pairing.is_exact and pairing.hits > 0 and not is_taken
+
+    def _decide(self, results: list[_Result]) -> Iterator[Unchecked]:
+        """Refuse a folder if each copy of its model breaks the contract. Yield what was not judged."""
+        most = max((each.outcome.found for each in results if each.is_binding), default=0)
+        copies = [each for each in results if each.is_binding and 2 * each.outcome.found >= most]
+        is_sliced = _are_slices(copies)
+        if not is_sliced and all(each.outcome.violation for each in copies):
+            _refuse(copies)
+        if self._strict:
+            _refuse([each for each in results if each.outcome.found and 2 * each.outcome.found >= most])
+        has_main_copy = any(each.sets[0].is_main for each in copies)
+        for result in results:
+            weights, outcome = result.sets[0], result.outcome
+            is_copy = any(result is each for each in copies)
+            reasons = outcome.doubts
+            if not is_copy and not (outcome.found and 2 * outcome.found >= most):
+                reasons = (
+                    ["the contract describes no model for this file"] if weights.tensors or weights.is_main else []
+                )
+            elif outcome.violation:
+                excuse = "it may be one rank's slice" if is_sliced else "a loader may take other weights beside it"
+                reasons = [f"{excuse}, and it breaks the contract: {outcome.violation.message}"]
+            if reasons:
+                yield Unchecked(weights.file, reasons[0], is_main=weights.is_main and (is_copy or not has_main_copy))
+            if is_copy:
+                yield from outcome.unchecked
+            for each in result.sets:
+                each.is_held = not reasons and outcome.found > 0
 
 
-def _of_model(models: list[Model], weight_sets: list[Weights]) -> list[Weights]:
-    """The weights that a loader takes, with their variants, and not an adapter or an optimizer's state beside them."""
-    if len(weight_sets) < 2:
-        return weight_sets
-    fitting = (weights for weights in weight_sets if any(find_prefix(model, weights.tensors)[1] for model in models))
-    stem = _stem(next(fitting, weight_sets[0]))
-    return [weights for weights in weight_sets if _stem(weights) == stem]
+def _refuse(results: list[_Result]) -> None:
+    """Raise the first violation, if there is one."""
+    for result in results:
+        violation = result.outcome.violation
+        if violation:
+            error = UnknownWord if violation.is_unknown_word else MalformedCheckpoint
+            raise error(violation.message, is_absent=(violation.section, violation.entry) == ("models", "config"))
 
 
-def _stem(weights: Weights) -> str:
-    return posixpath.basename(weights.file).partition(".")[0]
+def _joined(weights: Weights, others: list[Weights]) -> tuple[Weights, list[Weights]]:
+    """One set of the weights and of those others that add only new names, and those others. Each GGUF is a whole."""
+    tensors, taken = dict(weights.tensors), []
+    for other in others:
+        if other.format == weights.format != "gguf" and other.tensors and tensors.keys().isdisjoint(other.tensors):
+            tensors.update(other.tensors)
+            taken.append(other)
+    files = tuple(file for each in (weights, *taken) for file in each.files)
+    return replace(weights, files=files, tensors=tensors), taken
 
 
-def _check_part(
-    info: CheckpointInfo, models: list[Model], file: str, config: Mapping[str, Any], weights: Weights, strict: bool
-) -> None:
-    model = choose_model(models, config, weights)
-    if model is None:
-        known = ", ".join(dict.fromkeys(name for model in models for name in model.model_types))
-        key = _GGUF_ARCHITECTURE if weights.format == "gguf" else "model_type"
-        problem = f"{key} is {shown(config['model_type'])}, and the contract describes only {known}"
-        if strict or not _is_relative(models, config, weights):
-            raise MalformedCheckpoint(f"{file}: {problem}")
-        info.unchecked.append(Unchecked(weights.file, problem))
-        return
-    if config.get("auto_map") and _has_other_class([model], config):
-        reason = f"{file} names a class with code of its own, which the contract does not describe"
-        info.unchecked.append(Unchecked(weights.file, reason))
-        return
-    for violation in violations(ConfigValues(model, config, file), weights, info.unchecked):
-        raise (UnknownWord if violation.aspect == "closed" else MalformedCheckpoint)(violation.message)
+def _may_be_a_part(weights: Weights) -> bool:
+    return weights.format != "gguf" and len(weights.files) == 1 and bool(_NUMBERED.search(weights.file))
 
 
-def _likeness(model: Model, config: Mapping[str, Any], weights: Weights) -> tuple[bool, int, bool]:
-    prefix, hits = find_prefix(model, weights.tensors)
-    return not _has_other_class([model], config), hits, prefix == model.prefix
-
-
-def _has_other_class(models: list[Model], config: Mapping[str, Any]) -> bool:
-    classes = config.get("architectures")
-    if not isinstance(classes, list) or not classes:
-        return False
-    return not any(classes[0] in model.architectures for model in models)
-
-
-def _is_relative(models: list[Model], config: Mapping[str, Any], weights: Weights) -> bool:
-    """Whether an unlisted ``model_type`` is likely to be a real one, which the same loader may well take."""
-    model_type = config["model_type"]
-    if not isinstance(model_type, str):
-        return False
-    if weights.format == "gguf":  # each architecture has keys that begin with its name
-        return any(key.startswith(f"{model_type}.") for key in weights.metadata)
-    is_other_model = _has_other_class(models, config)
-    if config.get("architectures") and not is_other_model:
-        return False  # the class is one of the contract's, so the two contradict each other
-    words = set(re.findall("[a-z]{3,}", model_type))
-    if any(words & set(re.findall("[a-z]{3,}", name)) for model in models for name in model.model_types):
-        return True
-    shares_names = weights.format == "other" or any(find_prefix(model, weights.tensors)[1] for model in models)
-    return is_other_model and shares_names
+def _are_slices(copies: list[_Result]) -> bool:
+    """Whether numbered files hold the same names in shapes that are not the model's, as tensor parallelism saves it."""
+    series = {re.sub(r"\d+", "", each.sets[0].file) for each in copies}
+    violations = [each.outcome.violation for each in copies]
+    is_misshapen = all(each and each.section == "tensors" and each.aspect != "required" for each in violations)
+    return (
+        len(copies) > 1 and len(series) == 1 and is_misshapen and all(_may_be_a_part(each.sets[0]) for each in copies)
+    )

@@ -1,22 +1,16 @@
 """Read a config through the fields of a contract, and find the values that no valid model has."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from .contract_format import Field, Model
-from .errors import MalformedCheckpoint, shortened, shown
+from .errors import shortened, shown
 from .formula import UNKNOWN, Formula, truth
 
 ABSENT: Any = object()
 _PREDICTION_LAYERS = re.compile(r"nextn|(^|[._])mtp([._]|$)")
-
-
-class UnknownWord(MalformedCheckpoint):
-    """A config has a word, such as an activation, that the contract does not know.
-
-    The checkpoint may be sound and newer than the contract. A loader that ignored the word would compute another model.
-    """
+_UNORDERED = ("target_modules", "target_parameters", "exclude_modules", "modules_to_save")  # PEFT writes sets
 
 
 class Violation(NamedTuple):
@@ -26,6 +20,11 @@ class Violation(NamedTuple):
     entry: str  # the key, or the text of the rule
     aspect: str | int  # the key within the entry, or an axis of the shape
     message: str
+
+    @property
+    def is_unknown_word(self) -> bool:
+        """Whether the checkpoint may be sound, and only newer than the contract."""
+        return self.aspect in ("closed", "model_types")
 
 
 def stated(config: Mapping[str, Any], key: str) -> Any:
@@ -83,7 +82,7 @@ class ConfigValues:
         """Say why the model of the contract may not be the one that this config describes."""
         for key, allowed in self.model.assumes.items():
             value = stated(self.config, key)
-            if (None if value is ABSENT else value) not in allowed:
+            if _comparable(key, value) not in [_comparable(key, each) for each in allowed]:
                 described = "absent" if value is ABSENT else shown(value)
                 return f"{key} is {described} in {self.file}, and the contract was learned only for {shown(allowed)}"
         return None
@@ -92,6 +91,11 @@ class ConfigValues:
         """Say what the fields of a formula are, such as "hidden_size is 16 and num_heads is 5"."""
         names = [name for name in formula.names if name in self.model.fields and self.get(name) is not UNKNOWN]
         return " and ".join(f"{name} is {self._shown(name)}" for name in names) or "the contract says so"
+
+    def unknown_fields(self, formulas: Iterable[Formula]) -> list[str]:
+        """The fields of these formulas for which the config has no value that the contract can use."""
+        names = dict.fromkeys(name for formula in formulas for name in formula.names if name in self.model.fields)
+        return [name for name in names if self.get(name) is UNKNOWN]
 
     def defaulted(self, formulas: list[Formula]) -> list[str]:
         """The fields of these formulas that the config leaves to their defaults."""
@@ -131,9 +135,11 @@ class ConfigValues:
         if field.closed and field.values is not None:
             for word in value if is_sequence else [value]:
                 if isinstance(word, str) and word not in field.values:
-                    return "closed", f"and {shown(word)} is none of {shortened(', '.join(field.values))}"
+                    return "closed", _not_known(word, field.values)
         if field.type == "flag" and isinstance(value, str):
             return "type", "which is neither true nor false"
+        if field.type == "size" and value == []:
+            return "min", "which gives no size"
         # A list gives one size for each layer or axis.
         if field.min is not None and not is_sequence:
             if field.min < 1 and (value == "auto" or value is False):
@@ -145,6 +151,19 @@ class ConfigValues:
             if value < field.min:
                 return "min", f"but it must be at least {field.min}"
         return "", ""
+
+
+def _not_known(word: str, known: tuple[str, ...]) -> str:
+    return (
+        f"and the contract does not know {shown(word)}, only {shortened(', '.join(known))}; "
+        "if your loader supports it, learn the contract again or add it to the field's values"
+    )
+
+
+def _comparable(key: str, value: Any) -> Any:
+    if key in _UNORDERED and isinstance(value, list):
+        return sorted(value, key=str)
+    return None if value is ABSENT else value
 
 
 def _understood(field: Field, value: Any) -> Any:

@@ -227,10 +227,11 @@ def _namings(name: str, model: _Object) -> Iterator[Model]:
         for old, new in naming.items():
             if re.findall("{.?.?|}", old) != re.findall("{.?.?|}", new):
                 raise model.error("other_names", f"must keep the numbers of {shown(old)}, and {shown(new)} does not")
-        yield _with_names(parsed, naming)
+        yield with_names(parsed, naming)
 
 
-def _with_names(model: Model, beginnings: Mapping[str, str]) -> Model:
+def with_names(model: Model, beginnings: Mapping[str, str]) -> Model:
+    """The model with these beginnings of its names replaced."""
     tensors, counts = {}, {}
     for pattern, role in model.tensors.items():
         name = renamed(pattern, beginnings)
@@ -251,7 +252,7 @@ def _with_names(model: Model, beginnings: Mapping[str, str]) -> Model:
         optional=tuple(tuple(name for each in group for name in modules(each)) for group in model.optional),
         counts=counts,
         tensors=tensors,
-        proposed=model.proposed and _with_names(model.proposed, beginnings),
+        proposed=model.proposed and with_names(model.proposed, beginnings),
     )
 
 

@@ -7,23 +7,27 @@ should have are then looked up, so a tensor costs one string and one look-up.
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from .contract_config import ConfigValues, Violation, has_prediction_layers
 from .contract_format import INDICES, PLACEHOLDER, Model, Role, stacks_of
+from .contract_quantised import PLAIN_TYPES, QuantisedWeights, describes_parts, quantisation_of
+from .contract_shapes import Sizes, as_text, as_tuple, is_channels_last, is_conv1d, least_count, wrong_axis
+from .errors import shortened, shown
 from .formula import UNKNOWN, Formula, truth
 from .info import TensorInfo, Unchecked, Weights
 
 _OLD_ENDINGS = {".weight": ".gamma", ".bias": ".beta"}
-_PLAIN_TYPES = ("float16", "bfloat16", "float32", "float64")
 _DENSEST_PACKING = 32  # weights of one bit each, in an int32
 _LONGEST_GAP = 32  # after so many absent members in a row, a list is taken to have ended
 _USUAL_COUNT = 1024
 _FIRST_NUMBER = re.compile(r"(?<![^._/])\d+(?![^./])")
-
-_Sizes = tuple[list[int] | None, ...]  # for each axis the sizes that it may have, or None for any
+_LARGEST_SIZE = 1 << 2048  # Python refuses to print a much larger number
+_CLASSES = "architectures"
+# mlx-lm keeps only the language model of a model that also sees or hears.
+_DROPPED_BY_MLX = re.compile(r"vis(ion|ual)|image|audio|projector|connector|(^|[._])(mtp|vit)[._]")
 
 
 class _Run(NamedTuple):
@@ -39,7 +43,7 @@ class _Gap(NamedTuple):
     pattern: str
     name: str
     indices: dict[str, int]
-    sizes: _Sizes | None
+    sizes: Sizes | None
 
 
 def find_prefix(model: Model, tensors: Mapping[str, TensorInfo]) -> tuple[str, int]:
@@ -67,20 +71,34 @@ def outer_prefix(declared: str, prefix: str) -> str | None:
 
 
 class TensorCheck:
-    """One comparison. After ``violations`` is exhausted, ``unchecked`` lists what could not be judged."""
+    """One comparison of a set of tensors with a model.
+
+    After ``violations`` is exhausted, ``unchecked`` lists the tensors that could not be judged, and ``doubts`` has a
+    sentence for each reason why the model as a whole is not proved to be there.
+    """
 
     def __init__(self, values: ConfigValues, weights: Weights) -> None:
         self._values, self._model, self._weights = values, values.model, weights
-        self._prefix = find_prefix(self._model, weights.tensors)[0]
+        is_folded = weights.format != "gguf" and not describes_parts(self._model.tensors)
+        self._quantised = QuantisedWeights(weights.tensors if is_folded else {}, values.config)
+        self._tensors = self._quantised.folded() if is_folded else weights.tensors
+        self._prefix = find_prefix(self._model, self._tensors)[0]
         self._outer = outer_prefix(self._model.prefix, self._prefix)
-        self.unknown = dict(weights.tensors)  # those that no role has claimed
+        self.unknown = dict(self._tensors)  # those that no role has claimed
         self.unchecked: list[Unchecked] = []
+        self.doubts: list[str] = []
         self._runs: dict[str, list[_Run]] = {"": [_Run({}, [""])]}
         self._found: dict[str, list[str]] = defaultdict(list)
         self._gaps: list[_Gap] = []
         self._undecided: list[_Gap] = []
         self._companions: dict[str, set[str]] = {}  # by role, the unknown tensors of the layers that have it
+        self._unmarked: dict[str, bool] = {}  # by role, whether it is a convolution in MLX's order
         self._room: dict[tuple[str, int], int] = {}  # by role and layer, the values that could stand in for it
+
+    @property
+    def found(self) -> int:
+        """How many of the tensors the model describes, once they are claimed."""
+        return len(self._tensors) - len(self.unknown)
 
     def claim(self) -> None:
         """Take the tensors that the model describes out of ``unknown``."""
@@ -89,16 +107,53 @@ class TensorCheck:
 
     def violations(self) -> Iterator[Violation]:
         self.claim()
+        self._doubt_names()
         yield from self._surplus_members()
         # Whatever the condition is, it is the same for all layers, so one layer shows whether the others need it.
         self._gaps += [gap for gap in self._undecided if self._found[gap.pattern]]
+        self._add_presumed_head()
         for gap in self._gaps:
-            if gap.name in self._weights.tensors:
+            if gap.name in self._quantised.parts:
+                yield from self._wrong_parts(gap)
+            elif gap.name in self._tensors:
                 yield from self._wrong_shape(gap)
             elif self._is_needed(gap):
                 yield from self._missing(gap)
         for name in self.unknown:
             self._pass_over(name, "the contract does not describe it")
+
+    def _doubt_names(self) -> None:
+        declared = self._model.prefix
+        if not self.found:
+            example = f", such as {shortened(next(iter(self._tensors)))}" if self._tensors else ""
+            self.doubts.insert(0, f"the contract describes none of its tensors{example}")
+        elif self._prefix not in ("", declared, declared * 2):  # transformers adds or strips its own prefix, once
+            extra = self._prefix.removesuffix(declared) if self._prefix.endswith(f".{declared}") else self._prefix
+            self.doubts.insert(
+                0,
+                f"its names begin with {shown(extra)}, which the contract does not have; "
+                "a loader that does not strip this prefix finds none of them",
+            )
+
+    def _add_presumed_head(self) -> None:
+        """Where the config names no known class and no task head is stored, look for the head that was learned."""
+        heads = {name: role for name, role in self._model.tensors.items() if _CLASSES in role.when.names}
+        if self._has_known_class or any(self._found[name] for name in heads):
+            return
+        presumed: dict[str, Any] = {_CLASSES: self._model.architectures[:1]}
+        for pattern, role in heads.items():
+            if stacks_of(pattern) or truth(self._values.evaluate(role.when, presumed)) is not True:
+                continue
+            gap = _Gap(pattern, self._stored_name(pattern), {}, self._sizes(role, {}))
+            if not self._values.config.get(_CLASSES):
+                self._gaps.append(gap)
+            elif self._is_needed(gap):
+                self._doubt(gap.name, "it is absent, and the contract does not know whether the config's class has it")
+
+    @cached_property
+    def _has_known_class(self) -> bool:
+        classes = self._values.config.get(_CLASSES)
+        return isinstance(classes, list) and bool(classes) and classes[0] in self._model.architectures
 
     def _stored_name(self, pattern: str) -> str:
         declared = self._model.prefix
@@ -120,7 +175,11 @@ class TensorCheck:
             endings = [_filled(role[len(stack) :], zeros) for role in self._model.tensors if role.startswith(stack)]
             self._runs[stack] = []
             for indices, start in members:
-                count = self._members_to_check(self._stated_count(stack, indices), start, endings)
+                stated = self._stated_count(stack, indices)
+                count = self._members_to_check(stated, start, endings)
+                if count and stated is None and stack in self._model.counts:
+                    cause = self._why_unknown([self._model.counts[stack]])
+                    self.doubts.append(f"the length of {start.removesuffix('.')} is not known, since {cause}")
                 self._runs[stack].append(_Run(indices, [f"{start}{number}" for number in range(count)]))
         return self._runs[stack]
 
@@ -132,7 +191,7 @@ class TensorCheck:
         """As many as the config counts, or else as are stored. An absurd count is cut, so that it costs no time."""
 
         def is_stored(number: int) -> bool:
-            return any(f"{start}{number}{ending}" in self._weights.tensors for ending in endings)
+            return any(f"{start}{number}{ending}" in self._tensors for ending in endings)
 
         if count is not None and (count <= _LONGEST_GAP or (count <= _USUAL_COUNT and is_stored(count - 1))):
             return count
@@ -160,14 +219,18 @@ class TensorCheck:
 
     def _claim_alike(self, pattern: str, role: Role, names: list[str], indices: dict[str, int], index: str) -> None:
         """Claim tensors that all have the same condition and shape. ``index`` is the one that runs through them."""
-        take = self.unknown.pop
+        take, quantised = self.unknown.pop, self._quantised
         tensors = [take(name, None) for name in names]
         belongs = truth(self._values.evaluate(role.when, indices))
         sizes = self._sizes(role, indices)
         first = tensors[0]
         if first and belongs is not False and sizes is not None and None not in sizes:
             shapes = [tensor and tensor.shape for tensor in tensors]
-            if shapes.count(first.shape) == len(shapes) and _wrong_axis(first.shape, sizes) is None:
+            if quantised.parts and not quantised.parts.keys().isdisjoint(names):
+                fits = all(name in quantised.parts and not quantised.judge(name, sizes) for name in names)
+            else:
+                fits = shapes.count(first.shape) == len(shapes) and wrong_axis(first.shape, sizes) is None
+            if fits:
                 self._found[pattern] += names
                 return
         for number, (name, tensor) in enumerate(zip(names, tensors, strict=True)):
@@ -177,26 +240,48 @@ class TensorCheck:
             gap = _Gap(pattern, name, {**indices, index: number} if index else indices, sizes)
             if tensor is not None:
                 self._found[pattern].append(name)
-                if belongs is False:
-                    self._pass_over(name, "the config gives the model no such tensor")
-                elif sizes is not None and _wrong_axis(tensor.shape, sizes) is not None:
-                    self._gaps.append(gap)
-                elif sizes is None or None in sizes:
-                    self._pass_over(name, "the contract does not give its whole shape for this config")
-            elif name in self._weights.tensors:
-                continue  # another role has the same name under this prefix
-            elif belongs is True:
-                self._gaps.append(gap)
-            elif belongs is UNKNOWN and _is_uniform(role.when):
-                self._undecided.append(gap)
+                self._note_stored(gap, role, belongs)
+            elif name not in self._tensors:  # or else another role has the same name under this prefix
+                self._note_absent(gap, role, belongs)
 
-    def _sizes(self, role: Role, indices: dict[str, int]) -> _Sizes | None:
+    def _note_stored(self, gap: _Gap, role: Role, belongs: Any) -> None:
+        if gap.name in self._quantised.parts:
+            fits = not self._quantised.judge(gap.name, gap.sizes)
+        else:
+            fits = gap.sizes is None or wrong_axis(self._tensors[gap.name].shape, gap.sizes) is None
+        unknown = [axis for axis, sizes in zip(role.shape or (), gap.sizes or (), strict=True) if axis and not sizes]
+        if belongs is False and not fits and _CLASSES in role.when.names and not self._has_known_class:
+            self._doubt(gap.name, "it has another shape than in the classes that the contract knows")
+        elif belongs is False:
+            self._pass_over(gap.name, "the config gives the model no such tensor")
+        elif not fits:
+            self._gaps.append(gap)
+        elif unknown:
+            self._doubt(gap.name, f"its shape is not known, since {self._why_unknown(unknown[0])}")
+        elif gap.sizes is None or None in gap.sizes:
+            self._pass_over(gap.name, "the contract does not give its whole shape")
+
+    def _note_absent(self, gap: _Gap, role: Role, belongs: Any) -> None:
+        if belongs is True or (belongs is UNKNOWN and role.needed_with and not role.required):
+            self._gaps.append(gap)
+        elif belongs is UNKNOWN and _is_uniform(role.when):
+            self._undecided.append(gap)
+        elif belongs is UNKNOWN and role.required and self._values.unknown_fields([role.when]):
+            self.doubts.append(f"{gap.name} is absent and may be needed, since {self._why_unknown([role.when])}")
+
+    def _why_unknown(self, formulas: Iterable[Formula]) -> str:
+        fields = self._values.unknown_fields(formulas)
+        if fields:
+            return f"{self._values.file} has no {fields[0]} that the contract can use"
+        return "the contract has no formula for this config"
+
+    def _sizes(self, role: Role, indices: dict[str, int]) -> Sizes | None:
         if role.shape is None:
             return None
-        axes: list[list[int] | None] = []
+        axes = []
         for dimension in role.shape:
             sizes = [_whole(self._values.evaluate(formula, indices)) for formula in dimension]
-            known = [size for size in sizes if size is not None]
+            known = tuple(size for size in sizes if size is not None)
             axes.append(known if known and len(known) == len(sizes) else None)
         return tuple(axes)
 
@@ -223,30 +308,69 @@ class TensorCheck:
         return f"{self._values.describe(formula)} in {self._values.file}"
 
     def _wrong_shape(self, gap: _Gap) -> Iterator[Violation]:
-        tensor, role, sizes = self._weights.tensors[gap.name], self._model.tensors[gap.pattern], gap.sizes or ()
-        if _module_of(gap.name) in self._unknown_modules or (self._is_quantised and "float" not in tensor.dtype):
-            self._pass_over(gap.name, "it seems to be quantised, and its shape is not that of its values")
+        tensor, sizes = self._tensors[gap.name], gap.sizes or ()
+        is_transposed = is_conv1d(gap.name) and wrong_axis(tensor.shape, sizes[::-1]) is None
+        is_reshaped = len(tensor.shape) != len(sizes) and math.prod(tensor.shape) == least_count(sizes)
+        if self._is_mlx and (is_transposed or is_channels_last(tensor.shape, sizes)):
             return
+        if _module_of(gap.name) in self._unknown_modules or (self._is_quantised and "float" not in tensor.dtype):
+            self._doubt(gap.name, "it seems to be quantised, and its shape is not that of its values")
+        elif (self._is_mlx and is_reshaped) or self._is_unmarked_mlx_convolution(gap):
+            self._doubt(gap.name, "it has its values in another shape, as MLX may store them")
+        else:
+            message = f"{tensor.file}: {gap.name} has the shape {tensor.shape}, but {self._wanted(gap)}"
+            axis = wrong_axis(tensor.shape, sizes)
+            yield Violation("tensors", gap.pattern, "shape" if axis is None or axis < 0 else axis, message)
+
+    def _is_unmarked_mlx_convolution(self, gap: _Gap) -> bool:
+        """mlx-lm takes its own order of axes from any file, and its first converters left no mark in theirs."""
+        names = self._found[gap.pattern]
+        is_marked = "format" in self._weights.metadata
+        if gap.pattern not in self._unmarked:
+            self._unmarked[gap.pattern] = (
+                "conv" in gap.pattern
+                and (len(names) > 1 or not is_marked)
+                and all(is_channels_last(self._tensors[name].shape, gap.sizes or ()) for name in names)
+            )
+        return self._unmarked[gap.pattern]
+
+    def _wrong_parts(self, gap: _Gap) -> Iterator[Violation]:
+        finding, module = self._quantised.judge(gap.name, gap.sizes), _module_of(gap.name)
+        if finding is None:
+            return
+        name, parts = f"{module}.{finding.part}", self._quantised.parts[gap.name]
+        if finding.kind == "doubt":
+            self._doubt(name, finding.text)
+        elif module in self._unknown_modules:
+            self._doubt(name, "it is quantised, with parts that the validator does not know")
+        elif finding.kind == "shape":
+            tensor = parts[finding.part]
+            message = f"{name} has the shape {tensor.shape}, but {self._wanted(gap)}, which is stored as {finding.text}"
+            yield Violation("tensors", gap.pattern, "shape", f"{tensor.file}: {message}")
+        elif self._model.tensors[gap.pattern].required:
+            message = f"{name} is missing, though {module}.{next(iter(parts))} of the same quantised weight is stored"
+            yield Violation("tensors", gap.pattern, "required", f"{self._weights.file}: {message}")
+        else:
+            self._doubt(name, "it is absent, though other parts of the same quantised weight are stored")
+
+    def _wanted(self, gap: _Gap) -> str:
+        """Say which shape the config gives a tensor, and by which formulas."""
+        role = self._model.tensors[gap.pattern]
         texts = [" or ".join(formula.text for formula in dimension) or "any" for dimension in role.shape or ()]
-        wanted = [" or ".join(map(str, dict.fromkeys(choices))) if choices else "any" for choices in sizes]
+        wanted = f"{as_tuple(texts)} is {as_text(gap.sizes or ())} in {self._values.file}"
         defaulted = self._values.defaulted(_formulas(role))
-        message = (
-            f"{tensor.file}: {gap.name} has the shape {tensor.shape}, "
-            f"but {_as_tuple(texts)} is {_as_tuple(wanted)} in {self._values.file}"
-        )
-        if defaulted:
-            message += f", which leaves {' and '.join(defaulted)} to the default"
-        axis = _wrong_axis(tensor.shape, sizes)
-        yield Violation("tensors", gap.pattern, "shape" if axis is None or axis < 0 else axis, message)
+        return f"{wanted}, which leaves {' and '.join(defaulted)} to the default" if defaulted else wanted
 
     def _is_needed(self, gap: _Gap) -> bool:
         model, role = self._model, self._model.tensors[gap.pattern]
         # A body that was saved by itself has no task head, whatever class the config names.
         is_head_of_bare_body = not gap.pattern.startswith(model.prefix) and self._outer is None
+        if role.needed_with and _filled(self._stored_name(role.needed_with), gap.indices) in self._tensors:
+            return True
         if not role.required or is_head_of_bare_body:
             return False
         for other, condition in role.tied_to.items():
-            if self._stored_name(other) in self._weights.tensors and truth(self._values.evaluate(condition)):
+            if self._stored_name(other) in self._tensors and truth(self._values.evaluate(condition)):
                 return False
         return not any(gap.pattern.startswith(module) for module in self._absent_modules)
 
@@ -256,50 +380,80 @@ class TensorCheck:
         return [module for module in self._model.optional if not any(name.startswith(module) for name in found)]
 
     def _missing(self, gap: _Gap) -> Iterator[Violation]:
+        if self._is_mlx and not self._found[gap.pattern] and _DROPPED_BY_MLX.search(gap.pattern):
+            self._doubt(gap.name, "it is absent, but mlx-lm keeps only the language model")
+            return
         if self._has_stand_in(gap):
-            reason = "it is absent, but tensors that the contract does not describe may take its place"
-            self.unchecked.append(Unchecked(self._weights.file, reason, gap.name))
+            other = shortened(self._unknown_example(gap))
+            self._doubt(
+                gap.name,
+                f"it is absent, but tensors that the contract does not describe, such as {other}, may take its place",
+            )
             return
         message = f"{self._weights.file}: {gap.name} is missing"
         role = self._model.tensors[gap.pattern]
         for stack in stacks_of(gap.pattern):
             member = _filled(self._stored_name(stack), gap.indices)
-            if stack in self._model.counts and not any(name.startswith(f"{member}.") for name in self._weights.tensors):
+            if stack in self._model.counts and not any(name.startswith(f"{member}.") for name in self._tensors):
                 message += f", like all of {member}, but {self._counted(self._model.counts[stack])}"
                 break
         else:
-            reasons = [formula for formula in (role.when, *role.tied_to.values()) if formula.names]
+            conditions = (role.when, *role.tied_to.values())
+            reasons = [each for each in conditions if each.names and not self._values.unknown_fields([each])]
             if reasons:
                 message += f", but {self._counted(reasons[0])}"
         yield Violation("tensors", gap.pattern, "required", message)
 
     def _has_stand_in(self, gap: _Gap) -> bool:
         """Whether the tensor may be there in another form: quantised, fused with others, or under another name."""
-        if _module_of(gap.name) in self._unknown_modules:
+        if _module_of(gap.name) in self._unknown_modules or self._may_all_be_renamed:
             return True
         is_sized = gap.sizes is not None and None not in gap.sizes
-        count = math.prod(min(choices) for choices in gap.sizes or () if choices)
-        if not gap.indices:
+        count = least_count(gap.sizes)
+        layer = _layer_of(gap.name)[0]
+        if layer is None:
             counts = self._unknown_by_layer.get(None, {}).values()
-            return count in counts if is_sized else bool(counts)
+            is_packed = any(name in self._quantised.parts for name in self._unknown_names.get(None, ()))
+            return (count in counts or is_packed) if is_sized else bool(counts)
         # What the layers that have this tensor hold beside it, such as a buffer, does not replace it.
         if gap.pattern not in self._companions:
             layers = {_layer_of(name)[0] for name in self._found[gap.pattern]}
             self._companions[gap.pattern] = {role for i in layers for role in self._unknown_by_layer.get(i, ())}
-        key = gap.pattern, gap.indices["i"]
+        key = gap.pattern, layer
         if key not in self._room:
-            others = self._unknown_by_layer.get(gap.indices["i"], {})
+            others = self._unknown_by_layer.get(layer, {})
             self._room[key] = sum(others[role] for role in others if role not in self._companions[gap.pattern])
         return self._room[key] >= max(count, 1)
 
+    def _unknown_example(self, gap: _Gap) -> str:
+        return (self._unknown_names.get(_layer_of(gap.name)[0]) or [next(iter(self.unknown))])[0]
+
+    @cached_property
+    def _may_all_be_renamed(self) -> bool:
+        """Whether no name is the contract's, and enough values are stored for the model in another library's names."""
+        if self.found or not self.unknown:
+            return False
+        stored = sum(count for layer in self._unknown_by_layer.values() for count in layer.values())
+        return 2 * stored >= sum(least_count(gap.sizes) for gap in self._gaps)
+
+    @cached_property
+    def _unknown_names(self) -> dict[int | None, list[str]]:
+        """The unknown tensors by their layer."""
+        layers: dict[int | None, list[str]] = defaultdict(list)
+        for name in self.unknown:
+            layers[_layer_of(name)[0]].append(name)
+        return layers
+
     @cached_property
     def _unknown_by_layer(self) -> dict[int | None, dict[str, int]]:
-        """How many values each unknown tensor has, by its layer and by the rest of its name."""
+        """How many values each unknown tensor may stand for, by its layer and by the rest of its name."""
         layers: dict[int | None, dict[str, int]] = defaultdict(dict)
         for name, tensor in self.unknown.items():
             layer, role = _layer_of(name)
-            packing = 1 if tensor.dtype in _PLAIN_TYPES or layer is None else _DENSEST_PACKING
-            layers[layer][role] = packing * math.prod(tensor.shape)
+            parts = self._quantised.parts.get(name)
+            is_packed = parts or (tensor.dtype not in PLAIN_TYPES and layer is not None)
+            count = max(math.prod(each.shape) for each in (parts.values() if parts else [tensor]))
+            layers[layer][role] = count * _DENSEST_PACKING if is_packed else count
         return layers
 
     @cached_property
@@ -317,8 +471,18 @@ class TensorCheck:
         config = self._values.config
         return self._weights.format != "gguf" and any("quantiz" in key and config[key] for key in config)
 
+    @cached_property
+    def _is_mlx(self) -> bool:
+        method = quantisation_of(self._values.config).get("quant_method")
+        return "mlx" in (self._weights.metadata.get("format"), method)
+
+    def _doubt(self, name: str, reason: str) -> None:
+        self._pass_over(name, reason)
+        self.doubts.append(f"{shortened(name)} cannot be judged: {reason}")
+
     def _pass_over(self, name: str, reason: str) -> None:
-        self.unchecked.append(Unchecked(self._weights.tensors[name].file, reason, name))
+        tensor = self._weights.tensors.get(name) or self._tensors.get(name)
+        self.unchecked.append(Unchecked(tensor.file if tensor else self._weights.file, reason, name))
 
 
 def _formulas(role: Role) -> list[Formula]:
@@ -333,14 +497,7 @@ def _is_uniform(condition: Formula) -> bool:
 def _whole(value: Any) -> int | None:
     if type(value) is float and value.is_integer():
         return int(value)
-    return value if type(value) is int and abs(value) < 1 << 256 else None
-
-
-def _wrong_axis(shape: tuple[int, ...], sizes: _Sizes) -> int | None:
-    """The first axis that has none of its sizes, or -1 if the rank differs."""
-    if len(shape) != len(sizes):
-        return -1
-    return next((axis for axis, choices in enumerate(sizes) if choices and shape[axis] not in choices), None)
+    return max(-_LARGEST_SIZE, min(value, _LARGEST_SIZE)) if type(value) is int else None
 
 
 def _filled(pattern: str, indices: Mapping[str, int]) -> str:
@@ -363,7 +520,3 @@ def _layer_of(name: str) -> tuple[int | None, str]:
     if number is None or len(number[0]) > 9:
         return None, name
     return int(number[0]), name[: number.start()] + name[number.end() :]
-
-
-def _as_tuple(items: list[str]) -> str:
-    return f"({items[0]},)" if len(items) == 1 else f"({', '.join(items)})"
