@@ -5,14 +5,17 @@ with made-up strings or its last number again.
 """
 
 import math
-import struct
 from typing import Any
 
+from pytest_ckptguard.checkpoints.snapshots.credentials import Scrubber
 from pytest_ckptguard.checkpoints.snapshots.sparse import SparseFile
 from pytest_ckptguard.checkpoints.snapshots.tensor_table import TensorSpec, from_table, to_table
 from pytest_ckptguard.errors import CheckpointError
-from pytest_ckptguard.validator.gguf import ALIGNMENT, DEFAULT_ALIGNMENT, MAGIC, Field, Part
-from pytest_ckptguard.validator.gguf_types import ARRAY, FLOAT32, FLOAT64, NUMBER_CODES, STRING, TENSOR_TYPES
+from pytest_ckptguard.formats.content import read_all
+from pytest_ckptguard.formats.gguf.container import TYPE_CODES, GgufFile, Pair, Record, pair, u32
+from pytest_ckptguard.formats.tensor import aligned
+from pytest_ckptguard.validator.gguf import ALIGNMENT, DEFAULT_ALIGNMENT, Field, Part
+from pytest_ckptguard.validator.gguf_types import ARRAY, FLOAT32, FLOAT64, STRING, TENSOR_TYPES
 
 KEPT_ITEMS = 1024  # enough for a value for each layer, and for the special and the byte tokens of most vocabularies
 _LENGTH_LIMIT = 4_000_000
@@ -20,10 +23,10 @@ _TYPE_NAMES = (
     *("uint8", "int8", "uint16", "int16", "uint32", "int32", "float32", "bool"),
     *("string", "array", "uint64", "int64", "float64"),
 )
-_TENSOR_CODES = {kind.dtype: code for code, kind in TENSOR_TYPES.items()}
+_VOCABULARY = ("tokenizer.ggml.tokens", "tokenizer.ggml.merges")
 
 
-def record_gguf(part: Part, name: str) -> dict[str, Any]:
+def record_gguf(part: Part, name: str, scrubber: Scrubber) -> dict[str, Any]:
     """The snapshot's entry for one file."""
     if part.is_big_endian:
         raise CheckpointError(f"{name} is big-endian; make a little-endian copy with gguf-convert-endian")
@@ -35,7 +38,11 @@ def record_gguf(part: Part, name: str) -> dict[str, Any]:
             raise CheckpointError(f"{name}: {key} is an array of arrays, which a snapshot cannot hold")
     return {
         "version": part.version,
-        "metadata": {key: _record_value(value, part.fields[key]) for key, value in part.metadata.items()},
+        "metadata": {
+            key: _record_value(key, value, part.fields[key], scrubber)
+            for key, value in part.metadata.items()
+            if not scrubber.drops(key, value)
+        },
         "tensors": to_table({key: TensorSpec(tensor.dtype, tensor.shape) for key, tensor in part.tensors.items()}),
     }
 
@@ -44,24 +51,24 @@ def gguf_file(entry: dict[str, Any]) -> SparseFile:
     """The inverse of ``record_gguf``."""
     metadata, tensors = entry["metadata"], from_table(entry["tensors"])
     alignment = metadata[ALIGNMENT]["value"] if ALIGNMENT in metadata else DEFAULT_ALIGNMENT
-    fields = [MAGIC, struct.pack("<IQQ", entry["version"], len(tensors), len(metadata))]
-    fields += [_string(key) + _value_bytes(value) for key, value in metadata.items()]
-    offset = 0
-    for name, (dtype, shape) in tensors.items():
-        if dtype not in _TENSOR_CODES:
-            raise ValueError(f"{name} has the dtype {dtype}, which GGUF lacks")
-        code = _TENSOR_CODES[dtype]
-        fields += [_string(name), struct.pack(f"<I{len(shape)}QIQ", len(shape), *reversed(shape), code, offset)]
-        size = math.prod(shape) // TENSOR_TYPES[code].block_elements * TENSOR_TYPES[code].block_bytes
-        offset += size + -size % alignment
-    head = b"".join(fields)
-    return SparseFile(head, len(head) + -len(head) % alignment + offset)
+    records = []
+    for name, spec in tensors.items():
+        if spec.dtype not in TYPE_CODES:
+            raise ValueError(f"{name} has the dtype {spec.dtype}, which GGUF lacks")
+        kind = TENSOR_TYPES[TYPE_CODES[spec.dtype]]
+        tensor = spec.without_data(kind.block_elements, kind.block_bytes)
+        records.append(Record(name, spec.shape, TYPE_CODES[spec.dtype], tensor))
+    pairs = tuple(_pair(key, value) for key, value in metadata.items())
+    head = read_all(next(GgufFile(entry["version"], pairs, tuple(records), alignment).content()))
+    return SparseFile(head, len(head) + sum(aligned(record.tensor.nbytes, alignment) for record in records))
 
 
-def _record_value(value: Any, field: Field) -> dict[str, Any]:
+def _record_value(key: str, value: Any, field: Field, scrubber: Scrubber) -> dict[str, Any]:
     if field.item_type is None:
-        return {"type": _TYPE_NAMES[field.type], "value": _plain(value)}
-    return {"type": _TYPE_NAMES[field.item_type], "length": len(value), "items": list(map(_plain, value[:KEPT_ITEMS]))}
+        return {"type": _TYPE_NAMES[field.type], "value": _plain(scrubber.value(value))}
+    items = list(map(_plain, value[:KEPT_ITEMS]))
+    kept = items if key in _VOCABULARY else scrubber.value(items)
+    return {"type": _TYPE_NAMES[field.item_type], "length": len(value), "items": kept}
 
 
 def _plain(value: Any) -> Any:
@@ -69,30 +76,24 @@ def _plain(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _value_bytes(entry: dict[str, Any]) -> bytes:
+def _pair(key: str, entry: dict[str, Any]) -> Pair:
     if entry["type"] not in _TYPE_NAMES:
         raise ValueError(f"{entry['type']!r:.80} is no type of GGUF")
-    kind = _TYPE_NAMES.index(entry["type"])
-    if "value" in entry:
-        return struct.pack("<I", kind) + _items_bytes(kind, [entry["value"]])
-    items, length = entry["items"], entry["length"]
+    kind, is_array = _TYPE_NAMES.index(entry["type"]), "value" not in entry
+    items = _all_items(kind, entry["items"], entry["length"]) if is_array else [entry["value"]]
+    if kind in (FLOAT32, FLOAT64):
+        items = list(map(float, items))
+    types = u32(ARRAY) + u32(kind) if is_array else u32(kind)
+    encoded = pair(key, items if is_array else items[0], like=Pair(key, types))
+    if not encoded.raw.startswith(types):
+        raise ValueError(f"{key} has a value that is no {entry['type']}")
+    return encoded
+
+
+def _all_items(kind: int, items: list[Any], length: int) -> list[Any]:
     if not len(items) <= length <= _LENGTH_LIMIT:
         raise ValueError(f"an array with {len(items)} items has the length {length}; the limit is {_LENGTH_LIMIT:,}")
     if kind == STRING:
         # Tokens must differ, and a merge is two tokens with a space between them.
-        rest: list[Any] = [f"ckptguard {number}" for number in range(len(items), length)]
-    else:
-        rest = items[-1:] * (length - len(items))
-    return struct.pack("<IIQ", ARRAY, kind, length) + _items_bytes(kind, items + rest)
-
-
-def _items_bytes(kind: int, items: list[Any]) -> bytes:
-    if kind == STRING:
-        return b"".join(map(_string, items))
-    numbers = map(float, items) if kind in (FLOAT32, FLOAT64) else items
-    return struct.pack(f"<{len(items)}{NUMBER_CODES[kind]}", *numbers)
-
-
-def _string(text: str) -> bytes:
-    data = text.encode(errors="surrogateescape")
-    return struct.pack("<Q", len(data)) + data
+        return items + [f"ckptguard {number}" for number in range(len(items), length)]
+    return items + items[-1:] * (length - len(items))

@@ -1,13 +1,16 @@
 """Fetching a model's configs and headers, and none of its weights, from the Hugging Face Hub."""
 
+import base64
 import io
 import posixpath
 import re
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
-from urllib.parse import quote
+from urllib.parse import quote, unquote, unquote_to_bytes
 
+from pytest_ckptguard.checkpoints.snapshots.chosen_files import is_binary, is_included, is_known_config
 from pytest_ckptguard.checkpoints.snapshots.sparse import SparseFile
 from pytest_ckptguard.errors import CheckpointError
 from pytest_ckptguard.formats.base import import_extra
@@ -18,9 +21,15 @@ from pytest_ckptguard.validator.safetensors import parse_safetensors
 from pytest_ckptguard.validator.sharded import SHARD_NAME, siblings
 
 SCHEME = "hf://"
-_ADDRESS = re.compile(rf"{SCHEME}(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>[^/]+))?(/(?P<inside>.*?))?/?")
+# As in huggingface_hub, the revisions of pull requests and of conversions need no escape for their slashes.
+_ADDRESS = re.compile(
+    rf"{SCHEME}(models/)?(?!(datasets|spaces|buckets)/)(?P<repo>[\w.-]+/[\w.-]+)"
+    r"(@(?P<revision>refs/(pr/\d+|convert/[\w.-]+)|[^/]+))?(/(?P<inside>.*?))?/?"
+)
 _PURPOSE = "a snapshot of a model on the Hub"
 _TIMEOUT = 60
+_RETRIED_STATUSES = (408, 429, 500, 502, 503, 504)  # older releases of huggingface_hub retry fewer by default
+_FIRST_WAIT = 0.25  # seconds; it doubles for each of five retries, unless the Hub says how long to wait
 _FIRST_BLOCK = 64 << 10
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 
@@ -33,31 +42,50 @@ class Mirror(NamedTuple):
     left_out: list[str]
 
 
-def mirror_headers(source: str, folder: Path, is_wanted: Callable[[str, int], bool]) -> Mirror:
-    """Fill ``folder`` from ``hf://org/name[@revision][/path]``. ``is_wanted`` chooses the other files to fetch."""
+def mirror_headers(source: str, folder: Path, include: Sequence[str]) -> Mirror:
+    """Fill ``folder`` from ``hf://org/name[@revision][/path]``, with the configs and the files of ``include``."""
     address = _ADDRESS.fullmatch(source)
     if not address:
-        raise CheckpointError(f"an address on the Hub is {SCHEME}org/name, then @revision or /path if needed")
-    repo = _Repository(address["repo"], address["revision"])
-    inside = address["inside"] or ""
-    is_file = inside in repo.sizes
-    base = posixpath.dirname(inside) if is_file else inside
-    left_out = []
-    for file in _chosen_files(list(repo.sizes), inside):
-        name = posixpath.relpath(file, base or ".")
-        size = repo.sizes[file]
-        if name.endswith((".safetensors", ".gguf")):
-            _header_only(repo, file, name).write(folder / name)
-        elif name.endswith(".ftw"):
-            SparseFile(b"", size).write(folder / name)
-        elif names.is_parsed(posixpath.basename(name)) or is_wanted(name, size):
-            if size > HEADER_LIMIT:
-                raise CheckpointError(f"{name} has {size:,} bytes, and the limit for JSON is {HEADER_LIMIT:,}")
-            SparseFile.of(repo.fetch(file, 0, size)).write(folder / name)
-        else:
-            left_out.append(name)
-    pinned = f"{SCHEME}{address['repo']}@{repo.commit}/{inside}".rstrip("/")
+        raise CheckpointError(f"a model's address on the Hub is {SCHEME}org/name, then @revision or /path if needed")
+    with _login_as_header() as login:
+        repo = _Repository(address["repo"], login)
+        inside = repo.open(unquote(address["revision"] or ""), address["inside"] or "")
+        is_file = inside in repo.files
+        base = posixpath.dirname(inside) if is_file else inside
+        chosen = set(_chosen_files(repo.files, inside))
+        left_out = []
+        for file in repo.files:
+            name = posixpath.relpath(file, base or ".")
+            is_named = is_included(name, include) and not is_binary(name) and not name.startswith("../")
+            if file not in chosen and not is_named:
+                continue
+            if name.endswith((".safetensors", ".gguf")):
+                _header_only(repo, file, name).write(folder / name)
+            elif name.endswith(".ftw"):
+                SparseFile(b"", repo.size(file)).write(folder / name)
+            elif is_named or is_known_config(name) or names.is_parsed(posixpath.basename(name)):
+                _whole(repo, file, name).write(folder / name)
+            else:
+                left_out.append(name)
+    pinned = f"{SCHEME}{address['repo']}@{quote(repo.commit, safe='')}/{inside}".rstrip("/")
     return Mirror(folder / posixpath.basename(inside) if is_file else folder, pinned, left_out)
+
+
+@contextmanager
+def _login_as_header() -> Iterator[dict[str, str]]:
+    """Move the login in HF_ENDPOINT into a header, since huggingface_hub puts URLs in its warnings and errors."""
+    constants = import_extra("huggingface_hub.constants", "hub", _PURPOSE)
+    endpoint = constants.ENDPOINT
+    parts = re.fullmatch(r"(\w+://)?(.*)@(.*)", endpoint, re.DOTALL)
+    if not parts:
+        yield {}
+        return
+    login = unquote_to_bytes(parts[2] if ":" in parts[2] else f"{parts[2]}:")
+    constants.ENDPOINT = (parts[1] or "") + parts[3]
+    try:
+        yield {"authorization": f"Basic {base64.b64encode(login).decode()}"}
+    finally:
+        constants.ENDPOINT = endpoint
 
 
 def _chosen_files(files: list[str], inside: str) -> list[str]:
@@ -82,8 +110,15 @@ def _chosen_files(files: list[str], inside: str) -> list[str]:
     return chosen
 
 
+def _whole(repo: "_Repository", file: str, name: str) -> SparseFile:
+    size = repo.size(file)
+    if size > HEADER_LIMIT:
+        raise CheckpointError(f"{name} has {size:,} bytes, and the limit for a snapshot is {HEADER_LIMIT:,}")
+    return SparseFile.of(repo.fetch(file, 0, size))
+
+
 def _header_only(repo: "_Repository", file: str, name: str) -> SparseFile:
-    size = repo.sizes[file]
+    size = repo.size(file)
     remote = _RemoteFile(repo, file)
     stream: Any = remote
     if name.endswith(".gguf"):
@@ -93,68 +128,128 @@ def _header_only(repo: "_Repository", file: str, name: str) -> SparseFile:
     return SparseFile(remote.getvalue()[:end], size)
 
 
-class _Repository:
-    """One commit of a model on the Hub."""
+class _NoSuchRevision(CheckpointError):
+    """The model exists, and the revision does not."""
 
-    def __init__(self, name: str, revision: str | None) -> None:
+
+class _Repository:
+    """One commit of a model on the Hub.
+
+    ``HfApi.model_info`` does not retry. ``HfFileSystem`` does not either until it reads a file, and it takes a whole
+    file for the range that it asked for if a mirror ignores ranges. So the requests are made with ``http_backoff``.
+    """
+
+    def __init__(self, name: str, login: dict[str, str]) -> None:
         self._hub = import_extra("huggingface_hub", "hub", _PURPOSE)
         self._utils = import_extra("huggingface_hub.utils", "hub", _PURPOSE)
         self._name = name
-        api = self._hub.HfApi()
-        self._endpoint = api.endpoint
-        info = self._ask(lambda: api.model_info(name, revision=revision, files_metadata=True, timeout=_TIMEOUT))
-        self.commit: str = info.sha or revision or "main"
-        self.sizes: dict[str, int] = {}
-        for file in info.siblings or ():
-            path = PureWindowsPath(file.rfilename)
-            if not path.anchor and not any(part.startswith(".") for part in path.parts):
-                self.sizes[file.rfilename] = self._size(file.rfilename) if file.size is None else file.size
+        self._endpoint = self._hub.constants.ENDPOINT
+        self._headers = {**self._utils.build_hf_headers(), **login}
+        self._sizes: dict[str, int | None] = {}
+        self.commit = ""
+
+    @property
+    def files(self) -> list[str]:
+        """The path of every file that is not hidden."""
+        return list(self._sizes)
+
+    def open(self, revision: str, inside: str) -> str:
+        """List the files of a revision. Return ``inside``, less any start of it that is the end of a branch's name."""
+        while True:
+            try:
+                self._list(revision)
+            except _NoSuchRevision:
+                if not revision or not inside:
+                    raise
+                word, _, inside = inside.partition("/")
+                revision = f"{revision}/{word}"
+            else:
+                return inside
+
+    def size(self, file: str) -> int:
+        """Return the file's size, which a mirror of the Hub may not have listed."""
+        size = self._sizes[file]
+        if size is None:
+            with self._explained(file):
+                found = self._hub.get_hf_file_metadata(self._url(file), timeout=_TIMEOUT, headers=self._headers)
+            if found.size is None:
+                raise CheckpointError(f"the Hub does not tell the size of {file}")
+            size = self._sizes[file] = int(found.size)
+        return size
 
     def fetch(self, file: str, start: int, end: int) -> bytes:
-        """The bytes of a file from ``start`` to ``end``."""
+        """Return the bytes of a file from ``start`` to ``end``, or to its end if the server ignores ranges."""
         if start >= end:
             return b""
-
-        def request() -> Any:
-            headers = {**self._utils.build_hf_headers(), "Range": f"bytes={start}-{end - 1}"}
-            response = self._utils.get_session().get(self._url(file), headers=headers, timeout=_TIMEOUT)
-            self._utils.hf_raise_for_status(response)
-            return response
-
-        response = self._ask(request)
-        data: bytes = response.content if response.status_code == 206 else response.content[start:end]
-        if len(data) != end - start:
-            raise CheckpointError(
-                f"the Hub sent {len(data)} bytes of {file}, not the {end - start} that were asked for"
-            )
+        with self._explained(file):
+            response = self._get(self._url(file), {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"})
+        is_range = response.status_code == 206
+        data: bytes = response.content if is_range else response.content[start:]
+        expected = (end if is_range else self.size(file)) - start
+        if len(data) != expected:
+            raise CheckpointError(f"the Hub sent {len(data)} bytes of {file}, not the {expected} that were asked for")
         return data
+
+    def _list(self, revision: str) -> None:
+        url = f"{self._endpoint}/api/models/{self._name}"
+        if revision:
+            url += f"/revision/{quote(revision, safe='')}"
+        with self._explained(revision):
+            response = self._get(f"{url}?blobs=true", {})
+        try:
+            listing = response.json()
+            self.commit = str(listing.get("sha") or revision or "main")
+            for file in listing.get("siblings") or ():
+                path, size = PureWindowsPath(file["rfilename"]), file.get("size")
+                if not path.anchor and not any(part.startswith(".") for part in path.parts):
+                    self._sizes[file["rfilename"]] = None if size is None else int(size)
+        except (ValueError, TypeError, LookupError, AttributeError):
+            raise CheckpointError(f"{self._endpoint} did not answer with a list of files; check HF_ENDPOINT") from None
 
     def _url(self, file: str) -> str:
         return f"{self._endpoint}/{self._name}/resolve/{quote(self.commit, safe='')}/{quote(file)}"
 
-    def _size(self, file: str) -> int:
-        """A mirror of the Hub may list files without their sizes."""
-        return int(self._ask(lambda: self._hub.get_hf_file_metadata(self._url(file), timeout=_TIMEOUT)).size)
+    def _get(self, url: str, headers: dict[str, str]) -> Any:
+        response = self._utils.http_backoff(
+            "GET",
+            url,
+            headers=self._headers | headers,
+            timeout=_TIMEOUT,
+            base_wait_time=_FIRST_WAIT,
+            retry_on_status_codes=_RETRIED_STATUSES,
+        )
+        self._utils.hf_raise_for_status(response)
+        return response
 
-    def _ask(self, request: Callable[[], Any]) -> Any:
-        """Make a request, and turn its failure into a message."""
+    @contextmanager
+    def _explained(self, wanted: str) -> Iterator[None]:
+        """Turn the failure of a request for the revision or the file ``wanted`` into a message."""
         try:
-            return request()
+            yield
         except self._utils.GatedRepoError:
             cause = f"the model is gated; accept its terms on its page, then {_LOG_IN}"
         except self._utils.RepositoryNotFoundError:
             cause = f"the Hub has no model {self._name}, or it is private; check the name, or {_LOG_IN}"
         except self._utils.RevisionNotFoundError:
-            cause = f"the model {self._name} has no such revision"
-        except self._utils.HFValidationError as error:
-            cause = str(error)
+            raise _NoSuchRevision(f"the model {self._name} has no such revision as {wanted}") from None
+        except self._utils.EntryNotFoundError:
+            cause = f"the Hub lists {wanted}, and does not have it"
+        except self._utils.DisabledRepoError:
+            cause = f"the Hub has disabled access to {self._name}"
+        except self._utils.OfflineModeIsEnabled:
+            cause = "HF_HUB_OFFLINE forbids requests; unset it, or take the snapshot of a downloaded folder"
         except self._utils.HfHubHTTPError as error:
             status = error.response.status_code
-            advice = f"; the model may be missing, gated or private: check the name, or {_LOG_IN}"
-            cause = f"the Hub answered with the status {status}{advice if status in (401, 403, 404) else ''}"
+            cause = f"the Hub answered with the status {status}"
+            if status in _RETRIED_STATUSES:
+                cause += "; try again later"
+            elif status in (401, 403, 404):
+                cause += f"; the model may be missing, gated or private: check the name, or {_LOG_IN}"
         except Exception as error:  # the classes of network errors depend on huggingface_hub's version
             cause = f"the Hub cannot be reached at {self._endpoint}: {error}"
-        raise CheckpointError(cause)
+        else:
+            return
+        raise CheckpointError(cause) from None
 
 
 class _RemoteFile(io.BytesIO):
@@ -169,7 +264,7 @@ class _RemoteFile(io.BytesIO):
         position = self.tell()
         needed = position + (count or 0)
         if needed > self._held:
-            end = min(max(needed, 2 * self._held, _FIRST_BLOCK), self._repo.sizes[self._file])
+            end = min(max(needed, 2 * self._held, _FIRST_BLOCK), self._repo.size(self._file))
             self.seek(self._held)
             self._held += self.write(self._repo.fetch(self._file, self._held, end))
             self.seek(position)

@@ -1,9 +1,7 @@
 """Reading a snapshot, and writing it out as a checkpoint of zeros. docs/references.md describes its JSON."""
 
 import json
-import math
 import posixpath
-import struct
 import tempfile
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
@@ -15,6 +13,8 @@ from pytest_ckptguard.checkpoints.snapshots.pytorch_record import write_pytorch
 from pytest_ckptguard.checkpoints.snapshots.sparse import SparseFile
 from pytest_ckptguard.checkpoints.snapshots.tensor_table import TensorSpec, from_table
 from pytest_ckptguard.errors import CannotBuild, CheckpointError
+from pytest_ckptguard.formats.content import read_all
+from pytest_ckptguard.formats.safetensors.container import encode_safetensors
 from pytest_ckptguard.validator import CheckpointInfo, MalformedCheckpoint, ftw, names, safetensors, validate
 from pytest_ckptguard.validator.json_text import parse_object, read_json_bytes
 from pytest_ckptguard.validator.sharded import METADATA, WEIGHT_MAP
@@ -22,7 +22,7 @@ from pytest_ckptguard.validator.sharded import METADATA, WEIGHT_MAP
 FORMAT = "ckptguard-snapshot"
 VERSION = 1
 _FILE_SIZE_LIMIT = 1 << 42
-_SAFETENSORS_TYPES = {dtype: (code, bits) for code, (dtype, bits) in safetensors.DTYPES.items()}
+_SAFETENSORS_BITS = dict(safetensors.DTYPES.values())
 _AGAIN = "take it again with `ckptguard snapshot`"
 
 
@@ -33,7 +33,7 @@ class Snapshot:
     path: Path
     source: str
     is_folder: bool
-    left_out: list[str]  # the model's other files, such as its tokenizer
+    left_out: list[str]  # the model's other files, such as its tokenizer. A name with a final slash is a whole folder
     weights: list[str] = field(default_factory=list)  # the file that a loader opens, for each set of weights
     files: dict[str, SparseFile] = field(default_factory=dict)
     state_dicts: dict[str, dict[str, TensorSpec]] = field(default_factory=dict)  # the files that torch writes
@@ -65,6 +65,14 @@ def is_snapshot(path: Path) -> bool:
     return path.suffix.lower() == ".json" and not is_index and not path.is_dir()
 
 
+def is_snapshot_text(content: bytes) -> bool:
+    """Whether these are the bytes of a snapshot, of any version. One that is cut short is known by its start."""
+    try:
+        return bool(parse_object(content, "", unique_keys=False).get("format") == FORMAT)
+    except MalformedCheckpoint:
+        return b"".join(content[:100].split()).startswith(f'{{"format":"{FORMAT}"'.encode())
+
+
 def read_snapshot(path: Path) -> Snapshot:
     """Raises CheckpointError with the cause, for one that is absent, damaged or newer than this version."""
     try:
@@ -83,7 +91,7 @@ def read_snapshot(path: Path) -> Snapshot:
         return _decode(document, path)
     except KeyError as error:
         raise CheckpointError(f"the snapshot {path} is damaged: an entry lacks the key {error}; {_AGAIN}") from None
-    except (ValueError, TypeError, AttributeError, ArithmeticError, RecursionError, struct.error) as error:
+    except (ValueError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
         raise CheckpointError(f"the snapshot {path} is damaged: {error}; {_AGAIN}") from None
 
 
@@ -165,15 +173,9 @@ def _typed_tensors(entry: dict[str, Any], dtypes: Container[str], owner: str) ->
 
 
 def _safetensors_file(entry: dict[str, Any]) -> SparseFile:
-    tensors, metadata = _typed_tensors(entry, _SAFETENSORS_TYPES, "safetensors"), entry.get("metadata")
-    header: dict[str, Any] = {} if metadata is None else {safetensors.METADATA: metadata}
-    position = 0
+    specs = _typed_tensors(entry, _SAFETENSORS_BITS, "safetensors")
     # Widest first, as the format's own writer has them, so that every tensor is aligned.
-    for name in sorted(tensors, key=lambda name: (-_SAFETENSORS_TYPES[tensors[name].dtype][1], name)):
-        code, bits = _SAFETENSORS_TYPES[tensors[name].dtype]
-        end = position + math.prod(tensors[name].shape) * bits // 8
-        header[name] = {"dtype": code, "shape": tensors[name].shape, "data_offsets": (position, end)}
-        position = end
-    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
-    text += b" " * (-len(text) % 8)
-    return SparseFile(struct.pack("<Q", len(text)) + text, 8 + len(text) + position)
+    order = sorted(specs, key=lambda name: (-_SAFETENSORS_BITS[specs[name].dtype], name))
+    tensors = {name: specs[name].without_data(8, _SAFETENSORS_BITS[specs[name].dtype]) for name in order}
+    head = read_all(next(encode_safetensors(tensors, entry.get("metadata"))))
+    return SparseFile(head, len(head) + sum(tensor.nbytes for tensor in tensors.values()))

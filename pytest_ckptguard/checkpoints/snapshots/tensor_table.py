@@ -13,6 +13,10 @@ from collections.abc import Iterator, Mapping
 from string import Formatter
 from typing import NamedTuple
 
+import numpy as np
+
+from pytest_ckptguard.formats.tensor import Packing, Tensor
+
 TENSOR_LIMIT = 1_000_000
 _NUMBER = re.compile(r"(?<![^.])(0|[1-9][0-9]{0,8})(?![^.])")  # a whole part of a dotted name
 _Numbers = tuple[int, ...]
@@ -23,6 +27,10 @@ class TensorSpec(NamedTuple):
 
     dtype: str
     shape: tuple[int, ...]
+
+    def without_data(self, block_elements: int, block_bytes: int) -> Tensor:
+        """Return a tensor of this dtype and shape, from which a format can write its header."""
+        return Tensor(np.dtype(np.uint8), self.shape, bytes, Packing(self.dtype, block_elements, block_bytes))
 
 
 def to_table(tensors: Mapping[str, TensorSpec]) -> dict[str, str]:

@@ -44,7 +44,7 @@ PADDING = "ckptguard.padding"
 SPLIT_KEYS = (SPLIT_NO, SPLIT_COUNT, SPLIT_TENSORS)
 _WIDER_KINDS = (UINT32, INT32, UINT64, INT64, FLOAT32, FLOAT64, BOOL, STRING)
 _PYTHON_TYPES: dict[int, set[type]] = {BOOL: {bool}, FLOAT32: {int, float}, FLOAT64: {int, float}}  # else int
-_TYPE_CODES = {kind.dtype: code for code, kind in TENSOR_TYPES.items()}
+TYPE_CODES = {kind.dtype: code for code, kind in TENSOR_TYPES.items()}
 
 
 class Pair(NamedTuple):
@@ -218,12 +218,12 @@ class GgufContainer(Format):
         rank_fits = len(tensor.shape) <= max(MAX_RANK, len(old.shape) if old else 0)
         row = tensor.shape[-1] if tensor.shape else 1
         has_whole_blocks = tensor.packing is None or row % tensor.packing.elements == 0
-        return name_fits and rank_fits and has_whole_blocks and tensor.type_name in _TYPE_CODES
+        return name_fits and rank_fits and has_whole_blocks and tensor.type_name in TYPE_CODES
 
     def _record(self, name: str, tensor: Tensor) -> Record:
         if not self._fits(name, tensor):
             raise cannot_hold(self.name, name, tensor)
-        return Record(name, tensor.shape, _TYPE_CODES[tensor.type_name], tensor)
+        return Record(name, tensor.shape, TYPE_CODES[tensor.type_name], tensor)
 
     def _pairs(self, config: Config) -> tuple[Pair, ...]:
         old = {each.key: each for each in self.parts[self.file.name].pairs}

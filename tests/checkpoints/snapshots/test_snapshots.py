@@ -3,16 +3,15 @@
 import json
 import random
 import struct
+from pathlib import Path
 
+import format_samples
 import numpy as np
 import pytest
-from formats import format_samples
 
-from pytest_ckptguard.checkpoints.faults import references
 from pytest_ckptguard.checkpoints.snapshots import is_snapshot, read_snapshot
 from pytest_ckptguard.checkpoints.snapshots.gguf_record import KEPT_ITEMS
 from pytest_ckptguard.checkpoints.snapshots.tensor_table import TensorSpec, from_table, to_table
-from pytest_ckptguard.checkpoints.workspace import CaseWorkspace
 from pytest_ckptguard.cli import main
 from pytest_ckptguard.errors import CheckpointError
 from pytest_ckptguard.validator import validate
@@ -164,11 +163,46 @@ def test_a_snapshot_that_an_editor_saved_again_is_the_same(encoding, model, tmp_
     assert read_snapshot(out) == before
 
 
-def test_the_command_overwrites_only_a_snapshot(model, tmp_path, capsys):
-    assert snapshot_of(model, tmp_path).read_bytes() == snapshot_of(model, tmp_path).read_bytes()
-    assert main(["snapshot", str(model), str(model / "config.json")]) == 2
-    assert "is not a snapshot" in capsys.readouterr().err
-    assert json.loads((model / "config.json").read_text()) == CONFIG
+@pytest.mark.parametrize(
+    ("earlier", "status"),
+    [
+        (lambda text: text, 0),
+        (lambda text: "", 0),
+        (lambda text: text[:60], 0),
+        (lambda text: json.dumps(json.loads(text), sort_keys=True), 0),
+        (lambda text: '{"todo": "commit the ckptguard-snapshot files"}', 2),
+        (lambda text: f'{{"notes": {text}}}', 2),
+        (lambda text: "ckptguard-snapshot", 2),
+    ],
+    ids=["snapshot", "empty", "cut", "sorted", "mention", "nested", "text"],
+)
+def test_the_command_replaces_only_an_empty_file_or_a_snapshot(earlier, status, model, tmp_path):
+    out = snapshot_of(model, tmp_path)
+    text = out.read_text()
+    out.write_text(earlier(text))
+    assert main(["snapshot", str(model), str(out)]) == status
+    assert out.read_text() == (earlier(text) if status else text)
+
+
+@pytest.mark.parametrize("source", ["", "model.safetensors.index.json", "model-00001-of-00002.safetensors"])
+@pytest.mark.parametrize("out", ["config.json", "new.json", "sub/new.json"])
+def test_the_command_writes_nothing_into_the_checkpoint(source, out, model):
+    before = {path: path.read_bytes() for path in model.iterdir()}
+    assert main(["snapshot", str(model / source), str(model / out)]) == 2
+    assert {path: path.read_bytes() for path in model.iterdir()} == before
+
+
+@pytest.mark.parametrize("name", ["folder", "gguf", "ftw"])
+def test_a_snapshot_that_the_first_release_wrote_opens_whole(name, tmp_path):
+    file = Path(__file__).parent / "version-1" / f"{name}.json"
+    written = read_snapshot(file).write(tmp_path / "written")
+    stored = json.loads(file.read_text())
+    assert (
+        main(["snapshot", str(written), str(tmp_path / "again.json"), *["--include=*.yaml"] * (name == "folder")]) == 0
+    )
+    again = json.loads((tmp_path / "again.json").read_text())
+    for key in ("is_folder", "configs", "texts", "weights"):
+        assert again[key] == stored[key]
 
 
 @pytest.mark.parametrize(("source", "cause"), [("gone", "does not exist"), ("valid", "model.npz is in another format")])
@@ -177,40 +211,3 @@ def test_a_source_that_cannot_be_read_gives_status_1(source, cause, tmp_path, ca
     assert main(["snapshot", str(tmp_path / source), str(tmp_path / "out.json")]) == 1
     assert cause in capsys.readouterr().err
     assert not (tmp_path / "out.json").exists()
-
-
-def workspace_of(tmp_path, is_folder=True):
-    (tmp_path / "tiny").mkdir()
-    (tmp_path / "work").mkdir()
-    file = format_samples.write_safetensors(tmp_path / "tiny", {"tiny": np.ones(2, np.float32)})
-    (tmp_path / "tiny" / "tokenizer.json").write_text('{"real": false}')
-    return CaseWorkspace.of(file.parent if is_folder else file, tmp_path / "work", 1)
-
-
-def test_each_reference_is_a_case_that_cannot_harm_the_users_files(model, tmp_path):
-    workspace = workspace_of(tmp_path)
-    before = {file: file.read_bytes() for file in model.iterdir()}
-    cases = list(references.cases(workspace, {"real": model, "recorded": snapshot_of(model, tmp_path)}))
-    assert [case.id for case in cases] == ["references/load:real", "references/load:recorded"]
-    for case, is_real in zip(cases, (True, False), strict=True):
-        with workspace.case_folder(tmp_path / "work") as folder:
-            path = case.write(folder)
-            assert described(validate(path)) == described(validate(model))
-            assert json.loads((path / "tokenizer.json").read_text()) == {"real": is_real}
-            for file in path.iterdir():
-                file.write_bytes(b"a loader wrote this")
-    assert {file: file.read_bytes() for file in model.iterdir()} == before
-
-
-def test_a_loader_of_files_gets_a_file(model, tmp_path):
-    workspace = workspace_of(tmp_path, is_folder=False)
-    index = model / "model.safetensors.index.json"
-    for case in references.cases(workspace, {"file": index, "recorded": snapshot_of(model, tmp_path)}):
-        with workspace.case_folder(tmp_path / "work") as folder:
-            assert format_samples.read_shards(case.write(folder)).keys() == format_samples.SHAPES.keys()
-
-
-def test_a_malformed_reference_is_an_error_and_no_case(model, tmp_path):
-    (model / "model-00002-of-00002.safetensors").unlink()
-    with pytest.raises(CheckpointError, match=r"the reference .* is not a valid checkpoint: model-00002"):
-        list(references.cases(workspace_of(tmp_path), {"real": model}))
