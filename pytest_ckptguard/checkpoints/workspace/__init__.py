@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -14,14 +14,19 @@ from pathlib import Path
 from pytest_ckptguard.checkpoints.model.structure import ModelStructure
 from pytest_ckptguard.checkpoints.workspace.reuse import FileReuser
 from pytest_ckptguard.checkpoints.workspace.source import CHECKPOINT_FOLDER, SourceCheckpoint
+from pytest_ckptguard.errors import CheckpointError
+from pytest_ckptguard.formats.base import LARGE_FILE, Format
 from pytest_ckptguard.formats.checkpoint import Checkpoint
 from pytest_ckptguard.formats.content import Changes, Entry, Span, write_entry
 from pytest_ckptguard.formats.layout import Layout, list_files, make_folders
 from pytest_ckptguard.formats.registry import open_format
+from pytest_ckptguard.formats.tensor import Tensor
 from pytest_ckptguard.support.scratch import FolderPool, remove_tree
+from pytest_ckptguard.validator import ftw
 
 # Fills an empty folder and returns the path that a loader takes. It may raise CannotBuild.
 Writer = Callable[[Path], Path]
+_REARRANGED = (".safetensors", ".gguf")
 _numbers = itertools.count()
 
 
@@ -34,12 +39,13 @@ class CaseWorkspace:
     def __init__(self, source: SourceCheckpoint, folder: Path) -> None:
         self.layout = source.layout
         self.layout.format.keep_offsets()
+        self._rearranges = True
         self._source = source
         self._folders = FolderPool(folder)
         self._folder = folder
         self._folder_name = self.layout.root.name or CHECKPOINT_FOLDER  # some loaders tell the family from it
         self._files = FileReuser(folder)
-        self._forms: dict[tuple[Path, str | None], CaseWorkspace] = {}  # by the weights that each replaces
+        self._forms: dict[tuple[Path, str | None, bool], CaseWorkspace] = {}  # by the weights that each replaces
 
     @classmethod
     def of(cls, valid: Path | Checkpoint, folder: Path, size_limit: float) -> "CaseWorkspace":
@@ -55,9 +61,40 @@ class CaseWorkspace:
         """A view whose cases damage another part of the checkpoint."""
         view = copy.copy(self)
         view.layout = layout
-        layout.format.keep_offsets()
+        if self._rearranges:
+            layout.format.keep_offsets()
         vars(view).pop("structure", None)
         return view
+
+    def rearranged(self) -> Writer | None:
+        """The valid checkpoint as the cases of its large files have it: with padded headers and reordered tensors.
+
+        That leaves most bytes in place from one case to the next. None if no file is so large.
+        """
+        layout = self.layout
+        sizes = {name: (layout.root / name).stat().st_size for name in layout.names}
+        large = [name for name in sizes if sizes[name] >= LARGE_FILE and name.endswith(_REARRANGED)]
+        if sum(sizes.values()) >= LARGE_FILE:
+            large += [name for name in sizes if Path(name).name == ftw.INDEX_NAME]
+        if not large:
+            return None
+
+        def changes() -> Changes:
+            entries: dict[str, Entry] = {}
+            for name in large:
+                with suppress(CheckpointError):  # a damaged spare, which gets no case
+                    stored = open_format(layout.root / name)
+                    stored.keep_offsets()
+                    entries |= replace(layout, format=stored).with_tensors(_reordered(stored))
+            return entries
+
+        return self.writer(changes)
+
+    def as_stored(self) -> "CaseWorkspace":
+        """A view whose cases are never rearranged, for a loader that notices it. Each may cost a whole copy."""
+        view = copy.copy(self)
+        view._rearranges = False
+        return view.with_layout(Layout.read(self.layout.path))
 
     def is_copy_of(self, valid: Path | Checkpoint) -> bool:
         """Whether this workspace was made from ``valid``, and that has not changed since."""
@@ -112,7 +149,7 @@ class CaseWorkspace:
 
     def in_other_form(self, changes: Callable[[], Changes]) -> "CaseWorkspace":
         """A view of the same folder with its weights stored another way. The first file written is their main one."""
-        key = self.layout.format.file, self.layout.format.key
+        key = self.layout.format.file, self.layout.format.key, self._rearranges
         if key not in self._forms:
             root = self.root_in(Path(tempfile.mkdtemp(dir=self._folder)))
             root.mkdir()
@@ -135,6 +172,13 @@ class CaseWorkspace:
         finally:
             self._source.require_intact()  # a change there also explains any error above
         self._files.seal()
+
+
+def _reordered(stored: Format) -> dict[str, Tensor]:
+    """The tensors in the order that a case has which reshapes a small one, other than the last."""
+    tensors = stored.tensors
+    moved = min(list(tensors)[:-1], key=lambda name: tensors[name].nbytes, default=None)
+    return stored.stable_order({name: tensors[name] for name in tensors if name != moved}) | tensors
 
 
 def _place(root: Path, name: str) -> Path:

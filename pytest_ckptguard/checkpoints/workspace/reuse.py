@@ -9,7 +9,6 @@ these files, so a worker that is killed in mid-case leaves nothing that another 
 import contextlib
 import itertools
 import mmap
-import os
 import signal
 import sys
 import time
@@ -46,7 +45,7 @@ class FileReuser:
         self._numbers = itertools.count()
         self._kept: dict[str, _ReusedFile] = {}  # by name within the checkpoint
         self._lent: dict[str, _ReusedFile] = {}
-        self._shows_writes: bool | None = None
+        self._is_safe: bool | None = None
 
     def has(self, name: str) -> bool:
         """Whether a file is kept under this name. Write those first: a new name discards the files still kept."""
@@ -78,7 +77,7 @@ class FileReuser:
         """Move the files that the loader left alone out of the case's folder."""
         for name, file in self._lent.items():
             with contextlib.suppress(OSError):  # it is gone, or the case's folder is on another disk
-                if _stamp(file.path) == file.stamp and not _is_open(file.path):
+                if _stamp(file.path) == file.stamp and _is_closed(file.path):
                     file.path = file.path.rename(self._folder / f"kept-{next(self._numbers)}")
                     self._discard([name])
                     self._kept[name] = file
@@ -112,19 +111,22 @@ class FileReuser:
         return file.placement
 
     def _can_reuse(self) -> bool:
-        """Whether even a write through a mapping shows in a file's status. On tmpfs and on Windows it does not."""
-        if self._shows_writes is None:
+        """Whether the system tells that a file is still open, and shows even a write through a mapping.
+
+        Only Linux does the first, and not on every file system. On tmpfs it does not do the second.
+        """
+        if self._is_safe is None:
             probe = self._folder / "probe"
             probe.write_bytes(b"0")
             before = _stamp(probe)
-            self._shows_writes = os.name != "nt" and self._wait_for_clock()
+            self._is_safe = _is_closed(probe) and self._wait_for_clock()
             try:
                 with open(probe, "r+b") as file, mmap.mmap(file.fileno(), 1) as mapping:
                     mapping[0] += 1
-                    self._shows_writes &= _stamp(probe) != before
+                    self._is_safe &= _stamp(probe) != before
             except OSError:
-                self._shows_writes = False
-        return self._shows_writes
+                self._is_safe = False
+        return self._is_safe
 
     def _wait_for_clock(self) -> bool:
         """Wait until a change would get a later time than all earlier ones. False if the clock is too coarse."""
@@ -190,17 +192,17 @@ def _stamp(path: Path) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _is_open(path: Path) -> bool:
-    """Whether a process has the file open or mapped, so that a patch would change what it has loaded."""
-    if sys.platform != "linux":  # only Linux tells
+def _is_closed(path: Path) -> bool:
+    """Whether it is certain that no process has the file open or mapped. A patch would change what it has loaded."""
+    if sys.platform != "linux":
         return False
     import fcntl
 
     with open(path, "rb") as file:
-        # Whoever opens the file during the lease sends us a signal, and this one is ignored by default.
-        fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
         try:
+            # Whoever opens the file during the lease sends us a signal, and this one is ignored by default.
+            fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
             fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
-        except OSError as error:
-            return isinstance(error, BlockingIOError)  # any other: this file system has no leases
-    return False
+        except OSError:  # it is open, or this file system has no leases
+            return False
+    return True

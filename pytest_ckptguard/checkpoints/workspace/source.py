@@ -72,13 +72,18 @@ def _file_state(root: Path, names: Iterable[str]) -> dict[str, tuple[int, ...]]:
     return {name: (s.st_size, s.st_ino, s.st_mtime_ns, s.st_ctime_ns) for name, s in statuses.items()}
 
 
+def copy_files(source: Path, target: Path, names: Iterable[str], empty_folders: Iterable[str]) -> None:
+    """Copy files from one folder to another, with neither their links nor their modes."""
+    for name in names:
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source / name, target / name)
+    make_folders(target, empty_folders)
+
+
 def _copied(layout: Layout, folder: Path) -> Path:
     """Copy the files into a subfolder with the name of theirs. Returns what a loader takes."""
     root = folder / (layout.root.name or CHECKPOINT_FOLDER)
-    for name in layout.names:
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(layout.root / name, root / name)
-    make_folders(root, layout.empty_folders)
+    copy_files(layout.root, root, layout.names, layout.empty_folders)
     return root / layout.path.relative_to(layout.root)
 
 

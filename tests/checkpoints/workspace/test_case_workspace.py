@@ -4,20 +4,20 @@ import mmap
 import os
 import random
 import shutil
-import sys
 import tracemalloc
+from types import SimpleNamespace
 
+import checked_readers
 import numpy as np
 import pytest
 from case_runner import copy_of, fresh, outcome
 from format_samples import SAMPLES, facts, make
-from formats import checked_readers
-from pytest_ckptguard.checkpoints.faults.probes import changed
 from reference_loader import small_model
 
 from pytest_ckptguard import Checkpoint
 from pytest_ckptguard.checkpoints import workspace
 from pytest_ckptguard.checkpoints.faults.catalogue import plan
+from pytest_ckptguard.checkpoints.parts.probes import changed_tensor
 from pytest_ckptguard.checkpoints.workspace import reuse
 from pytest_ckptguard.errors import CheckpointError
 from pytest_ckptguard.formats.content import Span, chunks, read_all
@@ -34,6 +34,7 @@ def valid(tmp_path):
 def all_large(monkeypatch):
     """Treat every file as a large one."""
     monkeypatch.setattr(reuse, "SMALL_FILE", 1)
+    monkeypatch.setattr(workspace, "LARGE_FILE", 1)
     monkeypatch.setattr(workspace.source, "LARGE_FILE", 1)
     for name in ("safetensors", "gguf", "ftw"):
         monkeypatch.setattr(f"pytest_ckptguard.formats.{name}.container.LARGE_FILE", 1)
@@ -43,7 +44,7 @@ def all_large(monkeypatch):
 def copied(all_large, monkeypatch, tmp_path):
     """The lengths of the spans that are copied into reused files."""
     if not reuse.FileReuser(fresh(tmp_path))._can_reuse():
-        pytest.skip("this file system does not show every write, so no file is reused")
+        pytest.skip("needs a file system that shows every write and every open file")
     lengths = []
 
     def counted(span):
@@ -174,9 +175,16 @@ def test_a_file_that_is_absent_or_small_in_one_case_is_kept_for_the_next(copied,
     assert copied == [(valid / WEIGHTS).stat().st_size]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells whether a file is open")
 @pytest.mark.usefixtures("all_large")
-def test_a_mapping_that_the_loader_keeps_is_not_changed_by_later_cases(valid, tmp_path):
+@pytest.mark.parametrize("system", ["this", "darwin", "no-leases"])
+def test_a_mapping_that_the_loader_keeps_is_not_changed_by_later_cases(system, valid, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError("invalid argument")
+
+    if system == "darwin":
+        monkeypatch.setattr(reuse, "sys", SimpleNamespace(platform=system))
+    elif system == "no-leases" and os.name == "posix":
+        monkeypatch.setattr("fcntl.fcntl", refuse)
     copy = copy_of(valid, tmp_path)
     kept = outcome(copy, copy.write, lambda path: np.memmap(path / WEIGHTS, mode="r"), tmp_path)
     with copy.case_folder(tmp_path) as folder:
@@ -186,9 +194,9 @@ def test_a_mapping_that_the_loader_keeps_is_not_changed_by_later_cases(valid, tm
 
 @pytest.mark.usefixtures("all_large")
 def test_scratch_space_is_bounded_and_released(tmp_path):
-    valid = Checkpoint.synthetic({"n": 1}, dict.fromkeys("abcd", (100, 100))).write(tmp_path / "valid")
+    valid = Checkpoint.synthetic({"n": 1}, dict.fromkeys("abcd", (400, 400))).write(tmp_path / "valid")
     scratch, sizes = fresh(tmp_path), []
-    copy = workspace.CaseWorkspace.of(valid, fresh(scratch), 1)
+    copy = workspace.CaseWorkspace.of(valid, fresh(scratch), 9)
     for group in ("file", "index", "header"):
         for case in plan(copy, group).cases:
             outcome(copy, case.write, lambda _: sizes.append(size_of(scratch)), scratch)
@@ -279,7 +287,9 @@ def test_memory_never_holds_a_model(tmp_path):
             plan(copy, group).cases
             for group in ("tensor-shape", "tensor-missing", "tensor-values", "file", "header", "index")
         ]
-        for write in [changed(copy, ["embed.weight"]), *(cases[0].write for cases in groups if cases)]:
+        tensors = copy.layout.format.tensors
+        changes = copy.layout.with_tensors({**tensors, "embed.weight": changed_tensor(tensors["embed.weight"])})
+        for write in [copy.writer(lambda: changes), *(cases[0].write for cases in groups if cases)]:
             assert outcome(copy, write, os.path.isdir, tmp_path) is True
         peak = tracemalloc.get_traced_memory()[1]
     finally:
