@@ -25,7 +25,8 @@ class SafetensorsContainer(Format):
 
     def __init__(self, file: Path) -> None:
         super().__init__(file)
-        self.header, self.metadata, tensors, start = read_safetensors(file.parent, file.name)
+        parsed = read_safetensors(file.parent, file.name)
+        self.header, self.metadata, tensors, start = parsed.document, parsed.metadata, parsed.tensors, parsed.data_start
         self.tensors = {name: Tensor.stored(file, info, PACKINGS.get(info.dtype)) for name, info in tensors.items()}
         self.data = Span.of(file, start)
         self.files = {file.name: Extent(start, start + self.data.length)}
