@@ -10,6 +10,7 @@ Taking the first file away would have shown nothing for certain, since a loader 
 """
 
 import copy
+import posixpath
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -68,6 +69,11 @@ def discover(workspace: CaseWorkspace, try_load: TryLoad, globs: Sequence[str] =
     parts = pair_configs(with_bare_ids(used))
     listed = {name for part in parts for name in part.listed_names}
     unused = [part for part in candidates if listed.isdisjoint(part.listed_names)]
+    spares = trials.spares(parts, unused)
+    if spares:
+        names = tuple(name for name in workspace.layout.names if name not in spares)
+        parts = [replace(part, layout=replace(part.layout, names=names)) for part in parts]
+        unused = [part for part in unused if part.file not in spares]
     parts = [replace(part, is_optional=trials.is_optional(part, unused)) for part in parts]
     reasons: dict[str, str] = {}
     for part in candidates:
@@ -112,6 +118,22 @@ class _Trials:
             # A loader that notices no damage to any weights is at fault, and so is one that notices none at all.
             weights = [part for part in (stores if used else stores + configs) if part.is_default]
         return _with_their_files(used + weights, parts)
+
+    def spares(self, used: Sequence[Part], unused: Sequence[Part]) -> set[str]:
+        """Find the other weights that lie beside the used ones, if the loader does without them.
+
+        The cases leave them out. Damage beside a whole spare would be no fault, and a spare would change the ids.
+        """
+        files = {part.file for part in used}
+        folders = {posixpath.dirname(part.file) for part in used if Kind.FILE in part.kind}
+        beside = (part for part in unused if posixpath.dirname(part.file) in folders and part.file not in files)
+        weights = (
+            part for part in beside if Kind.FILE in part.kind and may_be_weights(part) and not why_no_fault(part)
+        )
+        spares = {name for part in weights for name in part.listed_names}
+        if not spares or self._effect("the spare weights left out", lambda: dict.fromkeys(spares)).is_noticed:
+            return set()
+        return spares
 
     def is_optional(self, part: Part, unused: Sequence[Part]) -> bool:
         """Decide whether a loader may do without a part that it uses."""
@@ -202,8 +224,11 @@ class _Trials:
         return None
 
     def _load(self, part: Part, how: str, probe: Callable[[Part], Changes]) -> _Effect:
+        return self._effect(f"{part.name} {how}", partial(probe, part))
+
+    def _effect(self, name: str, changes: Callable[[], Changes]) -> _Effect:
         try:
-            loaded, is_same = self._try_load(f"{part.name} {how}", self._workspace.writer(partial(probe, part)))
+            loaded, is_same = self._try_load(name, self._workspace.writer(changes))
         except CannotBuild:
             return _Effect.UNKNOWN
         if not loaded:

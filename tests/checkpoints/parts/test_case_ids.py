@@ -8,9 +8,16 @@ import small_zoo
 from engine_runs import GROW, verdicts
 from part_runs import PartRun, arrays, read_json, read_weights, write_files
 
+from pytest_ckptguard.checkpoints.faults.catalogue import plan
+from pytest_ckptguard.checkpoints.faults.groups import GROUPS
+
 MODEL = arrays(embed__weight=(37, 16), norm__weight=16)
 FILES = {"config.json": {"vocab_size": 37, "hidden_size": 16}, "weights.safetensors": MODEL}
 NAMED = "tensor-shape/grow-first:weights.safetensors::embed.weight"
+
+
+def all_ids(run):
+    return [case.id for group in GROUPS for case in plan(run.workspace, group, parts=run.found.parts).cases]
 
 
 def load(path):
@@ -23,7 +30,7 @@ def test_a_spare_that_the_loader_does_not_read_changes_no_id(tmp_path, spare, gl
     alone = PartRun(write_files(tmp_path / "alone", FILES), load, globs)
     beside = PartRun(write_files(tmp_path / "beside", {**FILES, spare: MODEL}), load, globs)
     assert {GROW, "config/zero:vocab_size", "file/absent:weights.safetensors"} <= {case.id for case in alone.cases()}
-    assert [case.id for case in beside.cases()] == [case.id for case in alone.cases()]
+    assert all_ids(beside) == all_ids(alone)
 
 
 @pytest.mark.parametrize("spelling", [GROW, NAMED, "*/grow-first:weights.safetensors::emb*"])

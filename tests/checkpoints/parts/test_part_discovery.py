@@ -80,10 +80,11 @@ def test_one_model_has_ids_without_a_part(run):
 
 
 @BODIES
-def test_a_fallback_is_not_used_and_makes_the_first_choice_optional(run, body):
+def test_a_fallback_is_not_used_and_is_left_out_of_the_cases(run, body):
     found = run(WITH_VARIANT, body(load_any_copy))
     assert set(found.reasons) == {"model.fp16.safetensors"}
-    assert found.parts["model.safetensors"].is_optional
+    assert not found.parts["model.safetensors"].is_optional
+    assert set(found.parts["model.safetensors"].layout.names) == set(ONE_MODEL)
     assert found.parts["model.safetensors"].prefix_for("norm.weight") == ""
 
 
