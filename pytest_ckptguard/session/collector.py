@@ -99,9 +99,7 @@ class ResultCollector:
 
     def summary(self) -> list[str]:
         """Return the lines for the terminal, once the run has ended."""
-        result, lines = self._result, list(self._notes)
-        if result and self._run.settings.edition is not None:
-            lines.append("The setting `edition` has no effect, and can be deleted")
+        result, lines = self._result, []
         # The guard's own failure says all that there is to say of it.
         was_cut_short = result and not result.complete and self._collected.keys
         if result and (result.items or result.problems or result.coverage_ran or was_cut_short):
@@ -112,7 +110,9 @@ class ResultCollector:
             lines += [f"Not checked: {printable(sentence)}" for sentence in result.unchecked]
             if self._run.settings.boundary and not result.guard_ran:
                 lines.append("Not checked: the source guard, which is not part of this run")
-        return [f"Written: {', '.join(self._written)}", *lines] if self._written else lines
+        if result and self._run.settings.edition is not None:
+            lines.append("The setting `edition` has no effect, and can be deleted")
+        return [*lines, *self._notes, *([f"Written: {', '.join(self._written)}"] if self._written else [])]
 
     def _sum_up(self, records: list[ItemRecord], is_recorded: bool) -> Run:
         settings, guard = self._run.settings, self._guard

@@ -103,6 +103,7 @@ class ModeComparison:
             site=places[0] if places else None,
             where=places[0] if places else None,
             detail=detail,
+            difference="the result is not the same under python and python -O",
             gap=Verdict.CHANGED in self._run.settings.failing_verdicts,
         )
 

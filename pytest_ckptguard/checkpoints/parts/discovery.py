@@ -120,17 +120,22 @@ class _Trials:
         return _with_their_files(used + weights, parts)
 
     def spares(self, used: Sequence[Part], unused: Sequence[Part]) -> set[str]:
-        """Find the other weights that lie beside the used ones, if the loader does without them.
+        """Find the other weights that lie beside the used ones or copy them, if the loader does without them.
 
         The cases leave them out. Damage beside a whole spare would be no fault, and a spare would change the ids.
         """
         files = {part.file for part in used}
-        folders = {posixpath.dirname(part.file) for part in used if Kind.FILE in part.kind}
-        beside = (part for part in unused if posixpath.dirname(part.file) in folders and part.file not in files)
-        weights = (
-            part for part in beside if Kind.FILE in part.kind and may_be_weights(part) and not why_no_fault(part)
-        )
-        spares = {name for part in weights for name in part.listed_names}
+        stores = [part for part in used if Kind.FILE in part.kind]
+
+        def is_spare(part: Part) -> bool:
+            if part.file in files or Kind.FILE not in part.kind or why_no_fault(part) or not may_be_weights(part):
+                return False
+            if any(posixpath.dirname(store.file) == posixpath.dirname(part.file) for store in stores):
+                return True
+            # A copy in another folder stays if the loader turns to it, as to an earlier training step.
+            return any(is_copy(store, part) and self._absence(store) is _Effect.REFUSED for store in stores)
+
+        spares = {name for part in filter(is_spare, unused) for name in part.listed_names}
         if not spares or self._effect("the spare weights left out", lambda: dict.fromkeys(spares)).is_noticed:
             return set()
         return spares
@@ -138,9 +143,7 @@ class _Trials:
     def is_optional(self, part: Part, unused: Sequence[Part]) -> bool:
         """Decide whether a loader may do without a part that it uses."""
         has_copy = not part.is_config_file and any(is_copy(part, other) for other in unused if other.file != part.file)
-        if has_copy and Kind.FILE in part.kind and part.name not in self._absent:
-            self._absent[part.name] = self._load(part, "left out", probes.removed)  # does it turn to the copy?
-        absent = self._absent.get(part.name)
+        absent = self._absence(part) if has_copy and Kind.FILE in part.kind else self._absent.get(part.name)
         if absent in (_Effect.REFUSED, _Effect.SAME):
             return absent is _Effect.SAME
         if part.is_config_file:
@@ -154,7 +157,6 @@ class _Trials:
         """The config as the loader uses it, or None."""
         effect = self._load(part, "as junk", probes.as_junk)
         if effect.is_noticed and part.is_config_file:
-            self._absent[part.name] = self._load(part, "left out", probes.removed)
             return self._unless_only_opened(part)
         if not effect.is_noticed and part.layout.config:
             # A loader that swallows the error may fall back on defaults that happen to be right.
@@ -163,7 +165,7 @@ class _Trials:
 
     def _unless_only_opened(self, part: Part) -> Part:
         """Ask for evidence where a file must be well-formed and no more, as a check of the whole folder demands."""
-        if self._absent[part.name].is_noticed:
+        if self._absence(part).is_noticed:
             return part
         others = {"with other contents": probes.with_other_contents}
         if part.layout.config:
@@ -183,7 +185,7 @@ class _Trials:
         if Kind.TENSORS in part.kind and junk is not _Effect.UNKNOWN:
             second = self._values[part.name] = self._load(part, "with other values", probes.with_other_values)
         else:
-            second = self._absent[part.name] = self._load(part, "left out", probes.removed)
+            second = self._absence(part)
         if junk.is_noticed:
             is_side_file = part.name in self._absent and Kind.FILE in part.kind and not may_be_weights(part)
             return self._unless_only_opened(part) if is_side_file else part
@@ -192,10 +194,7 @@ class _Trials:
 
     def _try_unparsed(self, part: Part) -> Part | None:
         cut = self._load(part, "without its last byte", probes.without_last_byte)
-        if cut is _Effect.SAME:
-            second = self._load(part, "as junk", probes.as_junk)
-        else:
-            second = self._absent[part.name] = self._load(part, "left out", probes.removed)
+        second = self._load(part, "as junk", probes.as_junk) if cut is _Effect.SAME else self._absence(part)
         if cut.is_noticed:
             return replace(part, needs_evidence=not (second.is_noticed or may_be_weights(part)))
         # The loader may read only the start of the file, as with a database, and then no cut is sure to be a fault.
@@ -216,6 +215,11 @@ class _Trials:
             else:
                 kept.append(replace(part, needs_evidence=True))
         return kept
+
+    def _absence(self, part: Part) -> _Effect:
+        if part.name not in self._absent:
+            self._absent[part.name] = self._load(part, "left out", probes.removed)
+        return self._absent[part.name]
 
     def _note(self, part: Part, effect: _Effect) -> Part | None:
         if effect.is_noticed:

@@ -31,7 +31,7 @@ def test_a_fixture_with_the_name_of_a_group_takes_its_place(project):
 def test_the_setting_edition_changes_no_case_and_is_said_to_be_needless(project):
     small_zoo.create(project, BOTH_MARKERS)
     first = project.run_with_report(NORMAL_ONLY)
-    assert "edition" not in first.output.replace(project.path.name, "")
+    assert "`edition`" not in first.output
     project.write({"ckptguard.toml": small_zoo.SETTINGS + "edition = 1"})
     second = project.run_with_report(NORMAL_ONLY)
     assert first.verdicts() == second.verdicts()
