@@ -7,12 +7,27 @@ import signal
 import sys
 from collections.abc import Collection
 
-_FAULTS = {
-    getattr(signal, name) for name in ("SIGILL", "SIGABRT", "SIGBUS", "SIGFPE", "SIGSEGV") if hasattr(signal, name)
-}
-_WINDOWS_EXCEPTIONS = range(0xC0000000, 0xD0000000)
+
+def _signals(names: str) -> set[int]:
+    return {getattr(signal, f"SIG{name}") for name in names.split() if hasattr(signal, f"SIG{name}")}
+
+
+_FAULTS = _signals("ILL TRAP ABRT BUS FPE SEGV SYS")
+_DEADLY = _FAULTS | _signals("HUP INT QUIT KILL USR1 USR2 PIPE ALRM TERM XCPU XFSZ VTALRM PROF")
+_WINDOWS_EXCEPTIONS = range(0x80000001, 0x80000005), range(0xC0000000, 0xD0000000)
+_WINDOWS_ABORT = 3
 SANITIZER_REPORT = re.compile(
     r"(ERROR|WARNING|SUMMARY): \w+Sanitizer: .*|^\S+:\d+:\d+: runtime error: .*", re.MULTILINE
+)
+# What the runtimes of Rust, Go, C++, C and Python, and a shell, print as a program dies. Its status may not show that.
+_LAST_WORDS = re.compile(
+    r"""thread\ '.*'\ (\(\d+\)\ )?(panicked\ at\ |has\ overflowed\ its\ stack).*
+    | ^goroutine\ \d+\ .*\[running.*
+    | terminate\ called\ (after|without)\ .* | libc\+\+abi:\ terminating.*
+    | ^Assertion\ failed:\ .*,\ file\ .*,\ line\ \d+ | requested\ the\ Runtime\ to\ terminate\ it
+    | ^Fatal\ Python\ error:\ .*
+    | Segmentation\ fault | \(core\ dumped\)""",
+    re.MULTILINE | re.VERBOSE,
 )
 
 
@@ -26,18 +41,38 @@ def describe_exit(code: int) -> str:
     return f"was killed by signal {-code} ({name}: {signal.strsignal(-code)})"
 
 
-def describe_crash(code: int) -> str:
-    """Put a return code into words if it shows a crash. Return an empty text for an ordinary exit."""
-    if code < 0 or code in _WINDOWS_EXCEPTIONS:
+def describe_crash(code: int, output: str = "") -> str:
+    """Put a return code into words if it, or the output, shows a crash. Return an empty text for an ordinary exit."""
+    if code < 0 or is_fault(code):
         return describe_exit(code)
-    if code - 128 in _FAULTS and sys.platform != "win32":
+    if code - 128 in _DEADLY and sys.platform != "win32":
         return f"{describe_exit(code)}, as a shell does when its program {describe_exit(128 - code)}"
-    return ""
+    last_words = (_LAST_WORDS.search(output) or SANITIZER_REPORT.search(output)) if code else None
+    return f"panicked or aborted ({last_words[0].strip()[:200]}) and {describe_exit(code)}" if last_words else ""
 
 
 def is_fault(code: int) -> bool:
     """Tell whether a return code shows a fault of the process itself, and not that another one stopped it."""
-    return -code in _FAULTS or code in _WINDOWS_EXCEPTIONS
+    return -code in _FAULTS or any(code in codes for codes in _WINDOWS_EXCEPTIONS)
+
+
+def may_be_abort(code: int) -> bool:
+    """Tell whether a return code is one that an abort and an ordinary exit share."""
+    return code == _WINDOWS_ABORT and sys.platform == "win32"
+
+
+def end_with_parent() -> None:
+    """End this child of multiprocessing when its parent ends, even by SIGKILL. Use it as a pool's initializer."""
+    import multiprocessing
+    import threading
+
+    def watch() -> None:
+        parent = multiprocessing.parent_process()
+        if parent:
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def kill_marked(variable: str, value: str | None, leaders: Collection[int]) -> None:

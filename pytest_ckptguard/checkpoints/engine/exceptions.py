@@ -8,16 +8,21 @@ from dataclasses import dataclass
 from linecache import getline
 from pathlib import Path
 from types import TracebackType
+from typing import Any
 
 from pytest_ckptguard.checkpoints.engine.outcome import Outcome, RaisedError
 from pytest_ckptguard.checkpoints.engine.program import ProgramCrashed, ProgramRefused
 from pytest_ckptguard.checkpoints.faults.case import Case
 from pytest_ckptguard.guard.project_code import ProjectCode
-from pytest_ckptguard.support.processes import SANITIZER_REPORT, describe_crash, is_fault
+from pytest_ckptguard.support.processes import describe_crash, is_fault, may_be_abort
 
 _RAISE = dis.opmap["RAISE_VARARGS"]
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _MAX_STDERR = 700
+_CHILD_ERRORS = (ProgramRefused, subprocess.CalledProcessError)
+_ABORT_OR_REFUSAL = (
+    "the program exited with code 3, which on Windows is also that of an abort; refuse with another code"
+)
 # An assert that failed in a Python child, and one that pydantic has caught in a validator.
 _FAILED_ASSERT = re.compile(r"^AssertionError\b|\[type=assertion_error,", re.MULTILINE)
 
@@ -39,6 +44,8 @@ class ExceptionReader:
             crash = _crash_of_child(link)
             if crash:
                 return Outcome("crashed", site=errors[0].site, detail=_without_chance(crash, folder))
+        if any(isinstance(link, _CHILD_ERRORS) and may_be_abort(link.returncode) for link in links):
+            return Outcome("unbuilt", detail=_ABORT_OR_REFUSAL)
         raised_at = (_place(step) for link in links for step in _steps(link) if self._is_projects_raise(step))
         return Outcome("raised", errors, raised_at=tuple(raised_at))
 
@@ -49,7 +56,7 @@ class ExceptionReader:
         remote = _frames_in_another_process(error)
         if remote:
             is_deliberate = bool(self.project.path_of(remote[-1][0]) and re.search(r"\braise\b", getline(*remote[-1])))
-        is_child = isinstance(error, ProgramRefused | subprocess.CalledProcessError)
+        is_child = isinstance(error, _CHILD_ERRORS)
         is_listed = isinstance(error, self.refusals) or isinstance(outermost, self.refusals)
         os_errors = case.refusal.os_errors if case and case.refusal else ()
         return RaisedError(
@@ -87,8 +94,12 @@ def _message(error: BaseException) -> str:
 
 
 def _stderr(error: subprocess.CalledProcessError) -> str:
-    output = error.stderr or error.output or ""
-    return (output.decode(errors="replace") if isinstance(output, bytes) else str(output)).strip()[-_MAX_STDERR:]
+    return _output(error)[-_MAX_STDERR:]
+
+
+def _output(child: "subprocess.CalledProcessError | subprocess.CompletedProcess[Any]") -> str:
+    output = child.stderr or child.stdout or ""
+    return (output.decode(errors="replace") if isinstance(output, bytes) else str(output)).strip()
 
 
 def _is_assertion(error: BaseException) -> bool:
@@ -102,14 +113,17 @@ def _crash_of_child(error: BaseException) -> str:
     if type(error).__name__ in ("BrokenProcessPool", "TerminatedWorkerError"):
         return "a process of the loader's pool died"
     if isinstance(error, subprocess.CalledProcessError):
-        report = SANITIZER_REPORT.search(_stderr(error))
-        crash = describe_crash(error.returncode) or (report and "has a sanitizer's report")
+        crash = describe_crash(error.returncode, _output(error))
         if crash:
             return f"a child process {crash}" + (f"; its last output: {_stderr(error)}" if _stderr(error) else "")
     # A loader that looks at the return code itself may take a segfault for a refusal.
     for step in _steps(error):
         for value in step.tb_frame.f_locals.values():
-            if type(value) in (subprocess.CompletedProcess, subprocess.Popen) and is_fault(value.returncode or 0):
+            if type(value) is subprocess.CompletedProcess and (
+                crash := describe_crash(value.returncode, _output(value))
+            ):
+                return f"a child process {crash}"
+            if type(value) is subprocess.Popen and is_fault(value.returncode or 0):  # the loader may itself kill one
                 return f"a child process {describe_crash(value.returncode)}"
     return ""
 

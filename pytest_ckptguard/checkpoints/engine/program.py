@@ -20,9 +20,11 @@ _MAX_MESSAGE = 900  # characters; reports cut a message at 1,000, and its end sa
 class ProgramRefused(ValueError):
     """The program ended with a status other than 0. This is a refusal, whatever `errors` lists."""
 
+    returncode = 1
+
 
 class ProgramCrashed(Exception):
-    """The program died of a signal, aborted, or printed a sanitizer's report."""
+    """The program died of a signal, aborted, panicked, or printed a sanitizer's report."""
 
 
 class ProgramNotStarted(CkptguardError):
@@ -67,13 +69,17 @@ def run_program(
 
     printed = stdout.text()
     output = "\n".join(filter(None, (printed.strip(), stderr.text().strip())))
-    crash = processes.describe_crash(status)
+    crash = processes.describe_crash(status, output)
     if stderr.sanitizer_report:
         raise ProgramCrashed(f"the program has a sanitizer's report: {stderr.sanitizer_report[:_MAX_MESSAGE]}")
     if crash:
         raise ProgramCrashed(f"the program {crash}" + (f"; its last output: {_end_of(output)}" if output else ""))
     if status:
-        raise ProgramRefused(_end_of(output) or f"the program {processes.describe_exit(status)}, and printed nothing")
+        refusal = ProgramRefused(
+            _end_of(output) or f"the program {processes.describe_exit(status)}, and printed nothing"
+        )
+        refusal.returncode = status
+        raise refusal
     return printed
 
 

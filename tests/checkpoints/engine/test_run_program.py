@@ -1,5 +1,7 @@
+import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -8,9 +10,11 @@ from engine_runs import GROW, verdicts
 from pytest_ckptguard import run_program
 from pytest_ckptguard.checkpoints.engine.loads import NotJudged
 from pytest_ckptguard.checkpoints.engine.program import ProgramNotStarted, ProgramRefused
+from pytest_ckptguard.support import processes
 
 PYTHON = [sys.executable, "-S", "-c"]
 IF_GROWN = "import os, sys\nif b'[38,16]' in open(os.path.join(sys.argv[1], 'model.safetensors'), 'rb').read(): "
+RUST_PANIC = "thread 'main' (41) panicked at src/main.rs:7:5:"
 
 
 @pytest.mark.parametrize(
@@ -18,7 +22,10 @@ IF_GROWN = "import os, sys\nif b'[38,16]' in open(os.path.join(sys.argv[1], 'mod
     [
         ("pass", "accepted", ""),
         ("print('x' * 5000); sys.exit('embed.weight has 38 rows')", "rejected", "has 38 rows"),
-        ("sys.exit(3)", "vague", "exited with code 3"),
+        ("sys.exit(101)", "vague", "exited with code 101"),
+        ("sys.exit(255)", "vague", "exited with code 255"),
+        (f"print({RUST_PANIC!r}, 'x' * 5000, file=sys.stderr); sys.exit(101)", "crashed", "src/main.rs:7:5"),
+        ("print('panic: no\\n\\ngoroutine 1 [running]:', file=sys.stderr); sys.exit(2)", "crashed", "panic: no"),
         pytest.param(
             "os.abort()",
             "crashed",
@@ -36,6 +43,35 @@ def test_each_end_of_a_program_has_its_verdict(tmp_path, reaction, verdict, word
     found = verdicts(tmp_path, loader, "tensor-shape", [GROW], errors=(KeyError,), strict_errors=True)[GROW]
     assert found.verdict == verdict
     assert words in (found.error.message if found.error else found.detail or "")
+
+
+def check_with_run(command):
+    subprocess.run(command, capture_output=True, check=True)
+
+
+def check_by_hand(command):
+    done = subprocess.run(command, capture_output=True)
+    if done.returncode:
+        raise ValueError("embed.weight is wrong")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs signals and sh")
+@pytest.mark.parametrize("start", [run_program, check_with_run, check_by_hand])
+@pytest.mark.parametrize(
+    "ending", ["sh -c 'kill -KILL $$'; exit $?", "sh -c 'kill -TRAP $$'; exit $?", f'echo "{RUST_PANIC}" >&2; exit 1']
+)
+def test_a_death_behind_a_wrapper_is_a_crash(tmp_path, start, ending):
+    script = f'ulimit -c 0; grep -qF "[38,16]" "$0/model.safetensors" || exit 0; {ending}'
+    found = verdicts(tmp_path, lambda folder: start(["sh", "-c", script, folder]), "tensor-shape", [GROW])
+    assert found[GROW].verdict == "crashed"
+
+
+@pytest.mark.parametrize(("platform", "verdict"), [("win32", "skipped"), ("linux", "vague")])
+def test_the_status_of_an_abort_on_windows_is_no_refusal(tmp_path, monkeypatch, platform, verdict):
+    monkeypatch.setattr(processes, "sys", SimpleNamespace(platform=platform))
+    command = [*PYTHON, IF_GROWN + "sys.exit(3)"]
+    found = verdicts(tmp_path, lambda folder: run_program([*command, folder]), "tensor-shape", [GROW])
+    assert found[GROW].verdict == verdict
 
 
 def test_a_program_that_fails_on_the_valid_checkpoint_fails_the_item_with_its_output(tmp_path):
