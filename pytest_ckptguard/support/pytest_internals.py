@@ -1,6 +1,7 @@
 """All use of the private API of pytest and xdist. When a new release breaks the plugin, the fix belongs here."""
 
 import copy
+import dataclasses
 import os
 import re
 import traceback
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import pytest
-from _pytest import runner
+from _pytest import main, runner
 from _pytest.assertion import rewrite
 from _pytest.compat import NOTSET
 from _pytest.mark.structures import NodeKeywords
@@ -231,6 +232,18 @@ def spare_from_rewriting(config: pytest.Config, package: str) -> None:
 def ignore_early_imports() -> None:
     """Silence the warning about plugins that a worker imports before pytest can rewrite them."""
     setattr(rewrite.AssertionRewritingHook, "_warn_already_imported", lambda self, name: None)  # noqa: B010
+
+
+def take_files_literally() -> None:
+    """Let pytest collect a file whose path has "[" or "::", which it would read as the name of a test."""
+    resolve = main.resolve_collection_argument
+
+    def resolve_literally(folder: Path, argument: str, *more: Any, **options: Any) -> Any:
+        if os.path.isabs(argument) and os.path.isfile(argument):
+            return dataclasses.replace(resolve(folder, ".", *more), path=Path(argument))
+        return resolve(folder, argument, *more, **options)
+
+    setattr(main, "resolve_collection_argument", resolve_literally)  # noqa: B010
 
 
 def revive_excinfo_match() -> None:

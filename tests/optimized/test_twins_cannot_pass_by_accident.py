@@ -148,13 +148,68 @@ def test_the_tests_own_checks_stay_alive(project, flags):
     assert all("AssertionError" in result.texts[name] for name in result.named("failed"))
 
 
-@pytest.mark.parametrize("module", ["model", "test_time.loader", "tests.helpers", "zoo.testing"])
-def test_an_assert_in_doubt_fails_the_twin_even_if_the_test_catches_it(project, module):
-    file = module.replace(".", "/") + ".py"
-    project.write({file: LOADER, "test_a.py": RELIES_ON_ITS_ASSERT.format(module=module)})
+def test_an_assert_in_doubt_fails_the_twin_even_if_the_test_catches_it(project):
+    modules = ["model", "test_time.loader", "tests.helpers", "zoo.testing", "zoo.checks"]
+    files = [module.replace(".", "/") + ".py" for module in modules]
+    for number, module in enumerate(modules):
+        test = RELIES_ON_ITS_ASSERT.format(module=module).replace("test_it", f"test_{number}")
+        project.write({files[number]: LOADER, f"tests/test_{number}.py": test})
     result = project.run()
-    assert result.outcomes == {"test_it": "passed", "test_it[-O]": "failed"}
-    assert f"{file}:2: this assert would fire" in result.texts["test_it[-O]"]
+    assert result.named("passed") == {f"test_{number}" for number in range(len(files))}
+    for number, file in enumerate(files):
+        assert f"{file}:2: this assert would fire" in result.texts[f"test_{number}[-O]"]
+
+
+def test_a_twin_sees_both_an_assert_that_would_fire_and_a_side_effect_that_is_lost(project):
+    project.write({
+        "pytest.ini": "[pytest]\npythonpath = src env/site-packages",
+        "env/site-packages/library.py": "def assert_same(a, b):\n    assert a == b\n",
+        "src/zoo/checks.py": """
+            def same(a, b):
+                assert a == b
+            def close(a, b):
+                assert round(a) == round(b)
+            def has_one(values):
+                assert values["one"] == 1
+            def register(names):
+                assert names.setdefault("ant", 1)
+                return names
+        """,
+        "tests/test_a.py": """
+            import unittest
+            import library, pytest
+            from zoo import checks
+
+            pytestmark = pytest.mark.optimized_mode
+            ONE = 1 if __debug__ else 2
+
+            @pytest.fixture
+            def checked():
+                checks.close(ONE, 1)
+
+            def test_same(): checks.same(ONE, 1)
+            def test_with_a_call(): checks.close(ONE, 1)
+            def test_in_a_fixture(checked): pass
+            def test_library(): library.assert_same(ONE, 1)
+            def test_error_in_the_condition(): pytest.raises(KeyError, checks.has_one, {})
+            def test_side_effect(): assert checks.register({})
+
+            def test_right(tmp_path):
+                (tmp_path / "once").mkdir()
+                checks.same(1, 1)
+                checks.close(1, 1)
+
+            class TestOld(unittest.TestCase):
+                def test_right(self): checks.close(1, 1)
+                def test_wrong(self): checks.close(ONE, 1)
+        """,
+    })  # fmt: skip
+    result = project.run()
+    twins = {name for name in result.outcomes if name.endswith("[-O]")}
+    assert (len(twins), result.named("failed")) == (9, {name for name in twins if "test_right" not in name})
+    assert len(result.named("passed")) == 11
+    assert "checks.py:8: python -O removes this assert, and with it the call" in result.texts["test_side_effect[-O]"]
+    assert all("would fire" in result.texts[name] for name in result.named("failed") - {"test_side_effect[-O]"})
 
 
 def test_the_settings_decide_a_modules_side(project):

@@ -11,7 +11,7 @@ import pytest
 
 from pytest_ckptguard.checkpoints.engine.loads import LoadMonitor
 from pytest_ckptguard.checkpoints.engine.outcome import Outcome
-from pytest_ckptguard.optimized.asserts import no_doubt
+from pytest_ckptguard.optimized.doubts import no_doubt
 from pytest_ckptguard.settings.values import Settings
 from pytest_ckptguard.workers.child.channel import Channel
 from pytest_ckptguard.workers.protocol import messages

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from pytest_ckptguard.optimized import asserts
+from pytest_ckptguard.optimized.doubts import DoubtfulAsserts
 from pytest_ckptguard.support import line_coverage, pytest_internals
 from pytest_ckptguard.support.results import OPTIMIZED
 from pytest_ckptguard.workers.child.channel import Channel
@@ -22,15 +23,15 @@ def main() -> None:
     if sys.flags.optimize != start.optimize:
         sys.exit(f"{sys.executable} started with optimization level {sys.flags.optimize} in the {start.mode} mode")
     pytest_internals.ignore_early_imports()
+    pytest_internals.take_files_literally()
     measurement = None
     if start.coverage_options:
         measurement = line_coverage.WorkerMeasurement(start.coverage_options, start.scratch / messages.COVERAGE)
-    plugins: list[object] = [WorkerSession(start, channel, measurement)]
+    doubts = DoubtfulAsserts(start.project.root)
+    plugins: list[object] = [WorkerSession(start, channel, measurement, doubts)]
     if start.mode == OPTIMIZED:
-        asserts.install(
-            asserts.AssertPolicy(start.test_files, start.root, start.boundary, start.keep_asserts), start.optimize
-        )
-        plugins.append(asserts.DoubtfulAsserts(start.root))
+        asserts.install(asserts.AssertPolicy(start.test_files, start.project, start.keep_asserts), start.optimize)
+        plugins.append(doubts)
     gc.freeze()  # pytest's own modules: nothing of the project is loaded yet, so its garbage is collected as ever
     status = pytest.main(list(start.arguments), plugins=[*start.plugins, *plugins])
     if measurement:

@@ -18,6 +18,7 @@ import pytest
 
 from pytest_ckptguard.checkpoints.engine.outcome import Outcome
 from pytest_ckptguard.checkpoints.items.findings import CheckpointRequest, Conclusion, Findings
+from pytest_ckptguard.optimized.doubts import WATCH, DoubtfulAsserts
 from pytest_ckptguard.settings.values import Settings
 from pytest_ckptguard.support import pytest_internals
 from pytest_ckptguard.support.line_coverage import WorkerMeasurement
@@ -38,12 +39,15 @@ class WorkerSession:
 
     __name__ = "ckptguard-worker"  # pluggy registers it under this, and the plugin looks it up
 
-    def __init__(self, start: messages.Start, channel: Channel, measurement: WorkerMeasurement | None) -> None:
+    def __init__(
+        self, start: messages.Start, channel: Channel, measurement: WorkerMeasurement | None, doubts: DoubtfulAsserts
+    ) -> None:
         self.mode = start.mode
         self.scratch = start.scratch
         self._channel = channel
         self._start = start
         self._measurement = measurement
+        self._doubts = doubts
         self._tasks_done = 0
         self._earlier_loads: Mapping[str, Outcome] = {}
         self._request = CheckpointRequest()
@@ -132,10 +136,11 @@ class WorkerSession:
         self._channel.send(messages.TimeLimit(settings.timeout))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self._channel.send(as_message(report, self._config))
+        if not self._doubts.holds_back(report):
+            self._channel.send(as_message(report, self._config))
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
-        if when == "runtest":  # the parent has had the others itself
+        if when == "runtest" and not WATCH.evaluates_all:  # the parent has had the others itself
             category, place = warning_message.category, (warning_message.filename, warning_message.lineno)
             self._channel.send(
                 messages.Warned(str(warning_message.message), category.__module__, category.__name__, *place)
@@ -156,6 +161,8 @@ class WorkerSession:
         pytest_internals.set_location(item, task.location)
         try:
             self._config.hook.pytest_runtest_protocol(item=item, nextitem=following)
+            for report in self._doubts.held_reports(item, following):
+                self._channel.send(as_message(report, self._config))
         except (KeyboardInterrupt, pytest.exit.Exception) as stop:
             self._channel.send(messages.Interrupted(f"{type(stop).__name__}: {stop}".removesuffix(": ")))
             raise

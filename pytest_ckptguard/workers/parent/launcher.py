@@ -33,8 +33,7 @@ class Launcher:
 
     def __init__(self, run: RunConfig, test_files: Sequence[Path], first_path: Sequence[str]) -> None:
         self._config = run.config
-        self._root = run.settings.root
-        self._boundary = project_code(run.settings).boundary if run.settings.boundary else None
+        self._project = project_code(run.settings)
         self._keep_asserts = _modules_to_keep(run.settings) if run.settings.keep_asserts else None
         self._test_files = test_files
         self._optimize = max(1, run.started_optimized)
@@ -75,8 +74,7 @@ class Launcher:
                 options={} if seed is None else {"randomly_seed": seed},
                 files=files,
                 test_files=self._test_files,
-                root=self._root,
-                boundary=self._boundary,
+                project=self._project,
                 keep_asserts=self._keep_asserts,
                 optimize=self._optimize if mode == OPTIMIZED else 0,
                 xdist_input=pytest_internals.xdist_input(config),

@@ -13,6 +13,7 @@ from pytest_ckptguard.workers.protocol.addresses import Address
 
 if TYPE_CHECKING:
     from pytest_ckptguard.guard.boundary import Boundary
+    from pytest_ckptguard.guard.project_code import ProjectCode
 
 # Files in the worker's scratch folder. They outlive the process, so they can explain its death.
 OUTPUT = "output"
@@ -41,8 +42,7 @@ class Start(NamedTuple):
     options: Mapping[str, Any]  # set over what the arguments give
     files: Sequence[str]  # the only ones to collect
     test_files: Sequence[Path]  # those of both modes
-    root: Path
-    boundary: "Boundary | None"
+    project: "ProjectCode"
     keep_asserts: "Boundary | None"
     optimize: int  # the level at which the interpreter must have started
     xdist_input: Mapping[str, Any] | None
