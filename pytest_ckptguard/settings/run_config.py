@@ -45,6 +45,8 @@ class RunConfig:
         self.updates_baseline: bool = option.ckptguard_update_baseline
         self.traces_checks: bool = option.ckptguard_coverage
         self.has_debugger = bool(config.getoption("usepdb", False) or config.getoption("trace", False))
+        # How many workers may load at once. Only `ckptguard run` sets it, whose test has no fixture of the user's.
+        self.jobs = int(os.environ.get("CKPTGUARD_RUN_JOBS", 0))
         here = config.invocation_params.dir
         self.keep_folder = here / Path(option.ckptguard_keep).expanduser() if option.ckptguard_keep else None
         self.report_files = [here / Path(file).expanduser() for file in option.ckptguard_report or ()]

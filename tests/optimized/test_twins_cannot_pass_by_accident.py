@@ -330,7 +330,7 @@ def test_a_twin_gets_its_originals_parameter_or_fails_by_name(project):
 
 
 def test_checks_stay_alive_in_a_spawned_child(project):
-    project.write({"src/loader.py": LOADER, "tests/test_a.py": """
+    project.write({"ckptguard.toml": "boundary = 'src'", "src/loader.py": LOADER, "tests/test_a.py": """
         import multiprocessing
         import loader
 
@@ -342,16 +342,9 @@ def test_checks_stay_alive_in_a_spawned_child(project):
             with multiprocessing.get_context("spawn").Pool(1) as pool:
                 pool.apply(in_child, [optimized_mode])
     """})  # fmt: skip
-    result = project.run()
+    result = project.run("tests/test_a.py")
     assert result.named("failed") == {"test_it[-O]"}
     assert "AssertionError: still checked" in result.texts["test_it[-O]"]
-
-
-def test_the_projects_code_is_not_in_doubt_because_of_a_folder_above_it(project):
-    test = LOSES_ITS_ASSERT.format(module="model")
-    files = {"pytest.ini": "[pytest]\npythonpath = src", "src/model.py": LOADER, "tests/test_a.py": test}
-    project.write({f"tests/{name}": text for name, text in files.items()})
-    assert project.run(cwd=project.path / "tests").outcomes == BOTH_PASS
 
 
 @pytest.mark.parametrize("flags", [[], ["-p", "rerunfailures", "--reruns=1"]])

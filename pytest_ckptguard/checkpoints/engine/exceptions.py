@@ -10,10 +10,12 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
+from pytest_ckptguard.checkpoints.engine.libraries import library_line, refusal_class
 from pytest_ckptguard.checkpoints.engine.outcome import Outcome, RaisedError
 from pytest_ckptguard.checkpoints.engine.program import ProgramCrashed, ProgramRefused
 from pytest_ckptguard.checkpoints.faults.case import Case
 from pytest_ckptguard.guard.project_code import ProjectCode
+from pytest_ckptguard.support.passwords import hide_passwords
 from pytest_ckptguard.support.processes import describe_crash, is_fault, may_be_abort
 
 _RAISE = dis.opmap["RAISE_VARARGS"]
@@ -67,6 +69,8 @@ class ExceptionReader:
             is_declared=(is_listed or isinstance(error, ProgramRefused)) and not isinstance(error, SystemExit),
             is_expected_os_error=not self.is_strict and isinstance(error, os_errors),
             is_deliberate=is_deliberate or is_child,
+            library_site=library_line(steps, folder, self.project),
+            refusal_class=refusal_class(error, steps[-1]),
             is_out_of_memory=any(
                 isinstance(link, MemoryError) or "allocate memory" in _message(link) for link in _chain(error)
             ),
@@ -81,7 +85,7 @@ def _without_chance(message: str, folder: Path) -> str:
     """Take out the scratch path and addresses, so that a message is the same on every run and names nothing by luck."""
     for spelling in (str(folder), repr(str(folder))[1:-1], folder.as_posix()):  # they differ on Windows
         message = message.replace(spelling, "<case>")
-    return _ADDRESS.sub("", message).encode(errors="backslashreplace").decode()
+    return hide_passwords(_ADDRESS.sub("", message)).encode(errors="backslashreplace").decode()
 
 
 def _message(error: BaseException) -> str:
@@ -94,7 +98,7 @@ def _message(error: BaseException) -> str:
 
 
 def _stderr(error: subprocess.CalledProcessError) -> str:
-    return _output(error)[-_MAX_STDERR:]
+    return hide_passwords(_output(error))[-_MAX_STDERR:]
 
 
 def _output(child: "subprocess.CalledProcessError | subprocess.CompletedProcess[Any]") -> str:

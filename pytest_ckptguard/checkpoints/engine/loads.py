@@ -18,6 +18,7 @@ from pytest_ckptguard.checkpoints.faults.same_model import unshared_members
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace, Writer
 from pytest_ckptguard.errors import HOW_TO_SKIP, CannotBuild, CkptguardError
 from pytest_ckptguard.support.text import printable
+from pytest_ckptguard.support.verdicts import Verdict
 
 
 class Loader(Protocol):
@@ -34,7 +35,11 @@ class LoadMonitor:
     """Is told when each load begins and ends. This one does nothing; a worker's enforces the limits."""
 
     keeps_errors = True  # for a debugger
-    earlier_loads: Mapping[str, Outcome] = MappingProxyType({})  # of this item, by workers that have died since
+    earlier_loads: Mapping[str, Outcome] = MappingProxyType({})  # by workers that have died, or that shared the cases
+
+    def takes(self, case_id: str) -> bool:
+        """Tell whether this process is to load the case, and not another that runs the same item."""
+        return True
 
     def watching(self, name: str, progress: str, control_size: int | None) -> AbstractContextManager[None]:
         """Watch one call of the loader. ``control_size`` is given, in bytes, for a control."""
@@ -42,6 +47,9 @@ class LoadMonitor:
 
     def ended(self, name: str, outcome: Outcome) -> None:
         """Take note of what a load did."""
+
+    def judged(self, case: Case, verdict: Verdict) -> None:
+        """Take note of a verdict as soon as it is known."""
 
 
 @dataclass
@@ -58,6 +66,7 @@ class Loads:
     trace: Callable[[Case | None, Path], AbstractContextManager[object]] = lambda case, path: nullcontext()
     progress: str = ""
     errors: dict[str, BaseException] = field(default_factory=dict)  # by load, if the monitor keeps them
+    has_tried: bool = False  # the loader has been given something other than a control
 
     def control(self, name: str, write: Writer, read: Callable[[object], Digest] = digest) -> tuple[Outcome, Digest]:
         """Load a valid checkpoint, even if an earlier worker did, unless it killed that worker."""
@@ -72,6 +81,7 @@ class Loads:
         """Load a checkpoint unless an earlier worker did, and compare its result with ``expected``."""
         if name in self.monitor.earlier_loads:
             return self.monitor.earlier_loads[name]
+        self.has_tried = True
         if expected is None or expected.value is None:
             return self._load(name, write, case, drain, None)[0]
         is_restated = _restatement_of(case) is not None

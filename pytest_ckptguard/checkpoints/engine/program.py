@@ -10,6 +10,7 @@ from typing import IO
 
 from pytest_ckptguard.errors import CkptguardError
 from pytest_ckptguard.support import processes
+from pytest_ckptguard.support.passwords import hide_passwords
 
 __all__ = ["ProgramCrashed", "ProgramNotStarted", "ProgramRefused", "run_program"]
 
@@ -68,7 +69,7 @@ def run_program(
             processes.kill_marked(mark, None, [])
 
     printed = stdout.text()
-    output = "\n".join(filter(None, (printed.strip(), stderr.text().strip())))
+    output = hide_passwords("\n".join(filter(None, (printed.strip(), stderr.text().strip()))))
     crash = processes.describe_crash(status, output)
     if stderr.sanitizer_report:
         raise ProgramCrashed(f"the program has a sanitizer's report: {stderr.sanitizer_report[:_MAX_MESSAGE]}")

@@ -50,6 +50,8 @@ class LoaderFacts:
     parts: Discovery | None = None
     read_sites: dict[bool, ReadSites] = field(default_factory=dict)  # by whether the control is in another form
     result: Digest | None = None  # of the control, once two loads have been compared
+    # The control's first result, by the reader. None where each item has fixtures, and so a loader, of its own.
+    controls: dict[Compared, Digest] | None = None
 
 
 class CaseRunner:
@@ -64,7 +66,8 @@ class CaseRunner:
         self._loads = loads
         self._workspace = loads.workspace
         self._facts = facts
-        self._read_control = partial(digest, with_summaries=group_named(group).compared is Compared.BY_NUMBERS)
+        self._compared = group_named(group).compared
+        self._read_control = partial(digest, with_summaries=self._compared is Compared.BY_NUMBERS)
         self._probes = Probes(loads, facts.probes, lambda: self._expected)
         self._own_controls: dict[Writer, tuple[Outcome, Digest]] = {}
         self._first_accepted: dict[tuple[str, str], tuple[Case, Outcome]] = {}  # by part and tensor
@@ -100,10 +103,7 @@ class CaseRunner:
                 return [changed]
             if self._ignores_index(plan):
                 cases = [case.needing_evidence() for case in cases]
-        began = monotonic()
-        for done, case in enumerate(cases):
-            self._loads.progress = _progress(done, len(cases), monotonic() - began)
-            self._outcomes[case.id] = self._load(case)
+        cases = self._load_cases(cases)
         unused = {
             key
             for key, (case, outcome) in self._first_accepted.items()
@@ -114,7 +114,9 @@ class CaseRunner:
 
         needs_result = bool(unused) or any(map(is_compared, cases))
         why_blind = self._probes.why_result_shows_no_tensor(self._views()) if needs_result and expected.value else ""
-        if needs_result or (self._facts.result is None and not plan.why_optional):
+        if not self._loads.has_tried and self._facts.result is not None:  # other workers have made all the loads
+            expected = self._facts.result
+        elif needs_result or (self._facts.result is None and not plan.why_optional):
             last = self._control(self._workspace.write, digest, is_last=True)
             self._facts.result = expected = self._agreed(expected, last)
         else:
@@ -132,6 +134,7 @@ class CaseRunner:
             )
             if judgement.verdict is not Verdict.UNUSED or case is self._first_accepted[key][0]:
                 judged.append(JudgedCase(case, outcome, judgement))
+                self._loads.monitor.judged(case, judgement.verdict)
         return judged
 
     def read_sites(self, plan: Plan) -> ReadSites:
@@ -148,12 +151,17 @@ class CaseRunner:
 
     @cached_property
     def _expected(self) -> Digest:
-        return self._control(self._workspace.write, self._read_control)
+        known = {} if self._facts.controls is None else self._facts.controls
+        if self._compared not in known:
+            known[self._compared] = self._control(self._workspace.write, self._read_control)
+        return known[self._compared]
 
     def _control(self, write: Writer, read: Callable[[object], Digest], is_last: bool = False) -> Digest:
         outcome, found = self._loads.control(CONTROL, write, read)
         if outcome.returned:
             return found
+        if self._facts.controls:
+            self._facts.controls.clear()
         when = " after the cases" if is_last else ""
         why = "an earlier case has left the loader broken" if is_last else "a refusal would prove nothing"
         said = printable_block(outcome.in_words()).lstrip()
@@ -162,6 +170,16 @@ class CaseRunner:
     @staticmethod
     def _agreed(first: Digest, second: Digest) -> Digest:
         return Digest(first.value, first.why_unread) if first.value == second.value else Digest(why_unread=_VARIES)
+
+    def _load_cases(self, cases: Sequence[Case]) -> list[Case]:
+        """Load the cases that no other worker takes, and return them."""
+        monitor, began = self._loads.monitor, monotonic()
+        for done, case in enumerate(cases):
+            if monitor.takes(case.id):
+                self._loads.progress = _progress(done, len(cases), monotonic() - began)
+                outcome = self._outcomes[case.id] = self._load(case)
+                monitor.judged(case, judge(case, outcome, Evidence(why_incomparable="not known yet")).verdict)
+        return [case for case in cases if case.id in self._outcomes]
 
     def _load(self, case: Case) -> Outcome:
         key = (case.part, case.tensor or "")

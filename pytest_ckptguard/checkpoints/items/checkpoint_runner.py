@@ -32,6 +32,7 @@ from pytest_ckptguard.guard.project_code import project_code
 from pytest_ckptguard.settings.run_config import RunConfig
 from pytest_ckptguard.settings.values import Settings
 from pytest_ckptguard.support import pytest_internals
+from pytest_ckptguard.support.outputs import check_output_folder
 from pytest_ckptguard.support.scratch import remove_tree
 from pytest_ckptguard.support.text import printable_block
 
@@ -59,7 +60,8 @@ class CheckpointItemRunner:
         self._supervisor = supervisor
         self._async_results: list[object] = []
         self._workspace: CaseWorkspace | None = None
-        self._facts: dict[tuple[str, str], LoaderFacts] = {}  # by test and family, for the current workspace
+        # For the current workspace: by test, family, and whether other workers were loading meanwhile.
+        self._facts: dict[tuple[str, str, bool], LoaderFacts] = {}
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
@@ -127,12 +129,16 @@ class CheckpointItemRunner:
         try:
             with self._supervisor.monitor(settings) as monitor:
                 valid = _valid_checkpoint(item, spec.family)
+                if self._run.keep_folder and isinstance(valid, str | Path):  # a fixture's is not known sooner
+                    check_output_folder(self._run.keep_folder, [Path(valid)], "--ckptguard-keep")
                 workspace = self._workspace_for(valid)
                 refusals = tuple(map(_exception_class, spec.errors))
                 exceptions = ExceptionReader(project_code(self._run.settings), refusals, settings.strict_errors)
                 loads = Loads(body, workspace, self._scratch, exceptions, monitor, _SKIPS, _STOPS)
-                facts = self._facts.setdefault((function_of(item, spec, settings.root), spec.family), LoaderFacts())
-                findings = Examination(item, spec, self._run, loads, facts).findings(self._supervisor.request_for(item))
+                request = self._supervisor.request_for(item)
+                key = (function_of(item, spec, settings.root), spec.family, bool(request.claims))
+                facts = self._facts.setdefault(key, LoaderFacts(controls={} if self._run.jobs else None))
+                findings = Examination(item, spec, self._run, loads, facts).findings(request)
         except CkptguardError as error:
             conclusion = Conclusion("failed", printable_block(str(error), ""))
         else:

@@ -41,7 +41,7 @@ class Examination:
         self._runner = CaseRunner(loads, facts, spec.group)
 
     def findings(self, request: CheckpointRequest) -> Findings:
-        """Run the item's cases, or only its control if the parent asks for that."""
+        """Run the item's cases, or do the smaller job that the parent asks for."""
         run, spec = self._run, self._spec
         if request.only_control:
             trace = self._start_trace()
@@ -51,11 +51,15 @@ class Examination:
         discovery = self._runner.find_parts(run.settings.parts_for(spec.family))
         selection = self._selection(discovery)
         cases, why_no_case = selection.cases(run.case_patterns)
+        if request.only_count:
+            return Findings(case_count=len(cases))
         line_trace = self._start_trace() if cases and run.traces_checks and mode_of(self._item) == NORMAL else None
         try:
             judged = self._runner.run(selection.plan, cases) if cases else []
         except FormNotTaken as reason:
             judged, why_no_case = [], str(reason)
+        if request.claims:
+            return Findings(why_no_digest=self._facts.result.why_unread if self._facts.result else "")
         if not judged and not run.case_patterns and not any(other.cases()[0] for other in self._others(selection)):
             raise NotJudged(f"the family {spec.family!r} has no case at all in this test: {why_no_case}")
 

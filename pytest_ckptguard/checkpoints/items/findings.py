@@ -12,6 +12,10 @@ class CheckpointRequest(NamedTuple):
 
     recorded_cases: Sequence[str] = ()  # the ids that the baseline has for it
     only_control: bool = False
+    only_count: bool = False  # of the cases
+    # Given to workers that run the item side by side: a folder in which each notes the cases that it takes. They only
+    # load. The worker that then runs the item in earnest is handed their outcomes, and judges.
+    claims: Path | None = None
 
 
 class Findings(NamedTuple):
@@ -19,6 +23,7 @@ class Findings(NamedTuple):
 
     cases: Sequence[CaseResult] = ()
     why_no_case: str = ""
+    case_count: int = 0  # the answer to `only_count`
     renamed: Mapping[str, str] = {}  # the present ids of the cases that the baseline spells in another way
     untested: Sequence[str] = ()  # the baseline's cases that another run may test, such as an exhaustive one
     ignored: Sequence[str] = ()  # the `ignore` patterns that matched

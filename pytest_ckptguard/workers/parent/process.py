@@ -16,6 +16,7 @@ from time import monotonic, sleep  # by name, since a test that runs meanwhile m
 from typing import IO, Any, NamedTuple, cast
 
 from pytest_ckptguard.support.files import bytes_if_readable
+from pytest_ckptguard.support.passwords import hide_passwords
 from pytest_ckptguard.support.processes import describe_exit
 from pytest_ckptguard.support.text import printable, printable_block
 from pytest_ckptguard.workers.protocol import messages
@@ -154,7 +155,7 @@ class WorkerProcess:
         stack = "\n".join(line for line in lines if not (_FRAME.match(line) and _MACHINERY.search(line)))
         self.new_output()
         output = "".join([*(_tail(self.scratch / name) for name in messages.CAPTURED), self._recent_output])
-        return CrashReport(cause, output.rstrip(), stack.strip())
+        return CrashReport(cause, hide_passwords(output.rstrip()), stack.strip())
 
     def memory_in_use(self, with_children: bool) -> int:
         import psutil
