@@ -5,7 +5,6 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_ckptguard.cli.sift import sift
 from pytest_ckptguard.errors import SettingsError
 from pytest_ckptguard.guard.boundary import Boundary
 from pytest_ckptguard.guard.scan import Scan, scan_boundary
@@ -44,7 +43,7 @@ class Target:
 
     def scan(self) -> Scan:
         """The findings, with those of the baseline marked as known."""
-        scan = scan_boundary(self.boundary, sift(self.regions))
+        scan = scan_boundary(self.boundary, self.regions)
         if not self.settings.boundary or not os.path.lexists(self.settings.baseline_path):
             return scan
         from pytest_ckptguard.settings.baseline import Baseline

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from pytest_ckptguard.errors import SettingsError
+from pytest_ckptguard.validator import ftw
+from pytest_ckptguard.validator.names import is_index
 
 # A file of weights with one of these beside it is a part of a model's folder.
 _MODEL_CONFIGS = ("config.json", "adapter_config.json", "params.json")
@@ -46,7 +48,7 @@ def _check_place(output: Path, inputs: Iterable[Path], flag: str) -> None:
     identities = set(map(_identity, around))
     for path in inputs:
         if any(_identity(member) in identities for member in _members(path)):
-            raise _error(flag, output, f"would be written over or into {path}, which is only to be read")
+            raise _error(flag, output, f"would be written over or into {path}, which the run reads")
     nearest = next((parent for parent in target.parents if os.path.lexists(parent)), None)
     if nearest and not os.path.isdir(nearest):
         raise _error(flag, output, f"cannot be written, as {nearest} is not a folder")
@@ -56,7 +58,8 @@ def _members(path: Path) -> Iterator[Path]:
     """Give the files and folders that make up an input, also those to which its links lead."""
     yield path
     if os.path.isfile(path):
-        is_in_a_model = path.suffix != ".json" and any(os.path.isfile(path.with_name(name)) for name in _MODEL_CONFIGS)
+        is_weights = path.suffix != ".json" or is_index(path.name) or path.name == ftw.INDEX_NAME
+        is_in_a_model = is_weights and any(os.path.isfile(path.with_name(name)) for name in _MODEL_CONFIGS)
         if not is_in_a_model or Path.cwd().is_relative_to(os.path.realpath(path.parent)):
             return  # the folder in which the user works is theirs to write to
         path = path.parent

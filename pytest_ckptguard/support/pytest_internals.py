@@ -134,9 +134,11 @@ def tell_xdist_node(node: Any, values: Mapping[str, Any]) -> None:
     node.workerinput.update(values)
 
 
-def hide_failures(terminal: pytest.TerminalReporter, tests: Collection[str]) -> Callable[[], None]:
-    """Keep these tests out of the terminal's lists of failures, until the returned function is called."""
-    failed = terminal.stats.get("failed", [])
+def hide_failures(
+    terminal: pytest.TerminalReporter, tests: Collection[str], kind: str = "failed"
+) -> Callable[[], None]:
+    """Keep these tests out of the terminal's lists of this kind, until the returned function is called."""
+    failed = terminal.stats.get(kind, [])
     everything = list(failed)
     failed[:] = [report for report in failed if report.nodeid not in tests]
 

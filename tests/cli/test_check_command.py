@@ -7,7 +7,6 @@ from importlib.metadata import version
 import pytest
 from guard_projects import needs_posix, run_command, scan, write
 
-from pytest_ckptguard.cli import sift
 from pytest_ckptguard.settings.baseline import Baseline
 
 
@@ -131,31 +130,6 @@ def test_faults(root):
     status, output, _ = run_command(root, "faults")
     assert status == 0
     assert "grow-first" in output
-
-
-@needs_posix
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-@pytest.mark.parametrize("trouble", ["none", "no fork", "dead child"])
-def test_a_large_tree_is_shared_out_and_no_finding_is_lost(root, monkeypatch, trouble):
-    write(root, {f"zoo/{number}.py": [b"", b"assert x", b"", b"\0"][number % 4] for number in range(12)})
-    expected = run_command(root, "check")
-    fork, attempts = os.fork, []
-
-    def troubled_fork():
-        attempts.append(trouble)
-        if trouble == "no fork":
-            raise BlockingIOError
-        process = fork()
-        if process == 0 and trouble == "dead child":
-            os._exit(1)
-        return process
-
-    monkeypatch.setattr(os, "fork", troubled_fork)
-    monkeypatch.setattr(os, "cpu_count", lambda: 3)
-    monkeypatch.setattr(sift, "FILES_PER_PROCESS", 2)
-    assert run_command(root, "check") == expected
-    assert len(attempts) == 2
-    assert expected.output.endswith("Checked 14 files: 7 findings.\n")
 
 
 @needs_posix
