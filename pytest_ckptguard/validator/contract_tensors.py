@@ -9,6 +9,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from .contract_config import ConfigValues, Violation, has_prediction_layers
@@ -220,7 +221,7 @@ class TensorCheck:
     def _claim_alike(self, pattern: str, role: Role, names: list[str], indices: dict[str, int], index: str) -> None:
         """Claim tensors that all have the same condition and shape. ``index`` is the one that runs through them."""
         take, quantised = self.unknown.pop, self._quantised
-        tensors = [take(name, None) for name in names]
+        tensors = [*map(take, names, repeat(None))]
         belongs = truth(self._values.evaluate(role.when, indices))
         sizes = self._sizes(role, indices)
         first = tensors[0]

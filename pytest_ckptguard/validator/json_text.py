@@ -26,7 +26,7 @@ def read_json_bytes(root: Path, name: str, strict: bool = False) -> bytes:
 def parse_json(text: bytes | str, place: str, *, unique_keys: bool = True, **hooks: Any) -> Any:
     """The value in ``text``. ``place`` begins each message; ``hooks`` go to ``json.loads`` and may raise ValueError."""
     try:
-        return json.loads(text, object_pairs_hook=_refuse_repeats if unique_keys else None, **hooks)
+        return json.loads(text, **{"object_pairs_hook": refuse_repeats if unique_keys else None, **hooks})
     except UnicodeDecodeError as error:
         raise MalformedCheckpoint(f"{place} is not JSON in UTF-8: {error.reason} at byte {error.start}") from None
     except json.JSONDecodeError as error:
@@ -56,7 +56,8 @@ def may_repeat_keys(text: bytes, strings: int) -> bool:
     return text.count(b'"') != 2 * strings
 
 
-def _refuse_repeats(pairs: list[tuple[str, Any]]) -> Json:
+def refuse_repeats(pairs: list[tuple[str, Any]]) -> Json:
+    """The members of an object. Raises ValueError if a key is there twice."""
     members = dict(pairs)
     if len(members) < len(pairs):
         seen: Json = {}

@@ -1,13 +1,17 @@
 """The parser of safetensors: a 64-bit header length, a JSON header, then the data with no gaps."""
 
 import json
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, repeat
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 from .errors import MalformedCheckpoint, shortened, shown
 from .files import CUT_SHORT, HEAD_SIZE, HEADER_LIMIT, format_by_content, opened, refuse_zeros
 from .info import TensorInfo
-from .json_text import Json, may_repeat_keys, parse_object
+from .json_text import Json, may_repeat_keys, parse_object, refuse_repeats
 
 METADATA = "__metadata__"
 # For each of the format's codes, the name in ``TensorInfo.dtype`` and the bits of one element.
@@ -29,15 +33,24 @@ DTYPES = {
 }
 _MAX_COUNT = 2**64 - 1
 _new_tuple = tuple.__new__  # a named tuple's own constructor takes twice as long
+# An entry as the format's library writes it: the name, the text of the dtype and the shape, and the two offsets.
+_USUAL_ENTRY = re.compile(r'"([^"]*)": ?\{"dtype":([^]]{0,200})\], ?"data_offsets": ?\[([0-9]+), ?([0-9]+)\]\}')
+_ESCAPED = bytes(range(32)) + b"\\"  # what a JSON string cannot hold as it is
 
 
-class Header(NamedTuple):
+@dataclass
+class Header:
     """The header of one sound safetensors file."""
 
-    document: Json  # the JSON as it stands, in its own order
+    text: str
     metadata: dict[str, str] | None
     tensors: dict[str, TensorInfo]  # in the order of their data
     data_start: int
+
+    @cached_property
+    def document(self) -> Json:
+        """The JSON as it stands, in its own order."""
+        return parse_object(self.text, "the header", unique_keys=False)
 
 
 def read_safetensors(root: Path, name: str) -> Header:
@@ -54,9 +67,12 @@ def parse_safetensors(stream: BinaryIO, size: int, name: str) -> Header:
         text = data.decode()
     except UnicodeDecodeError as error:
         raise MalformedCheckpoint(f"{place} is not UTF-8: {error.reason} at byte {error.start}") from None
+    data_start = 8 + len(data)
+    usual = _usual_header(text, name, data_start, size)
+    if usual:
+        return usual
     document = parse_object(text, place, unique_keys=False)
     metadata = _metadata(document, name)
-    data_start = 8 + len(data)
     tensors, data_end = _tensors(document, name, data_start)
     if data_end != size:  # writers list the tensors in the order of their data
         tensors = _in_data_order(tensors, name, data_start, size)
@@ -64,7 +80,48 @@ def parse_safetensors(stream: BinaryIO, size: int, name: str) -> Header:
     strings = 5 * len(tensors) + (METADATA in document) + 2 * len(metadata or ())
     if may_repeat_keys(data, strings) or ("\\" in text and "\\ud" in text.lower()):
         _check_text(text, place)
-    return Header(document, metadata, tensors, data_start)
+    return Header(text, metadata, tensors, data_start)
+
+
+def _usual_header(text: str, file: str, data_start: int, size: int) -> Header | None:
+    """Read a sound header that is written as the format's library writes it. Returns None for any other.
+
+    Parsing the JSON makes three containers for each tensor, which the garbage collector then has to visit. This reads
+    the entries as columns of strings, and checks each distinct dtype and shape once.
+    """
+    pieces = _USUAL_ENTRY.split(text)
+    between, names, kinds, begins, ends = (pieces[column::5] for column in range(5))
+    letters = "".join(names).encode()
+    if not names or not {",", ", "}.issuperset(between[1:-1]) or letters.translate(None, _ESCAPED) != letters:
+        return None
+    rest = f'{between[0]}"":0{between[-1]}'  # the header with one placeholder for all its entries
+    try:
+        document = parse_object(rest, file)
+        metadata = _metadata(document, file)
+        described: dict[str, tuple[Any, ...]] = {kind: _usual_kind(kind) for kind in set(kinds)}
+    except (KeyError, TypeError, ValueError):
+        return None
+    if document.keys() - {METADATA} != {""} or document[""] != 0 or "\\ud" in rest.lower():
+        return None
+    dtypes, shapes, lengths = ([described[kind][column] for kind in kinds] for column in range(3))
+    positions = [*map(repr, accumulate(lengths, initial=0))]
+    if begins != positions[:-1] or ends != positions[1:] or data_start + int(ends[-1]) != size:
+        return None
+    rows = zip(repeat(file), dtypes, shapes, accumulate(lengths, initial=data_start), lengths)
+    tensors = dict(zip(names, map(_new_tuple, repeat(TensorInfo), rows), strict=True))
+    return (
+        Header(text, metadata, tensors, data_start) if len(tensors) == len(names) and METADATA not in tensors else None
+    )
+
+
+def _usual_kind(text: str) -> tuple[str, tuple[int, ...], int]:
+    """The dtype, the shape and the bytes of a tensor, from text such as ``"F32","shape":[2,3``."""
+    entry = parse_object(f'{{"dtype":{text}]}}', "an entry")
+    dtype, bits = DTYPES[entry["dtype"]]
+    length, odd_bits = divmod(_element_count(entry["shape"]) * bits, 8)
+    if odd_bits or len(entry) != 2:
+        raise ValueError("the entry is not a usual one")
+    return dtype, tuple(entry["shape"]), length
 
 
 def _header_bytes(stream: BinaryIO, size: int, name: str) -> bytes:
@@ -87,7 +144,7 @@ def _header_bytes(stream: BinaryIO, size: int, name: str) -> bytes:
 
 def _check_text(text: str, place: str) -> None:
     """Refuse what Python's parser lets through and the format's own does not."""
-    document = parse_object(text, place, parse_constant=_refuse_constant)
+    document = parse_object(text, place, object_pairs_hook=_refuse_other_repeats, parse_constant=_refuse_constant)
     try:
         json.dumps(document, ensure_ascii=False).encode()
     except UnicodeEncodeError as error:
@@ -95,6 +152,16 @@ def _check_text(text: str, place: str) -> None:
         raise MalformedCheckpoint(f"{place} has a lone surrogate, which is not UTF-8, in {shortened(near)}") from None
     except RecursionError:
         raise MalformedCheckpoint(f"{place} is JSON that is nested too deeply to be read") from None
+
+
+def _refuse_other_repeats(pairs: list[tuple[str, Any]]) -> Json:
+    """The format's library takes a tensor whose very entry is there twice, and a key of the metadata that is."""
+    members = dict(pairs)
+    if len(members) == len(pairs) or all(isinstance(value, str) for _, value in pairs):
+        return members
+    entries = {(key, repr(value)): value for key, value in pairs if isinstance(value, dict) and key != METADATA}
+    others = [(key, value) for key, value in pairs if not isinstance(value, dict) or key == METADATA]
+    return refuse_repeats([*others, *((key, value) for (key, _), value in entries.items())])
 
 
 def _refuse_constant(word: str) -> None:
@@ -116,7 +183,7 @@ def _metadata(document: Json, file: str) -> dict[str, str] | None:
 def _tensors(document: Json, file: str, data_start: int) -> tuple[dict[str, TensorInfo], int | None]:
     """Return the tensors, and where their data ends if it follows their order with no gap.
 
-    This loop is most of the validator's time. So it only finds a fault, which ``_entry_fault`` describes, and it counts
+    This loop must be quick. So it only finds a fault, which ``_entry_fault`` describes, and it counts
     the elements of each shape once. A shape with a float, or with a size that a boolean equals, is always counted.
     """
     tensors = {}

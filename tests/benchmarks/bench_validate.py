@@ -76,7 +76,7 @@ def list_shapes(folder):
 
 def check(folder):
     info = validate(folder, folder.parent / "contract.json")
-    if info.unchecked:
+    if info.status != "valid" or info.unchecked:
         sys.exit(f"not checked: {info.unchecked[0]}")
     return info.tensors
 
@@ -88,7 +88,7 @@ def sample(action, folder):
 
 
 def measure_snapshot(model, scratch):
-    (scratch / "snapshot.json").write_text(take_snapshot(str(model)))
+    (scratch / "snapshot.json").write_text(take_snapshot(str(model)).text)
     start = time.perf_counter()
     written = read_snapshot(scratch / "snapshot.json").write(scratch / "written")
     seconds = time.perf_counter() - start
@@ -119,7 +119,7 @@ def main():
         cpu = {label: statistics.median(each[label][0] for each in rounds) for label in rows}
         for label in rows:
             print(f"{label:20}{rounds[0][label][1]:8,} tensors{cpu[label]:8.3f} CPU s")
-        print(f"validate / safe_open: {cpu['validate'] / cpu['safe_open']:.2f} (aim 2)")
+        print(f"validate / safe_open: {cpu['validate'] / cpu['safe_open']:.2f} (aim 1.7)")
         print(f"ten times the tensors: {cpu['validate'] / cpu['validate, a tenth']:.1f} (aim 11)")
         measure_snapshot(small, scratch)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from contract_samples import decoder, decoder_contract, info_of, unchecked, write
 
-from pytest_ckptguard.validator import ContractError, MalformedCheckpoint, read_contract, validate
+from pytest_ckptguard.validator import ContractError, MalformedCheckpoint, UnknownWord, read_contract, validate
 from pytest_ckptguard.validator.contract import check_contract
 from pytest_ckptguard.validator.formula import UNKNOWN, FormulaError, parse_formula
 
@@ -158,7 +158,7 @@ def test_any_json_in_a_contract_or_a_config_gives_a_result_or_one_of_the_two_err
             outcomes.add(None)
         except (ContractError, MalformedCheckpoint) as error:
             outcomes.add(type(error))
-    assert outcomes == {None, ContractError, MalformedCheckpoint}
+    assert outcomes == {None, ContractError, MalformedCheckpoint, UnknownWord}
 
 
 def test_the_example_in_the_manual_is_a_contract():
