@@ -1,8 +1,9 @@
-"""What release 0a9cec1 offered goes on working. That release wrote the baseline and the list of ids here."""
+"""What each release offered goes on working. Each folder here has the files that the commit of its name wrote."""
 
 import importlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,19 +11,24 @@ from pathlib import Path
 
 import pytest
 
+from pytest_ckptguard import Checkpoint
+from pytest_ckptguard.validator import MalformedCheckpoint, validate
+
 HERE = Path(__file__).parent
 NAMES = {
-    "pytest_ckptguard": "Checkpoint",
+    "pytest_ckptguard": "Checkpoint run_program",
+    "pytest_ckptguard.validator": "validate MalformedCheckpoint CheckpointInfo",
     "pytest_ckptguard.plugin": "optimized_mode valid_checkpoint draft_checkpoint",
     "pytest_ckptguard.cli": "main",
     "pytest_ckptguard.errors": "CkptguardError SettingsError BaselineError CheckpointError CannotBuild",
     "pytest_ckptguard.formats.base": "Config HEAD_SIZE NOT_FOUND NOT_A_FILE Edit Rule Extent Format cannot_hold "
-    "import_extra",
+    "import_extra Unparsed",
     "pytest_ckptguard.formats.content": "CHUNK Span Link DANGLING_LINK Folder Piece Content Entry Changes pieces "
     "chunks read_all first_bytes sliced spooled zeros patched write_entry link_or_copy",
     "pytest_ckptguard.formats.tensor": "Array Shape Packing Tensor aligned is_float dtype_named from_torch_name "
     "torch_name",
 }
+GONE = {"header/member-twice", "header/tensor-count-low", "config/duplicate-key"}  # they accused right loaders
 REPORT_KEYS = {
     "items": "test mode outcome reason",
     "guard": "path line rule function known",
@@ -36,36 +42,76 @@ def test_each_import_path_has_its_names(module):
     assert [name for name in NAMES[module].split() if not hasattr(importlib.import_module(module), name)] == []
 
 
-@pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    """The exit status and the JSON report of the stored project, with its stored settings and baseline."""
-    folder = shutil.copytree(HERE / "project", tmp_path_factory.mktemp("released") / "project")
-    command = [sys.executable, "-m", "pytest", "-p", "ckptguard", "--ckptguard-coverage", "--ckptguard-report=r.json"]
+def run_pytest(folder, *arguments):
+    """Return the exit status and the JSON report of a run."""
+    command = [sys.executable, "-m", "pytest", "-p", "ckptguard", "--ckptguard-report=r.json", *arguments]
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("PYTEST_", "COV"))}
     done = subprocess.run(command, cwd=folder, env=environment | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
     return done.returncode, json.loads((folder / "r.json").read_text())
 
 
-def test_a_build_that_was_green_with_its_baseline_stays_green(run):
-    status, report = run
-    assert (status, report["problems"]) == (0, [])
-    assert [finding["known"] for finding in report["guard"]] == [True]
-
-
-def test_every_case_id_is_still_tested_unless_it_was_withdrawn(run):
-    [stored] = json.loads((HERE / "project/ckptguard-baseline.json").read_text())["cases"].values()
-    variants = json.loads((HERE / "variant_ids.json").read_text())
-    released = {(family, case) for ids in (stored, variants) for family in ids for case in ids[family]}
-    tested = {(case["family"], case["case"]) for case in run[1]["cases"]}
-    assert tested <= released
-    assert {case.partition(":")[0] for _, case in released - tested} == {
-        "header/member-twice",
-        "header/tensor-count-low",
+def stored_gaps(release):
+    """Return the family and the id of each gap in a release's baseline, without the name of the main part."""
+    [stored] = json.loads((HERE / release / "ckptguard-baseline.json").read_text())["cases"].values()
+    return {
+        (family, re.sub(r"(model.safetensors|config.json)::", "", case))
+        for family, cases in stored.items()
+        for case, verdicts in cases.items()
+        if not case.startswith("forms/")
     }
 
 
-def test_the_report_has_its_keys(run):
-    report = run[1]
+@pytest.fixture(scope="module")
+def reports(tmp_path_factory):
+    """The report of each stored project, with its settings and its baseline as they were."""
+    scratch = tmp_path_factory.mktemp("released")
+    flags = {"0a9cec1": ["--ckptguard-coverage"], "2331698": []}
+    return {name: run_pytest(shutil.copytree(HERE / name, scratch / name), *flags[name])[1] for name in flags}
+
+
+@pytest.mark.parametrize(("release", "gone"), [("0a9cec1", GONE), ("2331698", {"config/duplicate-key"})])
+def test_each_stored_gap_whose_case_still_exists_is_known(reports, release, gone):
+    cases = {(case["family"], case["case"]): case for case in reports[release]["cases"]}
+    stored = stored_gaps(release)
+    assert {case.partition(":")[0] for _, case in stored - cases.keys()} == gone
+    assert [key for key in stored & cases.keys() if cases[key]["gap"] and not cases[key]["known"]] == []
+    assert sum(case["known"] for case in cases.values()) > 0.8 * len(stored)
+
+
+def test_the_first_releases_finding_and_variants_are_still_there(reports):
+    report = reports["0a9cec1"]
+    variants = json.loads((HERE / "0a9cec1/variant_ids.json").read_text())
+    tested = {(case["family"], case["case"]) for case in report["cases"]}
+    assert {(family, case) for family in variants for case in variants[family]} <= tested
+    assert [finding["known"] for finding in report["guard"]] == [True]
+
+
+def test_an_ignore_whose_case_is_gone_is_stale_and_one_that_names_the_main_weights_is_not(reports):
+    [problem] = reports["0a9cec1"]["problems"]
+    assert "'header/data-long*' in `per-family.npz.ignore` matches no case" in problem
+    assert reports["2331698"]["problems"] == []
+    assert not [case for case in reports["2331698"]["cases"] if "zero-size" in case["case"]]
+
+
+def test_one_update_of_the_baseline_makes_the_run_green_and_the_snapshot_loads(tmp_path):
+    folder = shutil.copytree(HERE / "2331698", tmp_path / "project")
+    run_pytest(folder, "--ckptguard-update-baseline")
+    status, report = run_pytest(folder)
+    assert status == 0
+    assert [case["verdict"] for case in report["cases"] if case["case"] == "references/load:larger"] == ["loaded"]
+
+
+def test_a_stored_contract_keeps_its_meaning(tmp_path):
+    config, contract = {"vocab_size": 9, "hidden_size": 4}, HERE / "2331698/contract.json"
+    whole = Checkpoint.synthetic(config, {"embed.weight": (9, 4), "norm.weight": (4,)}).write(tmp_path / "whole")
+    wrong = Checkpoint.synthetic(config, {"embed.weight": (9, 4), "norm.weight": (5,)}).write(tmp_path / "wrong")
+    assert validate(whole, contract).status == "valid"
+    with pytest.raises(MalformedCheckpoint, match=r"norm\.weight"):
+        validate(wrong, contract)
+
+
+def test_the_report_has_its_keys(reports):
+    report = reports["0a9cec1"]
     assert {"version", "complete", "undeclared", "problems", *REPORT_KEYS} <= report.keys()
     assert report["version"] == 1
     for name, keys in REPORT_KEYS.items():

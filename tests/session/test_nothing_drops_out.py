@@ -115,7 +115,7 @@ def test_a_loaders_words_reach_no_terminal_or_ci_log_as_commands(project):
 
         WORDS = "x\\n:" ":error::a\\x1b[2J #" "#[error]b"
 
-        @pytest.mark.valid_variants
+        @pytest.mark.valid_variants(groups='valid')
         def test_load(family, checkpoint):
             if family == "bee":
                 print(WORDS, flush=True)

@@ -129,7 +129,7 @@ def test_a_family_cannot_be_left_out_by_a_narrow_marker_or_a_fixture(project):
         def valid_checkpoint(valid_checkpoint, family):
             return pytest.skip("too large") if family == "cat" else valid_checkpoint
 
-        @pytest.mark.valid_variants(families=["ant", "bee", "cat"])
+        @pytest.mark.valid_variants(groups='valid', families=["ant", "bee", "cat"])
         def test_load(checkpoint, loader):
             return loader.load(checkpoint)
     """})  # fmt: skip

@@ -12,13 +12,13 @@ from typing import NamedTuple
 from coverage import Coverage
 from coverage.exceptions import CoverageWarning
 
+from pytest_ckptguard.guard.effects import may_have_effect
 from pytest_ckptguard.guard.project_code import ProjectCode
 from pytest_ckptguard.guard.source import Unreadable, read_source
 from pytest_ckptguard.guard.statements import last_line, walk_statements
 from pytest_ckptguard.support import line_coverage
 from pytest_ckptguard.support.results import Location
 
-_ONLY_LOOK = ("len", "isinstance", "issubclass", "hasattr", "callable", "all", "any", "type", "tuple", "min", "max")
 Lines = dict[str, set[int]]  # by file
 
 
@@ -136,12 +136,8 @@ def _statements(file: str) -> list[_Statement]:
             function,
             isinstance(statement, ast.Assert),
             not source.lines[statement.lineno - 1].encode()[: statement.col_offset].strip(),
-            any(map(_may_have_effect, ast.walk(statement))),
+            may_have_effect(statement),
         )
         for statement, function in walk_statements(source.tree)
         if isinstance(statement, ast.Raise | ast.Assert)
     ]
-
-
-def _may_have_effect(node: ast.AST) -> bool:
-    return isinstance(node, ast.NamedExpr) or (isinstance(node, ast.Call) and ast.unparse(node.func) not in _ONLY_LOOK)

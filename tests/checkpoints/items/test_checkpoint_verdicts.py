@@ -11,7 +11,8 @@ NORMAL_ONLY = "--ckptguard-mode=normal"
 
 
 def test_a_strict_loader_passes_for_every_family_and_group_in_both_modes(project):
-    marker = "malformed_checkpoints(groups=['tensor-shape', 'tensor-missing', 'index'])\n@pytest.mark.valid_variants"
+    marker = "malformed_checkpoints(groups=['tensor-shape', 'tensor-missing', 'index'])"
+    marker += "\n@pytest.mark.valid_variants(groups='valid')"
     small_zoo.create(project, marker, families=("ant", "bee"))
     result = project.run_with_report()
     groups = ("tensor-shape", "tensor-missing", "index", "valid")
@@ -152,7 +153,7 @@ def test_results_are_compared_only_where_they_can_be_trusted(project):
     functions = "".join(f"def {name}(checkpoint):\n    {body}\n" for name, body in bodies.items())
     project.write({"tests/test_zoo.py": f"import os, pytest, zoo\n{functions}" + """
 @pytest.mark.malformed_checkpoints(groups=["tensor-shape"])
-@pytest.mark.valid_variants
+@pytest.mark.valid_variants(groups='valid')
 def test_load(family, checkpoint):
     return globals()[family](checkpoint)
 """})  # fmt: skip
@@ -294,7 +295,7 @@ def test_an_async_body_and_a_process_pool_are_judged_like_any_other(project):
         import pytest, zoo
 
         @pytest.mark.asyncio
-        @pytest.mark.valid_variants
+        @pytest.mark.valid_variants(groups='valid')
         async def test_async(checkpoint):
             return zoo.load(checkpoint)
 
@@ -325,7 +326,7 @@ def test_a_wide_fixture_on_the_projects_own_family_is_made_anew_for_a_checkpoint
 
         def test_plain(who, optimized_mode): assert who == "own"
 
-        @pytest.mark.valid_variants
+        @pytest.mark.valid_variants(groups='valid')
         def test_load(who, checkpoint): assert who == "ant"
     """})  # fmt: skip
     assert list(project.run().outcomes.values()) == ["passed"] * 4
