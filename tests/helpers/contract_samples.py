@@ -116,3 +116,14 @@ def decoder_contract():
         },
     }
     return {"format": "ckptguard-contract", "version": 1, "models": {"parrot": model}}
+
+
+def answer(contract, config, shapes, dtypes=None, metadata=None):
+    """The validator's answer as text: "valid", or "unchecked: " or "malformed: " and the reason."""
+    info = info_of(config, shapes, dtypes)
+    info.weights[FILE].metadata = metadata or {"format": "pt"}
+    try:
+        doubts = check_contract(info, contract)
+    except MalformedCheckpoint as error:
+        return f"malformed: {error}"
+    return f"unchecked: {doubts[0].reason}" if doubts else "valid"
