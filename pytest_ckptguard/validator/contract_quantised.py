@@ -185,7 +185,9 @@ class QuantisedWeights:
             return _unpacked if dtype in PLAIN_TYPES and method != "mlx" else None
         if values == "weight_packed":
             return _compressed if method == "compressed-tensors" and dtype in ("int32", "uint8") else None
-        variant = str(settings.get("checkpoint_format" if method == "gptq" else "version")).lower()
+        variant = str(
+            settings.get("checkpoint_format" if method == "gptq" else "version") or settings.get("format")
+        ).lower()
         layouts = {("gptq", name): self._gptq for name in ("none", "gptq", "gptq_v2")}
         layouts |= {("awq", "none"): self._awq, ("awq", "gemm"): self._awq, ("awq", "gemv"): _awq_gemv}
         return layouts.get((method, variant)) if dtype == "int32" else None

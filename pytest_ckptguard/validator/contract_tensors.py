@@ -27,8 +27,7 @@ _USUAL_COUNT = 1024
 _FIRST_NUMBER = re.compile(r"(?<![^._/])\d+(?![^./])")
 _LARGEST_SIZE = 1 << 2048  # Python refuses to print a much larger number
 _CLASSES = "architectures"
-# mlx-lm keeps only the language model of a model that also sees or hears.
-_DROPPED_BY_MLX = re.compile(r"vis(ion|ual)|image|audio|projector|connector|(^|[._])(mtp|vit)[._]")
+_NOT_LANGUAGE = re.compile(r"vis(ion|ual)|image|audio|projector|connector|(^|[._])(mtp|vit)[._]")
 
 
 class _Run(NamedTuple):
@@ -381,15 +380,15 @@ class TensorCheck:
         return [module for module in self._model.optional if not any(name.startswith(module) for name in found)]
 
     def _missing(self, gap: _Gap) -> Iterator[Violation]:
-        if self._is_mlx and not self._found[gap.pattern] and _DROPPED_BY_MLX.search(gap.pattern):
-            self._doubt(gap.name, "it is absent, but mlx-lm keeps only the language model")
-            return
         if self._has_stand_in(gap):
             other = shortened(self._unknown_example(gap))
             self._doubt(
                 gap.name,
                 f"it is absent, but tensors that the contract does not describe, such as {other}, may take its place",
             )
+            return
+        if self._is_mlx and self._may_be_dropped(gap.pattern):
+            self._doubt(gap.name, "it is absent, but mlx-lm leaves out what it does not use, such as a vision tower")
             return
         message = f"{self._weights.file}: {gap.name} is missing"
         role = self._model.tensors[gap.pattern]
@@ -404,6 +403,15 @@ class TensorCheck:
             if reasons:
                 message += f", but {self._counted(reasons[0])}"
         yield Violation("tensors", gap.pattern, "required", message)
+
+    def _may_be_dropped(self, pattern: str) -> bool:
+        """Whether a role is absent as a converter would leave it: from several layers and all, or with its tower."""
+        is_regular = self._gap_counts[pattern] > 1 or _NOT_LANGUAGE.search(pattern)
+        return not self._found[pattern] and bool(is_regular)
+
+    @cached_property
+    def _gap_counts(self) -> Counter[str]:
+        return Counter(gap.pattern for gap in self._gaps)
 
     def _has_stand_in(self, gap: _Gap) -> bool:
         """Whether the tensor may be there in another form: quantised, fused with others, or under another name."""

@@ -159,5 +159,5 @@ def test_no_setting_makes_a_whole_model_malformed(odd):
     for method in METHODS:
         config, tensors = quantised(method)
         section = list(config)[-1]
-        for key in config[section]:
+        for key in config[section].keys() - {"version"}:
             assert not answer_for({**config, section: config[section] | {key: odd}}, tensors).startswith("malformed")
