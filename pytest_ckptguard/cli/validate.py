@@ -6,6 +6,7 @@ import warnings
 from typing import Any
 
 from pytest_ckptguard.errors import SettingsError
+from pytest_ckptguard.support.passwords import hide_passwords
 from pytest_ckptguard.support.text import counted, printable
 from pytest_ckptguard.validator import (
     Contract,
@@ -51,14 +52,15 @@ def run(options: argparse.Namespace) -> int:
 
 def _check(path: str, contract: Contract | None, strict: bool) -> dict[str, Any]:
     """One checkpoint's entry in the JSON output."""
+    name = hide_passwords(path)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UncheckedWarning)  # the output says the same
             info = validate(path, contract, strict=strict)
     except MalformedCheckpoint as error:
-        return {"path": path, "status": MALFORMED, "error": str(error), "configs": [], "weights": [], "unchecked": []}
+        return {"path": name, "status": MALFORMED, "error": str(error), "configs": [], "weights": [], "unchecked": []}
     return {
-        "path": path,
+        "path": name,
         "status": info.status,
         "error": None,
         "configs": list(info.configs),
@@ -75,9 +77,9 @@ def _lines(result: dict[str, Any]) -> list[str]:
         return [f"{result['path']}: malformed: {result['error']}"]
     tensors = sum(weights["tensors"] for weights in result["weights"])
     read = f"{counted(tensors, 'tensor')}, {counted(len(result['configs']), 'config')}"
-    verdict = f"valid ({read})" if result["status"] == VALID else "no fault found, but its weights could not be checked"
+    verdict = f"valid ({read})" if result["status"] == VALID else "unchecked: the model could not be checked in full"
     by_reason: dict[str, list[str]] = {}
-    for each in result["unchecked"]:
+    for each in sorted(result["unchecked"], key=lambda each: not each["is_main"]):  # the causes of the answer first
         by_reason.setdefault(each["reason"], []).append(each["tensor"] or each["file"])
     lines = [f"{result['path']}: {verdict}"]
     for reason, names in by_reason.items():

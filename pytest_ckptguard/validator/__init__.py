@@ -12,6 +12,7 @@ from .checkpoint import read_checkpoint
 from .contract import Contract, ContractError, ContractSource, as_contract, check_contract, read_contract
 from .errors import MalformedCheckpoint, UncheckedWarning, UnknownWord, printable
 from .files import unreadable
+from .findings import Findings
 from .info import CheckpointInfo, TensorInfo, Unchecked, Weights
 
 __all__ = [
@@ -35,24 +36,29 @@ def validate(
     """Check the checkpoint in a file or a folder, and return what was read. Raises MalformedCheckpoint.
 
     ``contract`` is a path, or what was read from one; a contract that cannot be read raises ContractError.
-    ``strict`` also refuses what breaks a rule though published files do it, and faults in files that a loader
-    need not read. Whatever could not be checked is in the result's ``unchecked``.
+    The result's ``status`` is "valid" or "unchecked", and its ``unchecked`` lists all that could not be checked.
+    With a contract, the status "unchecked" also issues an UncheckedWarning.
+
+    ``strict`` refuses that instead. It also refuses what breaks a rule though published files do it, and faults in
+    files that a loader need not read.
     """
     parsed = None if contract is None else as_contract(contract)
     try:
-        info = read_checkpoint(Path(path), strict)
+        info = read_checkpoint(Path(path), Findings(strict, has_contract=parsed is not None))
     except OSError as error:
         raise unreadable(os.fspath(error.filename or path), error) from None
     if parsed is not None:
-        check_contract(info, parsed, strict)
-    main = {file for weights in info.weights.values() if weights.is_main for file in weights.files}
-    info.unchecked = [
-        each._replace(is_main=True) if each.tensor is None and each.file in main else each for each in info.unchecked
-    ]
-    doubts = [each for each in info.unchecked if each.is_main]
-    if parsed is not None and doubts:
-        message = f"{doubts[0].file} was not held to the contract: {doubts[0].reason}"
-        if strict:
-            raise MalformedCheckpoint(message)
-        warnings.warn(printable(message), UncheckedWarning, stacklevel=2)
+        _hold_to_contract(info, parsed, strict)
     return info
+
+
+def _hold_to_contract(info: CheckpointInfo, contract: Contract, strict: bool) -> None:
+    if info.weights:
+        check_contract(info, contract, strict)
+    doubt = next((each for each in info.unchecked if each.is_main), None)
+    if doubt is None:
+        return
+    message = f"{doubt.file}: the checkpoint was not held to the contract in full: {doubt.reason}"
+    if strict:
+        raise MalformedCheckpoint(message)
+    warnings.warn(printable(message), UncheckedWarning, stacklevel=3)

@@ -1,8 +1,11 @@
 """What the validator raises and warns of, and how a value from a file is shown in a message."""
 
 import json
+import re
 
 _LONGEST_SHOWN = 120
+# A Path has made one slash of the two, or a backslash.
+_URL_PASSWORD = re.compile(r"(\w:[/\\]{1,2})[^\s/\\:]{0,256}:(?!\d+/)\S{0,2048}@")
 
 
 class MalformedCheckpoint(ValueError):
@@ -29,7 +32,8 @@ class UncheckedWarning(UserWarning):
 
 
 def printable(text: str) -> str:
-    """The text with a backslash escape for each character that a terminal would obey or could not encode."""
+    """The text less any URL's password, and with an escape for each character that a terminal would obey."""
+    text = _without_passwords(text)
     if text.isprintable():
         return text
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
@@ -45,4 +49,10 @@ def shown(value: object) -> str:
 
 def shortened(text: str) -> str:
     """The text, or its start if it is too long for a message."""
+    if len(text) > _LONGEST_SHOWN:  # the cut could hide that it is a URL
+        text = _without_passwords(text)
     return text if len(text) <= _LONGEST_SHOWN else f"{text[:_LONGEST_SHOWN]}..."
+
+
+def _without_passwords(text: str) -> str:
+    return _URL_PASSWORD.sub(r"\1***@", text) if "@" in text else text

@@ -1,5 +1,6 @@
 """Opening a checkpoint's files, and naming what a failed download or copy has left in place of one."""
 
+import codecs
 import errno
 import os
 import re
@@ -17,8 +18,45 @@ HEAD_SIZE = 512
 LFS_SIGNATURE = b"version https://git-lfs"
 CUT_SHORT = "the file was probably cut short by a download or a copy that did not finish"
 _PAGE_STARTS = (b"<!doctype html", b"<html", b"<head>")
+_CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1f]")
 # Other formats too begin with a length and JSON, so a word of safetensors' own must follow.
 _SAFETENSORS_START = re.compile(rb'\s*\{.*"(data_offsets|__metadata__)"', re.DOTALL)
+
+
+class PastEnd(Exception):
+    """A parser wants more bytes than its file has."""
+
+
+class PastLimit(Exception):
+    """A parser wants more bytes than are read of any header."""
+
+
+class BoundedStream:
+    """A file for the standard library's parsers, which would reserve as many bytes as a damaged length asks for."""
+
+    def __init__(self, stream: BinaryIO, size: int, limit: int = HEADER_LIMIT, *, allow_short: bool = False) -> None:
+        self._stream, self._size, self._left, self._allow_short = stream, size, limit, allow_short
+        self.tell = stream.tell
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        return self._stream.seek(min(offset, self._size), whence)
+
+    def read(self, count: int = -1) -> bytes:
+        rest = max(self._size - self.tell(), 0)
+        if count > rest and not self._allow_short:
+            raise PastEnd
+        count = count if 0 <= count <= rest else rest
+        self._left -= count
+        if self._left < 0:
+            raise PastLimit
+        return self._stream.read(count)
+
+    def readline(self) -> bytes:
+        line = self._stream.readline(max(self._left, 0))
+        self._left -= len(line)
+        if not line.endswith(b"\n"):
+            raise PastEnd if self._left > 0 else PastLimit
+        return line
 
 
 def file_size(root: Path, name: str) -> int:
@@ -48,7 +86,10 @@ def opened(root: Path, name: str) -> Iterator[tuple[BinaryIO, int]]:
     size = file_size(root, name)
     try:
         with open(root / name, "rb") as stream:
-            refuse_stand_in(name, stream.read(HEAD_SIZE))
+            head = stream.read(HEAD_SIZE)
+            refuse_stand_in(name, head)
+            if name.endswith((".safetensors", ".gguf")) and is_text(head) and size > len("GGUF"):
+                raise text_in_place_of(name)
             stream.seek(0)
             yield stream, size
     except OSError as error:
@@ -72,6 +113,22 @@ def refuse_stand_in(name: str, head: bytes) -> None:
         )
     if head.lstrip().lower().startswith(_PAGE_STARTS):
         raise MalformedCheckpoint(f"{name} is an HTML page; a download probably saved the server's error page")
+
+
+def is_text(head: bytes) -> bool:
+    """Whether the first bytes of a file are text in UTF-8. They may end inside a character."""
+    try:
+        codecs.utf_8_decode(head, "strict", False)
+    except UnicodeDecodeError:
+        return False
+    return not _CONTROL_BYTE.search(head)
+
+
+def text_in_place_of(name: str) -> MalformedCheckpoint:
+    """The refusal of text under a name of weights. It is not quoted, since a link could lead to any private file."""
+    return MalformedCheckpoint(
+        f"{name} holds text and no weights; a download probably saved the server's error message, or a pointer"
+    )
 
 
 def refuse_zeros(name: str, head: bytes) -> None:

@@ -84,14 +84,14 @@ def read_parts(root: Path, name: str, strict: bool = False) -> dict[str, Part]:
 
 def parse_gguf(stream: BinaryIO, size: int, name: str, strict: bool = False) -> Part:
     """Check the header of one file of ``size`` bytes, which is open at its start."""
-    cursor = _Cursor(stream, size, name)
+    cursor = _Cursor(stream, size, name, strict)
     version = cursor.version()
     tensor_count, key_count = cursor.number(UINT64), cursor.number(UINT64)
     cursor.place = f"the header, which counts {key_count} keys and {tensor_count} tensors,"
     cursor.require(12 * key_count + 24 * tensor_count)  # the least that they can take
     metadata, fields = _read_metadata(cursor, key_count)
     alignment = _alignment(metadata, fields, name)
-    records = [_read_record(cursor, number, tensor_count, strict) for number in range(1, tensor_count + 1)]
+    records = [_read_record(cursor, number, tensor_count) for number in range(1, tensor_count + 1)]
     header_end = cursor.position
     padding = -header_end % alignment
     if any(stream.read(min(padding, HEAD_SIZE))):
@@ -112,8 +112,9 @@ def parse_gguf(stream: BinaryIO, size: int, name: str, strict: bool = False) -> 
 class _Cursor:
     """Reads a header from its start, and never past the end of the file or the limit."""
 
-    def __init__(self, stream: BinaryIO, size: int, file: str) -> None:
+    def __init__(self, stream: BinaryIO, size: int, file: str, strict: bool) -> None:
         self.file = file
+        self.strict = strict  # llama.cpp takes some files that the specification forbids
         self.place = "the header"  # what is being read, for messages
         self.position = 0
         self.order = "<"
@@ -182,7 +183,7 @@ class _Cursor:
             raise self.fault(f"has the value type {kind}, which is not one of 0 to 12")
         code = NUMBER_CODES[kind]
         data = self.take(count * struct.calcsize(self.order + code))
-        if kind == BOOL and max(data, default=0) > 1:
+        if self.strict and kind == BOOL and max(data, default=0) > 1:
             raise self.fault(f"has a bool that is {max(data)}, not 0 or 1")
         return list(struct.unpack(f"{self.order}{count}{code}", data))
 
@@ -196,9 +197,9 @@ def _read_metadata(cursor: _Cursor, count: int) -> tuple[dict[str, Any], dict[st
         cursor.place = f"the key {shown(key)} (number {number} of {count})"
         if not key:
             raise cursor.fault("is empty")
-        if not key.isascii():
+        if cursor.strict and not key.isascii():
             raise cursor.fault("is not ASCII")
-        if len(key) > MAX_KEY:
+        if cursor.strict and len(key) > MAX_KEY:
             raise cursor.fault(f"has {len(key)} bytes, and the most is {MAX_KEY}")
         start = cursor.position
         kind = cursor.number(UINT32)
@@ -223,16 +224,16 @@ def _alignment(metadata: dict[str, Any], fields: dict[str, Field], file: str) ->
     return alignment
 
 
-def _read_record(cursor: _Cursor, number: int, count: int, strict: bool) -> _Record:
+def _read_record(cursor: _Cursor, number: int, count: int) -> _Record:
     cursor.place = f"tensor {number} of the {count} that the header counts"
     start = cursor.position
     name = cursor.string()
     name_length = cursor.position - start - 8
     cursor.place = f"the tensor {shortened(name)} (number {number} of {count})"
-    if strict and name_length > MAX_NAME:
+    if cursor.strict and name_length > MAX_NAME:
         raise cursor.fault(f"has a name of {name_length} bytes, and the most is {MAX_NAME}")
     rank = cursor.number(UINT32)
-    most = MAX_RANK if strict else _RANK_LIMIT
+    most = MAX_RANK if cursor.strict else _RANK_LIMIT
     if rank > most:
         raise cursor.fault(f"has {rank} dimensions, and the most is {most}")
     shape = tuple(reversed(cursor.values(UINT64, rank)))

@@ -62,6 +62,7 @@ TENSOR_TYPES = {
     39: TensorType("MXFP4", 32, 17),
     40: TensorType("NVFP4", 64, 36),
     41: TensorType("Q1_0", 128, 18),
+    42: TensorType("Q2_0", 64, 18),
 }
 _RETIRED_BEFORE_GGUF = (4, 5)
 _TYPE_LIMIT = 512

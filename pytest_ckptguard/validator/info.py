@@ -28,7 +28,7 @@ class Weights:
     """One set of tensors: a single file, an index with its shards, or the parts of a split GGUF."""
 
     file: str  # the one that a loader opens first
-    format: str  # "safetensors", "gguf" or "ftw"; "other" where the tensors cannot be listed, so ``tensors`` is empty
+    format: str  # "safetensors", "gguf", "ftw", "pytorch", "npz" or "npy"; "other" where the tensors cannot be listed
     files: tuple[str, ...]  # all of them, ``file`` first
     tensors: dict[str, TensorInfo] = field(default_factory=dict)
     metadata: dict[str, Any] = field(default_factory=dict)  # that of the header or the index; for GGUF, the config

@@ -1,23 +1,24 @@
-"""What the name of a file in a checkpoint's folder says about it."""
+"""What the name of a file in a checkpoint's folder says about it. This is the package's one table of such names."""
 
 import re
 from enum import IntEnum
 
 from . import ftw
-from .sharded import SHARD_NAME
 
+MODEL_CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"  # of PEFT
 PIPELINE_INDEX = "model_index.json"  # of diffusers
 MODULE_LIST = "modules.json"  # of sentence-transformers
-MODEL_CONFIG = "config.json"
+DCP_METADATA = ".metadata"  # of torch.distributed.checkpoint
+# The configs from which a loader builds a model.
+MODEL_CONFIGS = (MODEL_CONFIG, ADAPTER_CONFIG, "params.json")
 # The files that libraries read as JSON objects. Any other JSON file may be anything, a log for example.
 CONFIGS = {
-    MODEL_CONFIG,
+    *MODEL_CONFIGS,
     PIPELINE_INDEX,
-    "adapter_config.json",
     "config_sentence_transformers.json",
     "generation_config.json",
     "hf_quant_config.json",
-    "params.json",
     "preprocessor_config.json",
     "processor_config.json",
     "quantization_config.json",
@@ -29,16 +30,52 @@ CONFIGS = {
 }
 # These are not parsed, since that can take longer than all the headers of a model.
 VOCABULARIES = {"tokenizer.json", "vocab.json", "added_tokens.json"}
+# Folders that tools leave anywhere. The others, such as .git and .cache, are hidden.
+TOOL_FOLDERS = {"__pycache__", "__MACOSX", "@eaDir", "lost+found"}
+# Folders of a training run that hold no model: its logs, and a step that is still being saved.
+RUN_FOLDER = re.compile(r"(.*[-_])?(logs?|wandb|tensorboard)|tmp[-_].*|.*[-_.]tmp")
+# Folders in which publishers keep the same model in another format.
+EXPORT_FOLDERS = {"onnx", "openvino", "original", "gguf", "coreml"}
+# What `model_key` gives for the names that libraries give to a whole model, and to an adapter.
+MODEL, ADAPTER = "model", "adapter"
+
+SHARD_NAME = re.compile(
+    r"(?P<stem>.*)[-_](?P<number>[0-9]{1,9})-of-(?P<count>[0-9]{1,9})(?P<suffix>\.[^/]*)", re.DOTALL
+)
+# Meta's and the first MLX converters' parts count from 0, and do not say how many they are.
+NUMBERED_NAME = re.compile(r"(?P<stem>(.*/)?(weights|consolidated))\.(?P<number>[0-9]{2})(?P<suffix>\.\w+)", re.DOTALL)
+_SUFFIXES = "safetensors|gguf|bin|pth?|ckpt|np[yz]|h5|hdf5|keras|onnx|nemo|msgpack|tflite|sft|ot"
+# A file that was cut into pieces to fit a host's limit, and what a download tool keeps until it has finished.
+PIECE_NAME = re.compile(
+    rf"(?P<whole>.+\.({_SUFFIXES}))([-._](part[0-9]+of[0-9]+|(part|split)[-_.]?([a-z]{{1,2}}|[0-9]+))|\.00[0-9])"
+)
+UNFINISHED_NAME = re.compile(
+    r"(?P<whole>.+)\.(aria2|part|partial|incomplete|crdownload|download|downloading|filepart|!qB|te?mp|dvc)"
+)
 
 _USUAL_STEM = re.compile(r"(diffusion_)?(pytorch_)?model")
+_MODEL_STEM = re.compile(r"((diffusion_)?pytorch_|tf_|(diffusion_)?flax_|rust_|ggml-)?model|consolidated|weights")
 _INDEX = re.compile(r".+\.(safetensors|bin|pth?|h5|msgpack)(\.[\w-]+)?\.index(\.[\w-]+)?\.json")
-_OTHER_WEIGHTS = re.compile(r".+\.(bin|pth?|ckpt|np[yz]|h5|hdf5|keras|onnx|nemo|msgpack|tflite|sft|ot)")
+_WEIGHTS = re.compile(rf".+\.({_SUFFIXES})")
 _JSON_WEIGHTS = re.compile(r"(model|.*weights?)\.json")
-_TRAINING_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state|random_states)(_[0-9]+)?\.\w+")
+_TRAINING_STATE = re.compile(
+    r"(training_args|optimizer|scheduler|scaler|sampler|rng_state|random_states)(_[0-9]+)?\.\w+|.*_optim_states\.pt"
+)
 _NO_WEIGHTS = re.compile(
     r"^(readme|licen[cs]e|notice|tokenizer|vocab|merges|spiece|sentencepiece|events\.out\.|thumbs\.db|desktop\.ini)"
-    r"|\.(jsonl?|md|txt|log|csv|ya?ml|toml|py|sh|ipynb|jinja|html?|pdf|png|jpe?g|gif|wav|mp[34]|tiktoken|lock|incomplete)$",
+    r"|\.(jsonl?|md|txt|log|[ct]sv|ya?ml|toml|py[c]?|sh|ipynb|jinja|html?|pdf|docx|tiktoken|lock|imatrix|parquet|arrow"
+    r"|png|jpe?g|gif|svg|webp|avif|bmp|tiff?|ico|wav|flac|ogg|opus|m4a|mp[34]|mov|webm|mkv|avi|[ot]tf|whl)$",
     re.IGNORECASE,
+)
+_SIDE_WEIGHTS = re.compile(
+    r"(^|[-_.])(mmproj|imatrix|mtp|mm_projector|non_lora_trainables|ggml-vocab|(value|v|lm|reward)[-_]?head)([-_.]|$)",
+    re.IGNORECASE,
+)
+# Words that tell the copies of one model apart: a precision, a quantisation or a kind of export.
+_VARIANT = re.compile(
+    r"(^|[-_.])((ud-)?[it]?q[0-9]([_.](0|1|k|s|m|l|xs|xxs|xl|nl|4|8))*(f16)?|b?fp?[0-9]+(_e[0-9]m[0-9]\w*)?|q?u?int[0-9]+"
+    r"|(mx|nv)fp4(_moe)?|bnb4|[0-9]+-?bit|i1|o[1-4]|avx[0-9]+(_vnni)?|arm64|quantized|merged|with_past|pruned"
+    r"|(non[-_]?)?ema(only)?)(?=[-_.]|$)"
 )
 
 
@@ -50,7 +87,7 @@ class Preference(IntEnum):
     USUAL_SAFETENSORS_INDEX = 2
     USUAL_PYTORCH = 3
     USUAL_PYTORCH_INDEX = 4
-    PARSED_FORMAT = 5  # another name, or a variant such as model.fp16.safetensors
+    PARSED_FORMAT = 5  # another name, a variant such as model.fp16.safetensors, or shards that no index lists
     OTHER_FORMAT = 6
     UNKNOWN = 7  # it may hold weights
 
@@ -70,16 +107,36 @@ def preference(name: str) -> Preference | None:
     stem, _, ending = name.partition(".")
     if _USUAL_STEM.fullmatch(stem) and ending in _USUAL_ENDINGS:
         return _USUAL_ENDINGS[ending]
+    if _TRAINING_STATE.fullmatch(name) or UNFINISHED_NAME.fullmatch(name) or PIECE_NAME.fullmatch(name):
+        return None
     if is_parsed(name):
         return Preference.PARSED_FORMAT
-    if is_index(name):
+    if is_index(name) or name == DCP_METADATA:
         return Preference.OTHER_FORMAT
-    if _TRAINING_STATE.fullmatch(name):
-        return None
-    if _OTHER_WEIGHTS.fullmatch(name):
+    if _WEIGHTS.fullmatch(name):
         # A file such as tokenizer.pt may be a vocabulary, or the model that tokenizes speech.
         return Preference.UNKNOWN if _NO_WEIGHTS.search(name) else Preference.OTHER_FORMAT
-    return None if _NO_WEIGHTS.search(name) and not _JSON_WEIGHTS.fullmatch(name) else Preference.UNKNOWN
+    return None if _NO_WEIGHTS.search(name) and not is_json_weights(name) else Preference.UNKNOWN
+
+
+def holds_weights(name: str) -> bool:
+    """Whether the name is that of weights or of their index, in any format that is known."""
+    return preference(name) not in (None, Preference.UNKNOWN)
+
+
+def is_ignored(name: str) -> bool:
+    """Whether a file or folder is no part of a checkpoint, as .git and the ._model.safetensors of macOS are not."""
+    return (name.startswith(".") and name != DCP_METADATA) or name in TOOL_FOLDERS
+
+
+def is_side_weights(name: str) -> bool:
+    """Whether it is named as tensors that go with a model and are none, such as a value head."""
+    return bool(_SIDE_WEIGHTS.search(name))
+
+
+def is_json_weights(name: str) -> bool:
+    """Whether it is named as the JSON files are in which Keras and TensorFlow.js list their weights."""
+    return bool(_JSON_WEIGHTS.fullmatch(name))
 
 
 def is_index(name: str) -> bool:
@@ -88,18 +145,10 @@ def is_index(name: str) -> bool:
 
 
 def is_parsed(name: str) -> bool:
-    """Whether the name promises a format whose tensors the validator lists."""
+    """Whether the name promises safetensors, GGUF or FTW, whose tensors are listed at the start of a file."""
     if is_index(name):
         return ".safetensors." in name
     return name.endswith((".safetensors", ".gguf", ".ftw", ftw.INDEX_NAME))
-
-
-def needs_index(name: str) -> bool:
-    """Whether it is a shard that loaders find only through an index."""
-    match = SHARD_NAME.fullmatch(name)
-    if match and match["suffix"] in (".safetensors", ".bin"):
-        return bool(_USUAL_STEM.fullmatch(match["stem"])) and int(match["count"]) > 1
-    return name.endswith(".ftw")
 
 
 def is_usual(name: str) -> bool:
@@ -107,9 +156,32 @@ def is_usual(name: str) -> bool:
     return preference(name) in _USUAL_ENDINGS.values()
 
 
-def is_shard_of(name: str, index: str) -> bool:
-    """Whether it is named as a shard of this index would be. Libraries put a variant at different places."""
-    match = SHARD_NAME.fullmatch(name)
-    if not match:
-        return False
-    return set(f"{match['stem']}{match['suffix']}".split(".")) == set(index.split(".")) - {"index", "json"}
+def needs_config(name: str) -> bool:
+    """Whether the loaders that look for weights of this name build the model from config.json."""
+    stem = without_number(name).partition(".")[0]
+    is_read = is_index(name) or name.endswith((".safetensors", ".bin"))
+    return name == ftw.INDEX_NAME or (is_read and bool(_USUAL_STEM.fullmatch(stem)))
+
+
+def without_number(name: str) -> str:
+    """The name that the parts of a series share: model.safetensors for model-00001-of-00002.safetensors."""
+    match = SHARD_NAME.fullmatch(name) or NUMBERED_NAME.fullmatch(name)
+    return match["stem"] + match["suffix"] if match else name
+
+
+def without_variant(name: str) -> str:
+    """The name in lower case, less words such as fp16 and Q4_K_M."""
+    return _VARIANT.sub("", name.lower())
+
+
+def model_key(name: str) -> str:
+    """What the files of one model have in common, whatever their format, precision and split."""
+    if name in (ftw.INDEX_NAME, DCP_METADATA) or name.endswith(".ftw"):
+        return MODEL
+    stem = without_number(name)
+    stem = stem.rpartition(".index")[0] if is_index(name) else stem
+    stem = without_variant(stem.rpartition(".")[0])
+    first = stem.partition(".")[0]  # transformers takes any word after the dot for a variant
+    if first in ("adapter_model", "adapters"):
+        return ADAPTER
+    return MODEL if _MODEL_STEM.fullmatch(first) else stem

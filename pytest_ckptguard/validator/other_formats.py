@@ -1,134 +1,159 @@
-"""Files whose tensors the validator cannot list: it finds only what a failed download or copy has done to them."""
+"""Finding the cut in formats whose tensors are not listed: HDF5, MessagePack, TFLite, pickles and DCP."""
 
-import math
-import re
-from pathlib import Path
+import posixpath
+import struct
+from pathlib import Path, PureWindowsPath
 from typing import BinaryIO
 
-from .errors import MalformedCheckpoint
-from .files import CUT_SHORT, HEAD_SIZE, format_by_content, opened, refuse_zeros
+from .errors import MalformedCheckpoint, shown
+from .files import CUT_SHORT, BoundedStream, PastEnd, PastLimit, opened
+from .pickles import BadPickle, Built, read_pickle
 
-_ZIP = b"PK\x03\x04"
-_ZIP_END = b"PK\x05\x06"
-_ZIP_END_SIZE = 22
-_HDF5 = b"\x89HDF\r\n\x1a\n"
-_NPY = b"\x93NUMPY"
-_NPY_HEADER = re.compile(rb"\{'descr': '[<>|][biufc](\d\d?)', 'fortran_order': \w+, 'shape': \(([\d, ]*)\)")
-_TAR_BLOCK = 512
-_STEP_LIMIT = 10_000  # of the members of a tar, or the fields of an ONNX model, that are looked at
-# Names that promise a header. Any other file, such as weights.bin, may be bare data.
-_HAS_HEADER = re.compile(r"(\.(pth?|ckpt|np[yz]|h5|hdf5|keras|onnx|nemo|msgpack|tflite)|pytorch_model[^/]*\.bin)$")
-# Names whose loaders take one format only.
-_ONE_FORMAT = re.compile(r"(\.(np[yz]|h5|hdf5|keras|onnx|nemo)|pytorch_model[^/]*\.bin)$")
-
-
-def check_other_file(root: Path, name: str, strict: bool = False) -> str | None:
-    """Refuse an accident. Returns "safetensors" or "gguf" for such a file under another name, to be parsed."""
-    with opened(root, name) as (stream, size):
-        return check_other_stream(stream, size, name, strict)
+HDF5 = b"\x89HDF\r\n\x1a\n"
+_STEP_LIMIT = 1_000_000  # of the values of one file that are looked at
+# For each MessagePack code from 0xC4 to 0xDF: the bytes of its count, what one counts for in bytes and in values, and
+# the bytes that follow in any case.
+_MSGPACK = (
+    *((width, 1, 0, extra) for extra in (0, 1) for width in (1, 2, 4)),  # bytes and extensions
+    *((0, 0, 0, size) for size in (4, 8, 1, 2, 4, 8, 1, 2, 4, 8, 2, 3, 5, 9, 17)),  # numbers and short extensions
+    *((width, 1, 0, 0) for width in (1, 2, 4)),  # text
+    *((width, 0, values, 0) for values in (1, 2) for width in (2, 4)),  # arrays and maps
+)
+_TFLITE_OPERATORS, _TFLITE_GRAPHS, _TFLITE_BUFFERS = 1, 2, 4
 
 
-def check_other_stream(stream: BinaryIO, size: int, name: str, strict: bool = False) -> str | None:
-    """As ``check_other_file``, for a file of ``size`` bytes that is open at its start."""
-    head = stream.read(HEAD_SIZE)
-    found = format_by_content(head)
-    has_header = bool(_HAS_HEADER.search(name))
-    if found in ("safetensors", "gguf"):
-        if _ONE_FORMAT.search(name) or (strict and has_header):
-            raise MalformedCheckpoint(f"{name} is a {found} file, which is not the format that its name stands for")
-        return found
-    if has_header:
-        refuse_zeros(name, head)
-        if any(magic.startswith(head) for magic in (_ZIP, _HDF5, _NPY)):
-            raise MalformedCheckpoint(f"{name} has only {size} bytes; {CUT_SHORT}")
-    if found == "zip":
-        _check_zip(stream, size, name)
-        return None
-    needed = _stated_size(stream, size, name, head)
+def require_size(name: str, size: int, needed: int) -> None:
     if needed > size:
         raise MalformedCheckpoint(f"{name} reaches byte {needed} by its own header, but it has {size}; {CUT_SHORT}")
+
+
+def hdf5_size(stream: BinaryIO, size: int) -> int | None:
+    """The size that the superblock states, which may follow a user block. None if there is no superblock."""
+    start = 0
+    while start < size:
+        stream.seek(start)
+        block = stream.read(64)
+        if block.startswith(HDF5):
+            if len(block) < 64:
+                return start + 64
+            version = block[8]
+            width, first = (block[13], 24 + 4 * version) if version < 2 else (block[9], 12)
+            end = block[first + 2 * width : first + 3 * width]  # the third address
+            return int.from_bytes(end, "little") if version <= 3 and width <= 8 else 0
+        start = 2 * start or 512
     return None
 
 
-def _check_zip(stream: BinaryIO, size: int, name: str) -> None:
-    stream.seek(max(size - _ZIP_END_SIZE - 2**16, 0))  # a comment of up to 64 KiB may follow the last record
-    tail = stream.read(_ZIP_END_SIZE + 2**16)
-    if not 0 <= tail.find(_ZIP_END) <= len(tail) - _ZIP_END_SIZE:
-        raise MalformedCheckpoint(f"{name} is a zip archive that lacks the directory at its end; {CUT_SHORT}")
-
-
-def _stated_size(stream: BinaryIO, size: int, name: str, head: bytes) -> int:
-    """The least size that the file's own structure demands; 0 where that is not known."""
-    if head.startswith(_HDF5):
-        return _hdf5_size(head)
-    if head.startswith(_NPY):
-        return _npy_size(head)
-    if head[257:262] == b"ustar":
-        return _tar_size(stream, size)
-    if name.endswith(".onnx") and head.startswith(b"\x08"):  # the first field, ir_version
-        return _protobuf_size(stream, size)
-    return 0
-
-
-def _hdf5_size(head: bytes) -> int:
-    """The superblock's third address is the end of the file."""
-    if len(head) < 64:
-        return 64
-    version = head[8]
-    if version > 3:
-        return 0
-    width, first = (head[13], 24 + 4 * version) if version < 2 else (head[9], 12)
-    return int.from_bytes(head[first + 2 * width : first + 3 * width], "little") if width <= 8 else 0
-
-
-def _npy_size(head: bytes) -> int:
-    start = 10 if head[6:7] == b"\x01" else 12
-    header_end = start + int.from_bytes(head[8:start], "little")
-    match = _NPY_HEADER.match(head, start)
-    if not match:
-        return header_end
-    return header_end + int(match[1]) * math.prod(int(size) for size in re.findall(rb"\d+", match[2]))
-
-
-def _tar_size(stream: BinaryIO, size: int) -> int:
-    end = 0
+def msgpack_size(stream: BinaryIO, size: int) -> int:
+    """The least size that the first value needs."""
+    position, pending = 0, 1
     for _ in range(_STEP_LIMIT):
-        start = end + -end % _TAR_BLOCK
-        if start >= size:
+        if not pending or position >= size:
             break
-        stream.seek(start)
-        block = stream.read(_TAR_BLOCK)
-        if any(block) and len(block) < _TAR_BLOCK:
-            return start + _TAR_BLOCK
-        digits = re.fullmatch(rb" *([0-7]+)[ \0]*", block[124:136])
-        if block[257:262] != b"ustar" or not digits:  # the end, or a member of over 8 GiB
-            break
-        is_link_or_folder = block[156:157] in b"123456"
-        end = start + _TAR_BLOCK + (0 if is_link_or_folder else int(digits[1], 8))
-    return end
+        stream.seek(position)
+        code, *following = stream.read(5)
+        position, pending = position + 1, pending - 1
+        if 0x80 <= code < 0xA0:  # a short map or array
+            pending += (code & 15) * (2 if code < 0x90 else 1)
+        elif 0xA0 <= code < 0xC0:  # short text
+            position += code & 31
+        elif 0xC4 <= code < 0xE0:
+            width, in_bytes, in_values, extra = _MSGPACK[code - 0xC4]
+            count = int.from_bytes(following[:width], "big")
+            position += width + count * in_bytes + extra
+            pending += count * in_values
+    return position + pending
 
 
-def _protobuf_size(stream: BinaryIO, size: int) -> int:
-    """Steps over the top fields, each of which is a number, or a length and as many bytes."""
-    end = 0
-    for _ in range(_STEP_LIMIT):
-        if end >= size:
-            break
-        stream.seek(end)
-        tag, tag_size = _varint(stream)
-        if tag & 7 not in (0, 2):
-            return 0
-        value, value_size = _varint(stream)
-        end += tag_size + value_size + (value if tag & 7 == 2 else 0)
-    return end
+def tflite_size(stream: BinaryIO, size: int) -> int:
+    """The least size that the flatbuffer's operators, graphs and buffers need."""
+    reached = 0
+
+    def number(position: int, code: str = "I") -> int:
+        nonlocal reached
+        reached = max(reached, position + struct.calcsize(code))
+        if position < 0 or reached > size:
+            raise PastEnd
+        stream.seek(position)
+        return int(struct.unpack(f"<{code}", stream.read(struct.calcsize(code)))[0])
+
+    def field(table: int, index: int) -> int:
+        """Where a table's field lies; 0 if it is absent."""
+        layout = table - number(table, "i")
+        offset = number(layout + 4 + 2 * index, "H") if 4 + 2 * index < number(layout, "H") else 0
+        return offset and table + offset
+
+    def vector(table: int, index: int) -> tuple[int, int]:
+        """Where the items begin, and their count."""
+        position = field(table, index)
+        start = position + number(position)
+        return (start + 4, number(start)) if position else (0, 0)
+
+    try:
+        for index in (_TFLITE_OPERATORS, _TFLITE_GRAPHS, _TFLITE_BUFFERS):
+            start, count = vector(number(0), index)
+            for item in range(start, start + 4 * min(count, _STEP_LIMIT // 100), 4):
+                table = item + number(item)
+                number(table)
+                if index == _TFLITE_BUFFERS:  # its data is a vector, or in a large model an offset and a size
+                    outside = [number(at, "Q") for at in (field(table, 1), field(table, 2)) if at]
+                    reached = max(sum(vector(table, 0)), sum(outside), reached)
+    except PastEnd:
+        pass
+    return reached
 
 
-def _varint(stream: BinaryIO) -> tuple[int, int]:
-    """A number and its count of bytes. Past the end of the file, a zero byte stands in."""
-    value = 0
-    for count in range(10):
-        byte = int.from_bytes(stream.read(1), "little")
-        value |= (byte & 0x7F) << 7 * count
-        if byte < 0x80:
-            break
-    return value, count + 1
+def is_whole_pickle(stream: BinaryIO, size: int) -> bool:
+    stream.seek(0)
+    try:
+        read_pickle(BoundedStream(stream, size))
+    except (BadPickle, PastEnd, PastLimit):
+        return False
+    return True
+
+
+def check_pickle(stream: BinaryIO, size: int, name: str) -> None:
+    """Refuse a pickle that lacks its end. Other data may follow one, or lie inside it, as joblib's arrays do."""
+    stream.seek(size - 1)
+    if stream.read(1) == b".":
+        return
+    stream.seek(0)
+    try:
+        read_pickle(BoundedStream(stream, size))
+    except PastEnd:
+        raise MalformedCheckpoint(f"{name} is a pickle that lacks its end; {CUT_SHORT}") from None
+    except (BadPickle, PastLimit):
+        return
+
+
+def check_dcp(root: Path, name: str, stream: BinaryIO, size: int) -> list[str]:
+    """Check the sizes of the files that the metadata of torch.distributed.checkpoint lists, and return them."""
+    try:
+        metadata = read_pickle(BoundedStream(stream, size)).root
+    except (BadPickle, PastEnd):
+        raise MalformedCheckpoint(f"{name} is no whole pickle, as DCP's metadata is; {CUT_SHORT}") from None
+    except PastLimit:
+        return []
+    places = _attributes(metadata).get("storage_data")
+    if not _attributes(metadata):
+        raise MalformedCheckpoint(f"{name} is a pickle, but not of the metadata of torch.distributed.checkpoint")
+    ends: dict[str, int] = {}
+    for place in places.items.values() if isinstance(places, Built) else ():
+        match _attributes(place):
+            case {"relative_path": str(path), "offset": int(offset), "length": int(length)} if offset + length < 2**63:
+                ends[path] = max(ends.get(path, 0), offset + length)
+    files = []
+    for path, end in ends.items():
+        if len(path) > 255 or PureWindowsPath(path).anchor or ".." in PureWindowsPath(path).parts:
+            raise MalformedCheckpoint(f"{name} lists {shown(path)}, which is no file inside its folder")
+        files.append(posixpath.join(posixpath.dirname(name), path))
+        with opened(root, files[-1]) as (_, found):
+            if end > found:
+                raise MalformedCheckpoint(
+                    f"{files[-1]} has {found} bytes, but an offset and a length in {name} reach {end}; {CUT_SHORT}"
+                )
+    return files
+
+
+def _attributes(value: object) -> dict[str, object]:
+    return value.state.items if isinstance(value, Built) and isinstance(value.state, Built) else {}

@@ -1,39 +1,35 @@
-"""The parser of a Hugging Face index, whose ``weight_map`` names the shard of each tensor."""
+"""Weights in several files: a Hugging Face index with its shards, or a numbered series that no index lists."""
 
 import os
 import posixpath
-import re
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 
 from .errors import MalformedCheckpoint, shortened, shown
 from .info import TensorInfo, Weights
 from .json_text import Json, may_repeat_keys, parse_object, read_json_bytes
-from .other_formats import check_other_file
-from .safetensors import read_safetensors
+from .names import NUMBERED_NAME, SHARD_NAME, needs_config
+from .weights import OTHER, read_file
 
 WEIGHT_MAP = "weight_map"
 METADATA = "metadata"
-SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{1,9})-of-(?P<count>[0-9]{1,9})(?P<suffix>\.[^/]*)", re.DOTALL)
 
 
-def read_sharded(root: Path, name: str, strict: bool = False) -> Weights:
-    """Read and check the index ``name`` in ``root``, and every shard that it lists."""
-    index = parse_index(read_json_bytes(root, name, strict), name)
-    weight_map = index[WEIGHT_MAP]
-    files = shard_files(index, name)
-    held = {shard: _read_shard(root, file, name, strict) for shard, file in files.items()}
-    weights = Weights(name, "safetensors", (name, *files.values()), metadata=index.get(METADATA) or {})
-    if None in held.values():
-        weights.format = "other"
-    else:
-        weights.tensors = merged_tensors(weight_map, {shard: tensors or {} for shard, tensors in held.items()})
-        _check_listed_tensors(weights, weight_map)
-    _check_unlisted_shards(root, weights)
-    return weights
+@dataclass
+class WeightSet:
+    """Weights that were read, with the tensors that their index lists and that none of their files has."""
+
+    weights: Weights
+    lost: list[str] = field(default_factory=list)
 
 
-def parse_index(data: bytes, name: str) -> Json:
+def read_index(root: Path, name: str, strict: bool) -> Json:
+    """Read the index ``name`` in ``root``. Loaders take the last of a repeated key, so only ``strict`` refuses one."""
+    return parse_index(read_json_bytes(root, name, strict), name, unique_keys=strict)
+
+
+def parse_index(data: bytes, name: str, *, unique_keys: bool = True) -> Json:
     """Check all that the index alone shows. Returns it as it stands."""
     index = parse_object(data, name, unique_keys=False)
     if WEIGHT_MAP not in index:
@@ -54,7 +50,7 @@ def parse_index(data: bytes, name: str) -> Json:
         raise MalformedCheckpoint(
             f"{name}: {WEIGHT_MAP} gives {shown(shard)} for {shortened(tensor)}, which is not the name of a file"
         )
-    if may_repeat_keys(data, strings=2 * len(weight_map) + len(index) + len(index.get(METADATA) or ())):
+    if unique_keys and may_repeat_keys(data, strings=2 * len(weight_map) + len(index) + len(index.get(METADATA) or ())):
         parse_object(data, name)
     for shard in sorted(shards):
         path = PureWindowsPath(shard)  # it knows both kinds of slash
@@ -65,7 +61,45 @@ def parse_index(data: bytes, name: str) -> Json:
 
 def shard_files(index: Json, name: str) -> dict[str, str]:
     """For each shard as the index ``name`` spells it, its name within the same root as the index."""
-    return {shard: posixpath.normpath(posixpath.join(posixpath.dirname(name), shard)) for shard in _shards(index)}
+    shards = sorted(set(index[WEIGHT_MAP].values()))
+    return {shard: posixpath.normpath(posixpath.join(posixpath.dirname(name), shard)) for shard in shards}
+
+
+def read_sharded(root: Path, name: str, index: Json, strict: bool) -> WeightSet:
+    """Read and check every shard that the index ``name`` lists."""
+    weight_map = index[WEIGHT_MAP]
+    shards = {shard: _read_shard(root, file, name, strict) for shard, file in shard_files(index, name).items()}
+    weights = _joined(
+        name, list(shards.values()), merged_tensors(weight_map, {k: v.tensors for k, v in shards.items()})
+    )
+    # MLX orders some axes in its own way, and says so only in the shards.
+    framework = {"format": "mlx"} if weights.metadata.get("format") == "mlx" else {}
+    weights.metadata = framework | (index.get(METADATA) or {})
+    # An entry may name the wrong shard, since loaders read the map as a list of files.
+    if weights.format == OTHER or weight_map.keys() <= weights.tensors.keys():
+        return WeightSet(weights)
+    lost = [tensor for tensor in weight_map if tensor not in weights.tensors]
+    for shard in dict.fromkeys(weight_map[tensor] for tensor in lost):
+        _refuse_copy(shards[shard], shards.values())
+    return WeightSet(weights, lost)
+
+
+def read_series(root: Path, files: list[str], strict: bool) -> Weights:
+    """Read and check the files of one series as mlx-lm and vLLM take them, which need no index."""
+    absent = _first_absent(files)
+    if absent:
+        raise MalformedCheckpoint(
+            f"{absent} does not exist, but {files[0]} is a part of the same series; the download is incomplete",
+            is_absent=True,
+        )
+    parts = [read_file(root, file, strict) for file in files]
+    weights = _joined(files[0], parts, merged_tensors({}, {part.file: part.tensors for part in parts}))
+    is_free = not needs_config(posixpath.basename(files[0]))
+    if is_free and len(parts) > 1 and all(part.tensors.keys() == weights.tensors.keys() for part in parts):
+        return Weights(files[0], OTHER, weights.files)  # each has a slice of every tensor, for one device
+    for part in parts if len(weights.tensors) < sum(len(part.tensors) for part in parts) else ():
+        _refuse_copy(part, parts)
+    return weights
 
 
 def merged_tensors(
@@ -82,78 +116,58 @@ def merged_tensors(
     return tensors
 
 
+def series_of(name: str) -> tuple[str, ...] | None:
+    """What the parts of one series have in common. None for a file that is no part."""
+    match = SHARD_NAME.fullmatch(name)
+    if match:
+        return match.group("stem", "count", "suffix")
+    match = NUMBERED_NAME.fullmatch(name)
+    return match.group("stem", "suffix") if match else None
+
+
 def siblings(shard: str, names: Iterable[str]) -> list[str]:
     """Those of ``names`` that differ from ``shard`` only in their number, as in model-00002-of-00003.safetensors."""
-    series = _series(shard)
-    return [name for name in names if series and _series(name) == series]
+    series = series_of(shard)
+    return [name for name in names if series and series_of(name) == series]
 
 
-def shard_count(shard: str) -> int:
-    """How many shards there are, by the name of one."""
-    match = SHARD_NAME.fullmatch(shard)
-    return int(match["count"]) if match else 1
+def _first_absent(files: list[str]) -> str | None:
+    """The name of the first part that the series lacks. Some series count from 0."""
+    matches = [match for file in files if (match := SHARD_NAME.fullmatch(file) or NUMBERED_NAME.fullmatch(file))]
+    numbers, first = {int(match["number"]) for match in matches}, matches[0]
+    if first.re is SHARD_NAME:
+        start = 0 if 0 in numbers else 1
+        expected = range(start, start + int(first["count"]))
+    else:
+        expected = range(max(numbers))
+    absent = next((number for number in expected if number not in numbers), None)
+    if absent is None:
+        return None
+    return f"{files[0][: first.start('number')]}{absent:0{len(first['number'])}d}{files[0][first.end('number') :]}"
 
 
-def _series(name: str) -> tuple[str, ...] | None:
-    match = SHARD_NAME.fullmatch(name)
-    return match.group("stem", "count", "suffix") if match else None
+def _joined(name: str, parts: list[Weights], tensors: dict[str, TensorInfo]) -> Weights:
+    files = tuple(dict.fromkeys((name, *(file for part in parts for file in part.files))))
+    if any(part.format == OTHER for part in parts):
+        return Weights(name, OTHER, files)
+    return Weights(name, parts[0].format, files, tensors, dict(parts[0].metadata))
 
 
-def _shards(index: Json) -> list[str]:
-    return sorted(set(index[WEIGHT_MAP].values()))
-
-
-def _read_shard(root: Path, file: str, index_name: str, strict: bool) -> dict[str, TensorInfo] | None:
-    """The shard's tensors; None where its format is not parsed here."""
+def _read_shard(root: Path, file: str, index_name: str, strict: bool) -> Weights:
     try:
-        if file.endswith(".safetensors") or check_other_file(root, file, strict) == "safetensors":
-            return read_safetensors(root, file).tensors
+        return read_file(root, file, strict)
     except MalformedCheckpoint as error:
         if os.path.lexists(root / file):
             raise
         raise MalformedCheckpoint(
             f"{error}, but {index_name} lists it; the download is incomplete, or the index is of another sharding",
-            is_absent=error.is_absent,
+            is_absent=True,
         ) from None
-    return None
 
 
-def _check_listed_tensors(weights: Weights, weight_map: Mapping[str, str]) -> None:
-    """An entry may name the wrong shard, since loaders read the map as a list of files."""
-    if weight_map.keys() <= weights.tensors.keys():
-        return
-    lost = [name for name in weight_map if name not in weights.tensors]
-    more = f", nor are {len(lost) - 1} more" if len(lost) > 1 else ""
-    raise MalformedCheckpoint(
-        f"{weights.file} lists {shortened(lost[0])} in {shortened(weight_map[lost[0]])}, but it is in no shard{more}; "
-        "the index and the shards may come from different saves",
-        is_absent=True,
-    )
-
-
-def _check_unlisted_shards(root: Path, weights: Weights) -> None:
-    """Refuse an index that has lost a whole shard, unless its ``total_size`` shows that this was meant."""
-    first = weights.files[1]
-    folder = posixpath.dirname(first)
-    try:
-        beside = [posixpath.join(folder, name) for name in sorted(os.listdir(root / folder))]
-    except OSError:
-        return  # a folder may let its files be opened and not be listed
-    unlisted = [name for name in siblings(first, beside) if name not in weights.files]
-    if not unlisted:
-        return
-    fault = f"{weights.file}: no entry of {WEIGHT_MAP} names the shard {unlisted[0]}"
-    stated = weights.metadata.get("total_size")
-    if weights.format == "other":
-        if isinstance(stated, int) and stated > sum(os.path.getsize(root / file) for file in weights.files[1:]):
-            raise MalformedCheckpoint(f"{fault}, and total_size is {shown(stated)}, more than the listed shards hold")
-        return
-    if stated == sum(tensor.nbytes for tensor in weights.tensors.values()):
-        return
-    for file in unlisted:
-        lost = [name for name in _read_shard(root, file, weights.file, False) or () if name not in weights.tensors]
-        if lost:
+def _refuse_copy(shard: Weights, shards: Iterable[Weights]) -> None:
+    for other in shards:
+        if other.file != shard.file and shard.tensors and shard.tensors.keys() == other.tensors.keys():
             raise MalformedCheckpoint(
-                f"{weights.file}: no entry of {WEIGHT_MAP} names the shard {file}, so {shortened(lost[0])} is lost",
-                is_absent=True,
+                f"{shard.file} holds the same tensors as {other.file}, and not its own; one is a copy of the other"
             )

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from formats import format_samples
+import format_samples
 
 from pytest_ckptguard import validator
 from pytest_ckptguard.cli import main

@@ -6,7 +6,7 @@ import tarfile
 from pathlib import Path
 
 import numpy as np
-from formats import format_samples
+import format_samples
 
 from pytest_ckptguard.validator import MalformedCheckpoint, validate
 

@@ -8,7 +8,7 @@ import tarfile
 
 import numpy as np
 import pytest
-from formats import format_samples
+import format_samples
 from fuzz_targets import with_odd_json
 
 from pytest_ckptguard.validator import MalformedCheckpoint, validate

@@ -1,0 +1,83 @@
+"""What the names and shapes of some tensors show without a contract: whether they are a model, and were saved whole."""
+
+import posixpath
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from . import names
+from .errors import MalformedCheckpoint, shortened
+from .gguf import ARCHITECTURE
+from .info import TensorInfo, Weights
+
+_LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_layers")
+_FEWEST_TENSORS = 10  # of a model of several layers, even if they share or stack their weights
+_GGUF_SIDE_TYPES = ("mmproj", "imatrix")
+_GGUF_SIDE_ARCHITECTURES = ("clip", "controlvector")
+_COMPILED, _PARALLEL = "_orig_mod.", "module."
+_EMBEDDING = re.compile(r"embed|lm_head|wte")
+
+
+def is_side(weights: Weights) -> bool:
+    """Whether these tensors only go with a model, as a value head or the projector of a GGUF model does."""
+    if weights.format != "gguf":
+        return names.is_side_weights(posixpath.basename(weights.file))
+    metadata = weights.metadata
+    return metadata.get("general.type") in _GGUF_SIDE_TYPES or metadata.get(ARCHITECTURE) in _GGUF_SIDE_ARCHITECTURES
+
+
+def is_gguf_model(weights: Weights) -> bool:
+    """Whether llama.cpp would take it for a model, and not for an adapter, a vocabulary or a side file."""
+    is_adapter = weights.metadata.get("general.type") == "adapter"
+    return weights.format == "gguf" and bool(weights.tensors) and not is_adapter and not is_side(weights)
+
+
+def states_sizes(config: Mapping[str, Any]) -> bool:
+    return _size(config, _LAYER_COUNTS) > 0
+
+
+def could_be_model(tensors: Mapping[str, TensorInfo], config: Mapping[str, Any]) -> bool | None:
+    """Whether the tensors are enough for the config's layers, and have its embedding. None if only one holds."""
+    vocabulary = _size(config, ("vocab_size",))
+    has_layers = len(tensors) >= min(3 * _size(config, _LAYER_COUNTS) + 2, _FEWEST_TENSORS)
+    has_embedding = any(max(tensor.shape, default=0) >= vocabulary for tensor in tensors.values())
+    if has_layers:
+        return has_embedding or None
+    return None if vocabulary and has_embedding else False
+
+
+def least_bytes(config: Mapping[str, Any]) -> int:
+    """A size that the model has in any format: a third of a bit for each of a layer's 12 * width ** 2 weights."""
+    return _size(config, _LAYER_COUNTS) * _size(config, ("hidden_size", "n_embd", "d_model")) ** 2 // 2
+
+
+def _size(config: Mapping[str, Any], keys: tuple[str, ...]) -> int:
+    sections = [section for section in (config, config.get("text_config")) if isinstance(section, dict)]
+    return next((section[key] for section in sections for key in keys if type(section.get(key)) is int), 0)
+
+
+def ungathered(weights: Weights) -> str | None:
+    """Why some weights seem to have been saved without their values. Refuses them if no matrix has any."""
+    empty = [name for name, tensor in weights.tensors.items() if not tensor.nbytes]
+    empty = [name for name in empty if name.endswith("weight") and weights.tensors[name].shape == (0,)]
+    if len(empty) < 2 and not any(map(_EMBEDDING.search, empty)):
+        return None
+    problem = (
+        f"{shortened(empty[0])} has the shape (0,), as {len(empty)} of the weights have in all; "
+        "they were probably saved under DeepSpeed ZeRO-3 without being gathered"
+    )
+    if not any(len(tensor.shape) > 1 and all(tensor.shape) for tensor in weights.tensors.values()):
+        raise MalformedCheckpoint(f"{weights.tensors[empty[0]].file}: {problem}")
+    return problem
+
+
+def wrapped(weights: Weights) -> str | None:
+    """Why transformers, diffusers and PEFT would find none of these tensors, though other loaders may."""
+    joined = "\n".join(weights.tensors)
+    if _COMPILED in joined:
+        prefix, wrapper = _COMPILED, "torch.compile"
+    elif joined.startswith(_PARALLEL) and all(name.startswith(_PARALLEL) for name in weights.tensors):
+        prefix, wrapper = _PARALLEL, "DataParallel"
+    else:
+        return None
+    return f"its names have the prefix {prefix} of {wrapper}, and a loader that does not strip it leaves them unloaded"

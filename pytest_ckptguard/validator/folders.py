@@ -1,0 +1,356 @@
+"""Walking a checkpoint's folder: which subfolders a loader reads, and which of the configs it needs.
+
+A main folder is one that a loader reads: the root, a pipeline's component, a module of sentence-transformers, or any
+subfolder of a main folder that has no weights of its own. Every other folder holds spares, whose faults are only noted.
+"""
+
+import os
+import posixpath
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from . import configs, contents, ftw, names
+from .choice import FolderWeights
+from .errors import MalformedCheckpoint, shown
+from .files import HEAD_SIZE, LFS_SIGNATURE, file_size, is_text, unreadable
+from .findings import Findings
+from .info import Weights
+from .names import Preference
+from .sharded import WeightSet
+from .weights import OTHER, read_file
+
+DEPTH_LIMIT = 8
+# Past this, spare folders are not read: a data set beside a model must not hold up its loading.
+FILE_LIMIT = 20_000
+_SINGLE_FILE_PREFIX = "model.diffusion_model."  # of a whole pipeline in one file
+
+
+def read_folder(root: Path, findings: Findings) -> None:
+    """Check the folder and its subfolders, and list each file that was not checked."""
+    _Walk(root, findings).read()
+
+
+@dataclass
+class _Folder:
+    """The entries of one folder, by their paths from the root."""
+
+    name: str
+    files: list[str] = field(default_factory=list)
+    folders: list[str] = field(default_factory=list)
+    faults: dict[str, MalformedCheckpoint] = field(default_factory=dict)  # of its configs and vocabularies
+    modules: dict[str, bool] = field(default_factory=dict)
+
+    def path(self, entry: str) -> str:
+        return posixpath.join(self.name, entry)
+
+
+@dataclass
+class _Found:
+    """What a main folder and the main folders below it hold."""
+
+    main: list[Weights] = field(default_factory=list)
+    unknown: list[str] = field(default_factory=list)  # files that hold the weights if no other file does
+    configs_alone: list[str] = field(default_factory=list)  # configs of models that have no weights
+    is_open: bool = False  # a part that may hold weights was not read, or is for the caller to supply
+
+    def add(self, other: "_Found") -> None:
+        self.main += other.main
+        self.unknown += other.unknown
+        self.configs_alone += other.configs_alone
+        self.is_open |= other.is_open
+
+
+class _Walk:
+    """One reading of a folder and its subfolders."""
+
+    def __init__(self, root: Path, findings: Findings) -> None:
+        self.root = root
+        self.findings = findings
+        self.files: list[str] = []
+        self._spares: deque[str] = deque()
+        self._entered = {os.path.realpath(root)}
+
+    def read(self) -> None:
+        top = self._list("")
+        found = self._read_main(top)
+        if not self._has_weights(found, self._config(top)):
+            usual = f"model.safetensors, pytorch_model.bin, model.gguf or {ftw.INDEX_NAME}"
+            held = shown(self.files[:20]) if self.files else "no file"
+            raise MalformedCheckpoint(
+                f"{self.root} has no file of weights that is a model, such as {usual}; it holds {held}", is_absent=True
+            )
+        limit = len(self.files) + len(self._entered) + FILE_LIMIT
+        while self._spares:  # shallow folders first
+            name = self._spares.popleft()
+            if len(self.files) + len(self._entered) > limit:
+                self.findings.note(
+                    name, f"a loader need not read it, and it lies past the limit of {FILE_LIMIT:,} files"
+                )
+            elif folder := self._enter(name, is_main=False):
+                self._read_spare(folder)
+        for name in self.files:
+            if name not in self.findings.explained:
+                self.findings.note(name, "its name is not that of a config or of weights")
+        info = self.findings.info
+        info.weights = dict(sorted(info.weights.items(), key=lambda item: not item[1].is_main))
+
+    def _config(self, folder: _Folder, name: str = names.MODEL_CONFIG) -> dict[str, Any]:
+        return self.findings.info.configs.get(folder.path(name), {})
+
+    def _enter(self, name: str, is_main: bool, is_named: bool = False) -> _Folder | None:
+        """List a subfolder. None if it cannot be read, or is a link to one that has been and no index names it."""
+        real = os.path.realpath(self.root / name)
+        leads_up = Path(os.path.realpath((self.root / name).parent)).is_relative_to(real)
+        if leads_up or (real in self._entered and not is_named):
+            return None
+        if name.count("/") >= DEPTH_LIMIT:
+            self.findings.note(name, f"it lies past the limit of {DEPTH_LIMIT} levels of folders", is_main=is_main)
+            return None
+        self._entered.add(real)
+        try:
+            return self._list(name)
+        except MalformedCheckpoint as error:
+            self.findings.note(name, str(error), is_main=is_main)
+            return None
+
+    def _list(self, name: str) -> _Folder:
+        """List a folder, and read its configs and vocabularies."""
+        folder = _Folder(name)
+        try:
+            entries = sorted(os.listdir(self.root / name))
+            for entry in entries:
+                if not names.is_ignored(entry):
+                    path = folder.path(entry)
+                    (folder.folders if self._is_folder(path, entry) else folder.files).append(path)
+        except OSError as error:
+            raise unreadable(name or os.fspath(self.root), error) from None
+        self.files += folder.files
+        for file in folder.files:
+            if file.endswith(".json"):
+                try:
+                    self._read_json(folder, file)
+                except MalformedCheckpoint as error:
+                    folder.faults[file] = error
+        return folder
+
+    def _is_folder(self, path: str, entry: str) -> bool:
+        if not os.path.isdir(os.path.join(self.root, path)):
+            return False
+        # A container's mount of a file that does not exist leaves an empty folder in its place.
+        is_file_name = entry in names.CONFIGS or entry in names.VOCABULARIES or names.holds_weights(entry)
+        return not is_file_name or bool(os.listdir(self.root / path))
+
+    def _read_json(self, folder: _Folder, name: str) -> None:
+        base, findings = posixpath.basename(name), self.findings
+        if base in names.CONFIGS:
+            findings.info.configs[name] = configs.read_config(self.root, name, findings.strict)
+        elif base in names.VOCABULARIES:
+            configs.check_vocabulary(self.root, name)
+            findings.note(name, "a vocabulary is checked only for signs of a failed download")
+        elif base == names.MODULE_LIST:
+            folder.modules = configs.module_folders(self.root, name, findings.strict)
+            findings.explained.add(name)
+        elif "config" in base:
+            with suppress(MalformedCheckpoint):  # it may be any program's, with comments for example
+                findings.info.configs[name] = configs.read_config(self.root, name, strict=False)
+        if name in findings.info.configs:
+            findings.explained.add(name)
+
+    def _weights_in(self, folder: _Folder, outer: dict[str, Any]) -> FolderWeights:
+        has_adapter = folder.path(names.ADAPTER_CONFIG) in folder.files
+        weights = FolderWeights(self.root, self.findings, self._config(folder) or outer, has_adapter)
+        weights.read(folder.files)
+        return weights
+
+    def _read_spare(self, folder: _Folder) -> None:
+        self._weights_in(folder, {}).report()
+        for name, error in folder.faults.items():
+            self.findings.tolerate(name, error, "a loader need not read it")
+        self._spares += folder.folders
+
+    def _read_main(self, folder: _Folder, outer: dict[str, Any] | None = None) -> _Found:
+        """Read a main folder. ``outer`` is the config of the folder above it, if that has no weights."""
+        weights = self._weights_in(folder, outer or {})
+        components = [folder.path(key) for key in configs.component_names(self._config(folder, names.PIPELINE_INDEX))]
+        if any(component in folder.folders for component in components):
+            found, read = self._read_pipeline(folder, components, weights), components
+        else:
+            found, read = self._read_own_weights(folder, weights)
+        self._judge_configs(folder, weights, found)
+        weights.report()
+        found.main[:0] = [each.weights for each in weights.main]
+        modules = [name for name in folder.modules if name != folder.name and name not in read]
+        is_module = folder.name in folder.modules and configs.describes_model(self._config(folder))
+        if (is_module or folder.modules.get(folder.name)) and not self._has_weights(found, self._config(folder)):
+            raise _config_alone(folder.name or os.fspath(self.root), names.MODULE_LIST)
+        for name in modules:
+            if name in folder.folders:
+                found.add(self._read_named(name, names.MODULE_LIST, has_weights=folder.modules[name]))
+            elif folder.modules[name] and not os.path.isdir(self.root / name):
+                self.findings.note(name, f"{names.MODULE_LIST} names it, and it is absent", is_main=True)
+        self._spares += [name for name in folder.folders if name not in read and name not in modules]
+        return found
+
+    def _read_own_weights(self, folder: _Folder, weights: FolderWeights) -> tuple[_Found, list[str]]:
+        """Choose the folder's main weights, or else read its subfolders. Returns those too."""
+        others = [name for name in folder.folders if name not in folder.modules]
+        try:
+            # GGUF needs no config, so it is the whole model where that of the other weights is broken.
+            weights.choose(only_gguf=folder.path(names.MODEL_CONFIG) in folder.faults and weights.has_gguf_model)
+        except MalformedCheckpoint as error:
+            exports = [name for name in others if posixpath.basename(name).lower() in names.EXPORT_FOLDERS]
+            with suppress(MalformedCheckpoint):
+                found = self._read_subfolders(exports, self._config(folder))
+                if found.main and not self.findings.strict:
+                    self.findings.note(found.main[0].file, f"it was read in place of others: {error}", is_main=True)
+                    weights.main = []
+                    return found, exports
+            raise
+        if weights.main:
+            return _Found(), []
+        others = [name for name in others if not names.RUN_FOLDER.fullmatch(posixpath.basename(name))]
+        found = self._read_subfolders(others, weights.config)
+        found.unknown += [
+            name for name in folder.files if names.preference(posixpath.basename(name)) is Preference.UNKNOWN
+        ]
+        if configs.describes_model(self._config(folder)):
+            self._match_config(folder, found)
+        return found, others
+
+    def _read_subfolders(self, folders: list[str], outer: dict[str, Any]) -> _Found:
+        """Read each as a main folder. A broken one is refused, unless it only is another precision of a whole one."""
+        found, whole, faults = _Found(), set(), {}
+        for name in folders:
+            earlier = len(self.findings.info.unchecked)
+            folder = self._enter(name, is_main=True)
+            try:
+                inner = (
+                    self._read_main(folder, outer)
+                    if folder
+                    else _Found(is_open=len(self.findings.info.unchecked) > earlier)
+                )
+            except MalformedCheckpoint as error:
+                faults[name] = error
+                continue
+            found.add(inner)
+            if inner.main:
+                whole.add(names.without_variant(posixpath.basename(name)))
+        for name, fault in faults.items():
+            if names.without_variant(posixpath.basename(name)) not in whole:
+                raise fault
+            self.findings.tolerate(name, fault, "another precision of it is whole", is_main=True)
+        return found
+
+    def _match_config(self, folder: _Folder, found: _Found) -> None:
+        """Look in the subfolders' weights for the model whose config lies above them."""
+        config, known = self._config(folder), self.findings.info.configs
+        fits = []
+        for weights in found.main:
+            own = known.get(posixpath.join(posixpath.dirname(weights.file), names.MODEL_CONFIG), {})
+            if weights.format == "gguf" or (own and own.get("model_type") == config.get("model_type")):
+                return
+            is_judged = weights.format != OTHER and contents.states_sizes(config)
+            fits.append(contents.could_be_model(weights.tensors, config) if is_judged else None)
+        if all(fit is False for fit in fits):
+            found.main = []
+        if not any(fits):
+            found.configs_alone.append(folder.path(names.MODEL_CONFIG))
+
+    def _read_pipeline(self, folder: _Folder, components: list[str], own: FolderWeights) -> _Found:
+        """Read each component. The pipeline's own folder often holds all of them once more, in one file."""
+        found = _Found()
+        for name in components:
+            try:
+                if name in folder.folders and os.listdir(self.root / name):
+                    found.add(self._read_named(name, names.PIPELINE_INDEX))
+                else:
+                    reason = f"{names.PIPELINE_INDEX} names it, and it is absent; a caller may supply it"
+                    self.findings.note(name, reason, is_main=True)
+                    found.is_open = True
+            except MalformedCheckpoint as error:
+                own.main = [each for each in own.whole if _is_single_file_pipeline(each)]
+                if not own.main:
+                    raise
+                self.findings.tolerate(name, error, f"{own.main[0].weights.file} was read in its place", is_main=True)
+        if not found.main and not own.main:
+            own.choose()
+        return found
+
+    def _read_named(self, name: str, listed_in: str, has_weights: bool = False) -> _Found:
+        """Read a component or a module. One that is a model has both a config and weights."""
+        folder = self._enter(name, is_main=True, is_named=True)
+        if folder is None:
+            return _Found(is_open=True)
+        for error in folder.faults.values():
+            raise error
+        found = self._read_main(folder)
+        config = self._config(folder)
+        if listed_in == names.PIPELINE_INDEX and any(names.needs_config(posixpath.basename(n)) for n in folder.files):
+            file_size(self.root, folder.path(names.MODEL_CONFIG))
+        # A tokenizer's folder may have a copy of its model's config.
+        is_model = configs.describes_model(config) and folder.path("tokenizer_config.json") not in folder.files
+        if (has_weights or is_model) and not self._has_weights(found, config):
+            raise _config_alone(name, listed_in)
+        return _Found(found.main, is_open=found.is_open)
+
+    def _judge_configs(self, folder: _Folder, weights: FolderWeights, below: _Found) -> None:
+        """Refuse a broken config from which the model is built. A contract needs every file that libraries read."""
+        files = [posixpath.basename(each.weights.file) for each in weights.main]
+        needed = {
+            names.MODEL_CONFIG: any(map(names.needs_config, files)),
+            names.ADAPTER_CONFIG: any(names.model_key(file) == names.ADAPTER for file in files),
+            names.PIPELINE_INDEX: not files,
+        }
+        main = [each.weights for each in weights.main] or below.main
+        is_gguf = bool(main) and all(each.format == "gguf" for each in main)
+        for name, error in folder.faults.items():
+            if needed.get(posixpath.basename(name)):
+                raise error
+            # Uploaders add an empty config.json, so that the Hub counts downloads.
+            is_empty = os.path.isfile(self.root / name) and not os.path.getsize(self.root / name)
+            is_marker = is_empty and posixpath.basename(name) == names.MODEL_CONFIG
+            if self.findings.has_contract and not is_gguf and not (is_marker and not files):
+                raise error
+            self.findings.tolerate(name, error, "the weights load without it", is_main=not (is_gguf or is_marker))
+
+    def _has_weights(self, found: _Found, config: dict[str, Any]) -> bool:
+        """Whether there are weights, or may be. With no file that is known to hold them, any unknown one may."""
+        if found.main:
+            for name in found.configs_alone:
+                self.findings.note(name, "it describes a model whose weights were not found", is_main=True)
+            return True
+        # Among several files, an empty one is a marker, and a link to nothing is a pointer such as `latest`.
+        unknown = [name for name in found.unknown if len(found.unknown) == 1 or self._size(name)]
+        if configs.describes_model(config):
+            unknown = [name for name in unknown if not self._is_note(name)]
+        found.main = [read_file(self.root, name, self.findings.strict) for name in unknown]
+        if sum(map(self._size, unknown)) < contents.least_bytes(config):
+            found.main = []
+        weights = FolderWeights(self.root, self.findings, config)
+        weights.whole = weights.main = [WeightSet(each) for each in found.main]
+        weights.report()
+        return bool(found.main) or found.is_open
+
+    def _size(self, name: str) -> int:
+        return os.path.getsize(self.root / name) if os.path.isfile(self.root / name) else 0
+
+    def _is_note(self, name: str) -> bool:
+        """Whether a file of an unknown kind is text, and no pointer to weights."""
+        if not self._size(name) or names.is_json_weights(posixpath.basename(name)):
+            return False
+        with open(self.root / name, "rb") as stream:
+            head = stream.read(HEAD_SIZE)
+        return is_text(head) and not head.startswith(LFS_SIGNATURE)
+
+
+def _is_single_file_pipeline(found: WeightSet) -> bool:
+    return any(_SINGLE_FILE_PREFIX in name for name in found.weights.tensors)
+
+
+def _config_alone(folder: str, listed_in: str) -> MalformedCheckpoint:
+    return MalformedCheckpoint(
+        f"{folder} has no file of weights, such as model.safetensors, but {listed_in} names it", is_absent=True
+    )
