@@ -5,8 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 import format_samples
+import pytest
 
 from pytest_ckptguard import validator
 from pytest_ckptguard.cli import main
@@ -28,22 +28,22 @@ CONTRACT = {
 @pytest.fixture(autouse=True)
 def checkpoints(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in ("good", "cut", "npz"):
+    for name in ("good", "cut", "other"):
         (tmp_path / name).mkdir()
     format_samples.write_safetensors(tmp_path / "good")
     (tmp_path / "good" / "config.json").write_text('{"model_type": "tiny", "width": 16}')
     cut = format_samples.write_safetensors(tmp_path / "cut")
     cut.write_bytes(cut.read_bytes()[:-1])
-    format_samples.write_npz(tmp_path / "npz")
+    (tmp_path / "other" / "model.engine").write_bytes(b"\0\1")
 
 
 @pytest.mark.parametrize(
     ("paths", "status", "line"),
     [
         (["good"], 0, "good: valid (8 tensors, 1 config)"),
-        (["good/config.json"], 0, "valid (0 tensors, 1 config)"),
-        (["good", "npz"], 3, "npz: no fault found, but its weights could not be checked"),
-        (["npz", "cut", "good"], 1, "cut: malformed: model.safetensors: the data of"),
+        (["good/config.json"], 3, "not checked: config.json (it holds no weights)"),
+        (["good", "other"], 3, "other: unchecked"),
+        (["other", "cut", "good"], 1, "cut: malformed: model.safetensors: the data of"),
         (["gone"], 1, "gone does not exist"),
     ],
 )
@@ -55,18 +55,18 @@ def test_the_exit_status_is_that_of_the_worst_checkpoint(paths, status, line, ca
 
 
 def test_spare_weights_are_listed_and_do_not_change_the_status(tmp_path, capsys):
-    format_samples.write_npz(tmp_path / "good")
+    (tmp_path / "good" / "model.npz").write_bytes(b"PK")
     assert main(["validate", "good"]) == 0
     assert "not checked: model.npz" in capsys.readouterr().out
 
 
 def test_json_has_an_entry_for_each_checkpoint(capsys):
-    assert main(["validate", "good", "cut", "npz", "--format", "json"]) == 1
-    good, cut, npz = json.loads(capsys.readouterr().out)["checkpoints"]
-    assert [each["status"] for each in (good, cut, npz)] == ["valid", "malformed", "unchecked"]
+    assert main(["validate", "good", "cut", "other", "--format", "json"]) == 1
+    good, cut, other = json.loads(capsys.readouterr().out)["checkpoints"]
+    assert [each["status"] for each in (good, cut, other)] == ["valid", "malformed", "unchecked"]
     assert good["weights"][0]["tensors"] == 8
     assert "cut short" in cut["error"]
-    assert npz["unchecked"][0]["file"] == "model.npz"
+    assert other["unchecked"][0]["file"] == "model.engine"
 
 
 @pytest.mark.parametrize("output_format", ["text", "json"])

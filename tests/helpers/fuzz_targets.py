@@ -5,8 +5,8 @@ import json
 import tarfile
 from pathlib import Path
 
-import numpy as np
 import format_samples
+import numpy as np
 
 from pytest_ckptguard.validator import MalformedCheckpoint, validate
 

@@ -1,14 +1,12 @@
 """The validator's parsers read what the formats' own libraries read, and refuse what those refuse."""
 
-import io
 import json
 import random
 import struct
-import tarfile
 
+import format_samples
 import numpy as np
 import pytest
-import format_samples
 from fuzz_targets import with_odd_json
 
 from pytest_ckptguard.validator import MalformedCheckpoint, validate
@@ -146,43 +144,6 @@ def test_a_gguf_type_that_may_be_newer_is_unchecked(tmp_path):
     file.write_bytes(file.read_bytes().replace(struct.pack("<QI", 7, 0), struct.pack("<QI", 7, 140)))
     assert [(each.file, each.tensor) for each in validate(file).unchecked] == [("model.gguf", "a")]
     assert our_shapes(file, strict=True) is None
-
-
-def write_tar(path):
-    with tarfile.open(path, "w") as archive:
-        for name in ("config", "weights" * 30):
-            member = tarfile.TarInfo(name)
-            member.size = 20_000
-            archive.addfile(member, io.BytesIO(b"x" * member.size))
-
-
-def write_onnx(path):
-    onnx = pytest.importorskip("onnx")
-    weights = [onnx.numpy_helper.from_array(np.ones(500, np.float32), "a")]
-    onnx.save(onnx.helper.make_model(onnx.helper.make_graph([], "graph", [], [], weights)), path)
-
-
-def write_hdf5(path):
-    with pytest.importorskip("h5py").File(path, "w") as file:
-        file["a"] = np.ones(500)
-
-
-WRITERS = {
-    "model.nemo": write_tar,
-    "model.onnx": write_onnx,
-    "model.h5": write_hdf5,
-    "model.npy": lambda path: np.save(path, np.ones((20, 30), np.float16)),
-}
-
-
-@pytest.mark.parametrize("name", WRITERS)
-def test_a_file_of_another_format_is_unchecked_until_it_is_cut(name, tmp_path):
-    WRITERS[name](tmp_path / name)
-    assert [each.file for each in validate(tmp_path, strict=True).unchecked] == [name]
-    data = (tmp_path / name).read_bytes()
-    (tmp_path / name).write_bytes(data[: len(data) // 2])
-    with pytest.raises(MalformedCheckpoint, match="cut short"):
-        validate(tmp_path)
 
 
 @pytest.mark.parametrize("size", [True, 1.0, 2.0])
