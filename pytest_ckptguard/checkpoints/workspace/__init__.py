@@ -5,7 +5,7 @@ import itertools
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
@@ -14,6 +14,7 @@ from pathlib import Path
 from pytest_ckptguard.checkpoints.model.structure import ModelStructure
 from pytest_ckptguard.checkpoints.workspace.reuse import FileReuser
 from pytest_ckptguard.checkpoints.workspace.source import CHECKPOINT_FOLDER, SourceCheckpoint
+from pytest_ckptguard.checkpoints.workspace.tree_reuse import MANY_FILES, TreeReuser
 from pytest_ckptguard.errors import CheckpointError
 from pytest_ckptguard.formats.base import LARGE_FILE, Format
 from pytest_ckptguard.formats.checkpoint import Checkpoint
@@ -45,6 +46,7 @@ class CaseWorkspace:
         self._folder = folder
         self._folder_name = self.layout.root.name or CHECKPOINT_FOLDER  # some loaders tell the family from it
         self._files = FileReuser(folder)
+        self._tree = TreeReuser(folder)
         self._forms: dict[tuple[Path, str | None, bool], CaseWorkspace] = {}  # by the weights that each replaces
 
     @classmethod
@@ -112,12 +114,14 @@ class CaseWorkspace:
             self._folders.take_back(folder)
 
     def restore(self) -> None:
-        """Take back the large files of the case that has just been loaded, for the next one to reuse."""
-        self._files.take_back()
+        """Take back the files of the case that has just been loaded, for the next one to reuse."""
+        with self._tree.taking_back():
+            self._files.take_back()
 
     def release(self) -> None:
         """Free the space that is kept to make cases quick. Plans that were made before must not be used again."""
         self._files.clear()
+        self._tree.clear()
         for form in self._forms.values():
             remove_tree(form.layout.root.parent)
         self._forms.clear()
@@ -128,11 +132,18 @@ class CaseWorkspace:
 
     def write(self, folder: Path, changes: Changes | None = None) -> Path:
         """Write the checkpoint with ``changes`` into a new subfolder of ``folder``. Returns what a loader takes."""
-        root = self.root_in(folder)
-        self._folders.make(root)
-        changes = changes or {}
-        self._write_files({name: _place(root, name) for name in (*self.layout.names, *changes)}, changes)
-        make_folders(root, (name for name in self.layout.empty_folders if name not in changes))
+        root, layout, changed = self.root_in(folder), self.layout, changes or {}
+        empty = [name for name in layout.empty_folders if name not in changed]
+
+        def write_files(unchanged: Sequence[str]) -> None:
+            self._write_files({name: _place(root, name) for name in (*unchanged, *changed)}, changed)
+            make_folders(root, empty)
+
+        if len(layout.names) >= MANY_FILES and self._tree.is_free and self._files.sees_writes:
+            self._tree.fill(root, layout.root, set(layout.names).difference(changed), [*changed, *empty], write_files)
+        else:
+            self._folders.make(root)
+            write_files(layout.names)
         return self.loader_path(root)
 
     def writer(self, changes: Callable[[], Changes]) -> Writer:

@@ -14,6 +14,7 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from pytest_ckptguard.formats.content import Entry, Folder, Link, Piece, Span, chunks, joined, write_entry
@@ -45,7 +46,6 @@ class FileReuser:
         self._numbers = itertools.count()
         self._kept: dict[str, _ReusedFile] = {}  # by name within the checkpoint
         self._lent: dict[str, _ReusedFile] = {}
-        self._is_safe: bool | None = None
 
     def has(self, name: str) -> bool:
         """Whether a file is kept under this name. Write those first: a new name discards the files still kept."""
@@ -57,7 +57,7 @@ class FileReuser:
             write_entry(path, entry)
             return
         is_small, content = _peek(joined(entry))
-        if is_small or not self._can_reuse():
+        if is_small or not self.can_reuse:
             write_entry(path, content)
             return
         earlier = self._move_kept(name, path)
@@ -110,23 +110,25 @@ class FileReuser:
             return {}
         return file.placement
 
-    def _can_reuse(self) -> bool:
-        """Whether the system tells that a file is still open, and shows even a write through a mapping.
+    @cached_property
+    def can_reuse(self) -> bool:
+        """Whether the system also tells that a file is still open. Only Linux does, and not on every file system."""
+        return self.sees_writes and _is_closed(self._folder / "probe")
 
-        Only Linux does the first, and not on every file system. On tmpfs it does not do the second.
-        """
-        if self._is_safe is None:
-            probe = self._folder / "probe"
-            probe.write_bytes(b"0")
-            before = _stamp(probe)
-            self._is_safe = _is_closed(probe) and self._wait_for_clock()
-            try:
-                with open(probe, "r+b") as file, mmap.mmap(file.fileno(), 1) as mapping:
-                    mapping[0] += 1
-                    self._is_safe &= _stamp(probe) != before
-            except OSError:
-                self._is_safe = False
-        return self._is_safe
+    @cached_property
+    def sees_writes(self) -> bool:
+        """Whether even a write through a mapping shows in a file's status. On tmpfs and on Windows it does not."""
+        probe = self._folder / "probe"
+        probe.write_bytes(b"0")
+        before = _stamp(probe)
+        if sys.platform == "win32" or not self._wait_for_clock():
+            return False
+        try:
+            with open(probe, "r+b") as file, mmap.mmap(file.fileno(), 1) as mapping:
+                mapping[0] += 1
+                return _stamp(probe) != before
+        except OSError:
+            return False
 
     def _wait_for_clock(self) -> bool:
         """Wait until a change would get a later time than all earlier ones. False if the clock is too coarse."""

@@ -43,7 +43,7 @@ def all_large(monkeypatch):
 @pytest.fixture
 def copied(all_large, monkeypatch, tmp_path):
     """The lengths of the spans that are copied into reused files."""
-    if not reuse.FileReuser(fresh(tmp_path))._can_reuse():
+    if not reuse.FileReuser(fresh(tmp_path)).can_reuse:
         pytest.skip("needs a file system that shows every write and every open file")
     lengths = []
 
