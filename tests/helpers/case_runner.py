@@ -1,6 +1,8 @@
 """Running cases as a worker does, without pytest in between."""
 
+import os
 import tempfile
+from functools import cache
 from pathlib import Path
 
 from pytest_ckptguard.checkpoints.faults.catalogue import plan
@@ -8,6 +10,11 @@ from pytest_ckptguard.checkpoints.workspace import CaseWorkspace
 from pytest_ckptguard.errors import CannotBuild
 from pytest_ckptguard.formats.checkpoint import Checkpoint
 from pytest_ckptguard.support.scratch import remove_tree
+
+NEED_TRANSFORMERS = {
+    *("default-omitted", "default-null", "nested-token-ids", "no-rope-scaling", "prefix", "padded-heads"),
+    *("tie", "tied-head-differs", "untied-head-absent"),
+}
 
 
 def fresh(parent):
@@ -43,12 +50,33 @@ def outcome(copy, write, load, tmp_path):
         remove_tree(folder)
 
 
+@cache
+def can_link():
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            Path(folder, "link").symlink_to("nothing")
+        except OSError:
+            return False
+    return True
+
+
+def may_be_unbuilt(case_id, reason=""):
+    """Whether this system cannot write the case, or ``reason`` says that transformers does not confirm it."""
+    fault = case_id.partition("/")[2]
+    if fault == "read-only":
+        return hasattr(os, "geteuid") and os.geteuid() == 0
+    if "transformers" in str(reason):
+        return fault.partition(":")[0] in NEED_TRANSFORMERS
+    return not can_link() and ("link" in fault or "dangling" in fault)
+
+
 def outcomes(copy, cases, load, tmp_path):
-    """The outcome of each case that this machine can write, by id. Most must be written."""
+    """The outcome of each case, by id. Only those that ``may_be_unbuilt`` can be left out."""
     found = {case.id: outcome(copy, case.write, load, tmp_path) for case in cases}
-    built = {case_id: result for case_id, result in found.items() if not isinstance(result, CannotBuild)}
-    assert len(built) > 0.6 * len(found), f"too many cases cannot be built: {found.keys() - built.keys()}"
-    return built
+    unbuilt = {case_id: result for case_id, result in found.items() if isinstance(result, CannotBuild)}
+    assert {case_id: why for case_id, why in unbuilt.items() if not may_be_unbuilt(case_id, why)} == {}
+    assert len(found) > len(unbuilt)
+    return {case_id: result for case_id, result in found.items() if case_id not in unbuilt}
 
 
 def accepted(copy, cases, load, tmp_path):

@@ -66,6 +66,7 @@ SHAPE_FAULTS = (
     # A check that a size is a multiple of the heads or of a block catches `grow-first` by luck.
     Fault("double-first", "the first axis is twice as long", _doubled),
 )
+_IN_THE_FIRST_LAYER = ("grow-first", "shrink-last")
 TENSOR = Fault("tensor", "one tensor is gone")
 LAYER = Fault("layer", "a whole layer is gone: the last if the config counts them, else the one before it")
 EXPERT = Fault("expert", "every tensor of one expert is gone")
@@ -79,25 +80,36 @@ VALUE_FAULTS = (
 
 def shape_cases(workspace: CaseWorkspace, exhaustive: bool) -> Iterator[Case]:
     """The cases of ``tensor-shape``: one tensor has a shape that the model cannot use."""
-    stored = workspace.layout.format
+    lasts = {names[-1] for names in workspace.structure.roles().values()}
     for name in workspace.structure.targets(exhaustive):
-        valid = stored.tensors[name]
-        block = valid.packing.elements if valid.packing else 1
-        has_free_rows = workspace.structure.has_free_rows(name)
-        seen = {valid.shape}
-        for fault in SHAPE_FAULTS:
-            shape = fault.how(valid.shape, block)
-            if shape in seen or (shape[-1] if shape else 1) % block:
-                continue
-            seen.add(shape)
-            if has_free_rows and shape[1:] == valid.shape[1:] and all(shape):
-                continue
-            tensor = valid.resized(shape)
-            is_free = workspace.structure.has_free_shape(name) and tensor.size == valid.size
-            if stored.can_store(name, tensor) and not (is_free or stored.graph_allows(name, tensor)):
-                detail = f"has the shape {shape}, not {valid.shape}"
-                values = (str(shape), str(list(shape)), *(str(size) for size in shape if size not in valid.shape))
-                yield _case(workspace, "tensor-shape", fault, name, tensor, detail, *values)
+        cases = _wrong_shapes(workspace, name)
+        if exhaustive or name in lasts:
+            yield from cases
+        else:
+            # The last of the role shows which shapes a check misses. This one only shows whether it is checked at all.
+            found = list(cases)
+            yield from [case for case in found if case.fault in _IN_THE_FIRST_LAYER] or found[:1]
+
+
+def _wrong_shapes(workspace: CaseWorkspace, name: str) -> Iterator[Case]:
+    stored = workspace.layout.format
+    valid = stored.tensors[name]
+    block = valid.packing.elements if valid.packing else 1
+    has_free_rows = workspace.structure.has_free_rows(name)
+    seen = {valid.shape}
+    for fault in SHAPE_FAULTS:
+        shape = fault.how(valid.shape, block)
+        if shape in seen or (shape[-1] if shape else 1) % block:
+            continue
+        seen.add(shape)
+        if has_free_rows and shape[1:] == valid.shape[1:] and all(shape):
+            continue
+        tensor = valid.resized(shape)
+        is_free = workspace.structure.has_free_shape(name) and tensor.size == valid.size
+        if stored.can_store(name, tensor) and not (is_free or stored.graph_allows(name, tensor)):
+            detail = f"has the shape {shape}, not {valid.shape}"
+            values = (str(shape), str(list(shape)), *(str(size) for size in shape if size not in valid.shape))
+            yield _case(workspace, "tensor-shape", fault, name, tensor, detail, *values)
 
 
 def missing_cases(workspace: CaseWorkspace, exhaustive: bool) -> Iterator[Case]:

@@ -1,20 +1,16 @@
 """Writes a causal language model with its head tied or not, and stored or not."""
 
-import re
 from dataclasses import dataclass
 
 from pytest_ckptguard.checkpoints.builders.transformers_source import config_defaults
 from pytest_ckptguard.checkpoints.faults.config import text_config
+from pytest_ckptguard.checkpoints.model.tensor_names import LANGUAGE_EMBEDDING
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace, Writer
 from pytest_ckptguard.formats.base import Config
 from pytest_ckptguard.formats.content import Changes
 from pytest_ckptguard.formats.tensor import Tensor
 
 TIE_FLAG = "tie_word_embeddings"
-# The group is what the name of the head begins with.
-_EMBEDDING = re.compile(
-    r"(language_model\.|)(?:model\.|transformer\.)?(?:decoder\.|language_model\.)?(?:embed_tokens|wte|word_embeddings)\.weight"
-)
 _CAUSAL = ("ForCausalLM", "LMHeadModel")
 
 
@@ -31,7 +27,7 @@ class TiedHead:
     def of(cls, workspace: CaseWorkspace) -> "TiedHead | None":
         """None unless the flag means nothing but the tie, and the tensors agree with it."""
         config, tensors = workspace.structure.config, workspace.structure.tensors
-        found = [match for match in map(_EMBEDDING.fullmatch, tensors) if match]
+        found = [match for match in map(LANGUAGE_EMBEDDING.fullmatch, tensors) if match]
         if len(found) != 1 or workspace.layout.format.holds_graph:
             return None
         name, head_name = found[0][0], f"{found[0][1]}lm_head.weight"

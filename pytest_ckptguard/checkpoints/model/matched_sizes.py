@@ -1,8 +1,8 @@
 """Finds sizes under names that no table has, by matching a config's integers against the tensors' shapes.
 
-A match may be chance: ``epochs: 12`` beside a tensor of 12 rows. Three rules keep those out. A key that names
-something other than a shape is passed over. So is a value that the known sizes explain. And where several keys have
-one value, they are changed together, so that the true size is among them.
+A match may be chance: ``n_fft: 16`` beside a tensor of 16 rows. Three rules keep those out. A key counts only if its
+words say that it sizes a part of a model. A value that the known sizes explain is passed over. And where several keys
+have one value, they are changed together, so that the true size is among them.
 """
 
 import re
@@ -24,11 +24,20 @@ def _words(text: str) -> frozenset[str]:
     return frozenset(word.lower().removesuffix("s") for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", text))
 
 
-_SIZE_WORDS = _words(
-    "size dim dimension width channels ch features feats units rank hidden embed embd embedding embeddings vocab "
-    "classes labels filters experts mels bins"
+# These name a size of a model in any company.
+_AXIS_WORDS = _words(
+    "dim dimension channels ch features feats units hidden inner embed embd embedding embeddings vocab classes labels "
+    "filters experts mels"
 )
+# These also measure other things, as in "fft_size", "beam_width" and "bit_depth", so the rest of the key decides.
+_MEASURE_WORDS = _words("size width rank d")
 _DEPTH_WORDS = _words("layers blocks depth")
+_SIZE_WORDS = _AXIS_WORDS | _MEASURE_WORDS
+_MODEL_WORDS = _words(
+    "n num number of in out input output model net base latent intermediate proj projection bottleneck state codebook "
+    "head mlp ff ffn attn attention conv kernel fc dense linear res residual rnn lstm gru transformer enc encoder dec "
+    "decoder text vision lora adapter"
+)
 _OTHER_WORDS = _words(
     "alpha batch beams bits buffer cache chunk crop data dataset devices dilation epochs eval every factor fps freeze "
     "freq frozen global gpus groups heads height id idx image img index interval iter iterations len length local log "
@@ -37,7 +46,6 @@ _OTHER_WORDS = _words(
     "trainer training version warmup window workers world"
 )
 _KNOWN_NAMES = {name for field in fields.SIZES for name in field.names}
-_SMALLEST_UNNAMED = 5  # smaller integers match a kernel or a count of channels too easily
 _LONGEST_LIST = 16
 
 
@@ -46,7 +54,7 @@ def match_sizes(
 ) -> list[Setting]:
     """The integers of ``config`` that the shapes of ``models`` confirm, other than the ``known`` settings.
 
-    ``is_own`` tells that this is the config of a model. There, a key need not sound like a size.
+    ``is_own`` tells that this is the config of a model, and not one that lies beside it.
     """
     axes: dict[int, list[str]] = defaultdict(list)
     depths: dict[int, list[str]] = defaultdict(list)
@@ -65,12 +73,15 @@ def match_sizes(
         key = _key(path)
         if path in stated or value < 2 or (has_known and key in _KNOWN_NAMES):
             continue
-        if not is_own and _words(key) & _SIZE_WORDS == {"size"}:
-            continue  # outside a model's config, this is more often the size of a picture
-        if _words(key) & _DEPTH_WORDS and not _is_named_as_size(path):
-            counts[value].append(path)
-        elif _is_named_as_size(path) or (is_own and not has_known and value >= _SMALLEST_UNNAMED):
+        words = _words(key)
+        if words & _SIZE_WORDS == {"size"} and (len(words) == 1 or not is_own):
+            continue  # as often the size of a picture
+        if _counts_media_channels(words, value):
+            continue
+        if words & _AXIS_WORDS or _measures(words, _MEASURE_WORDS, axes.get(value, ())):
             sizes[value].append(path)
+        elif _measures(words, _DEPTH_WORDS, depths.get(value, ())):
+            counts[value].append(path)
     settings: list[Setting] = []
     for value, paths in sizes.items():
         if value in axes and all(setting.value != value for setting in known if setting.is_confirmed):
@@ -80,12 +91,22 @@ def match_sizes(
     return settings
 
 
+def _measures(words: frozenset[str], measures: frozenset[str], names: Collection[str]) -> bool:
+    """Whether a key has one of ``measures``, and each of its other words is a part of a model, or in ``names``."""
+    parts = _MODEL_WORDS | (_words(" ".join(names)) - _DEPTH_WORDS)
+    return bool(words & measures) and words - measures <= parts
+
+
+def _counts_media_channels(words: frozenset[str], value: int) -> bool:
+    """Whether a key may count the channels of a sound or a picture, and not those of a layer."""
+    return value <= 4 and bool(words & {"channel"}) and not words & {"in", "out", "input", "output", "latent"}
+
+
 def _size_settings(value: int, paths: list[KeyPath], tensors: list[str], is_derived: bool) -> Iterator[Setting]:
     """The settings of the keys that have one value. ``tensors`` are those with an axis of that length."""
-    paths = [path for path in paths if _is_named_as_size(path)] or paths
     spoken = _words(" ".join(tensors))
     # "in_channels" stands on its own if "conv_in.weight" has the axis.
-    alone = [path for path in paths if _is_named_as_size(path) and (_words(_key(path)) - _SIZE_WORDS) & spoken]
+    alone = [path for path in paths if (_words(_key(path)) - _SIZE_WORDS) & spoken]
     # Sections may repeat a key, and a loader reads only one of the copies.
     by_key: dict[KeyPath, list[KeyPath]] = defaultdict(list)
     for path in alone:
@@ -113,7 +134,7 @@ def _integers(node: Any, path: KeyPath) -> Iterator[tuple[KeyPath, int]]:
                 yield from _integers(value, (*path, key))
     elif isinstance(node, list) and len(node) <= _LONGEST_LIST:
         for position, value in enumerate(node):
-            if isinstance(value, dict) or _is_named_as_size(path):
+            if isinstance(value, dict) or _words(_key(path)) & _SIZE_WORDS:
                 yield from _integers(value, (*path, str(position)))
 
 
@@ -134,8 +155,3 @@ def _products(known: Sequence[Setting]) -> set[int]:
 
 def _key(path: KeyPath) -> str:
     return next(key for key in reversed(path) if not key.isdigit())
-
-
-def _is_named_as_size(path: KeyPath) -> bool:
-    key = _key(path)
-    return bool(_words(key) & _SIZE_WORDS) or (key in _KNOWN_NAMES and not _words(key) & _DEPTH_WORDS)

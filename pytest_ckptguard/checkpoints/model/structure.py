@@ -104,10 +104,17 @@ class ModelStructure:
         return match_sizes(self.config, models, self.settings, is_own=bool(self.tensors)) if models else []
 
     def targets(self, exhaustive: bool, is_fit: Callable[[str], bool] = lambda _: True) -> list[str]:
-        """The tensors to damage: all that a loader must read, or the last of each role."""
-        names = [name for name in self.weights if name not in self.ties and is_fit(name)]
-        names.sort(key=lambda name: self.places[name][:2])
-        return names if exhaustive else list({self.places[name].role: name for name in names}.values())
+        """The tensors to damage: all that a loader must read, or the first and the last of each role."""
+        roles = self.roles(is_fit).values()
+        return [name for names in roles for name in (names if exhaustive else dict.fromkeys((names[0], names[-1])))]
+
+    def roles(self, is_fit: Callable[[str], bool] = lambda _: True) -> dict[str, list[str]]:
+        """The tensors that a loader must read, by role, and in the order of their layers and experts."""
+        roles: dict[str, list[str]] = {}
+        for name in sorted(self.weights, key=lambda name: self.places[name][:2]):
+            if name not in self.ties and is_fit(name):
+                roles.setdefault(self.places[name].role, []).append(name)
+        return roles
 
     def has_free_rows(self, name: str) -> bool:
         """Whether this is the embedding of a GGUF file in which nothing else gives the size of the vocabulary."""

@@ -4,15 +4,23 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
+_TOKEN_TABLES = "embed_tokens|wte|word_embeddings"
 EMBEDDING = re.compile(
-    r"(^|[./])(embed|embeddings?|embed_tokens|embed_in|wte|shared|emb|(tok|token|word)_emb\w*)([./](weight|embedding))?$"
+    rf"(^|[./])({_TOKEN_TABLES}|embed|embeddings?|embed_in|shared|emb|(tok|token|word)_emb\w*)([./](weight|embedding))?$"
+)
+# The embedding of a language model as transformers names it. The group is what the name of its head begins with.
+LANGUAGE_EMBEDDING = re.compile(
+    rf"(language_model\.|)(?:model\.|transformer\.)?(?:decoder\.|language_model\.)?(?:{_TOKEN_TABLES})\.weight"
 )
 HEAD = re.compile(
     r"(^|[./])(lm_head|head|output|embed_out|decoder|vocab_projector|lm_loss|proj_out|output_projection|unembed"
     r"|generator_lm_head)([./]weight)?$"
 )
+# The buffers that some versions of torch and transformers save, and others leave out.
+COMPUTED_BUFFERS = ("inv_freq", "masked_bias", "num_batches_tracked", "original_inv_freq", "position_ids")
 # State that a model computes for itself, or has stopped using. Some checkpoints store it, and no loader has to read it.
 BUFFERS = (
+    *COMPUTED_BUFFERS,
     "EncDecAttention.relative_attention_bias.weight",
     "_extra_state",
     "_float_tensor",
@@ -22,11 +30,6 @@ BUFFERS = (
     "embed_positions.weights",
     "final_logits_bias",
     "freqs_cis",
-    "inv_freq",
-    "masked_bias",
-    "num_batches_tracked",
-    "original_inv_freq",
-    "position_ids",
     "relative_position_index",
     "rope.freqs",
     "rope_freqs.weight",

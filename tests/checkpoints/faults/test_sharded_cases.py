@@ -56,8 +56,8 @@ def test_neither_shard_of_a_tied_pair_is_called_needed_and_neither_is_read_whole
 
 def test_a_loader_that_asks_whether_a_shard_is_a_file_may_say_that_it_finds_none(tmp_path):
     cases = cases_of(sharded(tmp_path, {"1": EMBEDDING}), "index", "file")
-    assert FileNotFoundError in cases["index/shard-folder:1"].os_errors
-    assert cases["index/shard-folder:1"].os_errors == cases["file/folder:1"].os_errors
+    assert FileNotFoundError in cases["index/shard-folder:1"].expected.os_errors
+    assert cases["index/shard-folder:1"].expected.os_errors == cases["file/folder:1"].expected.os_errors
 
 
 @pytest.mark.parametrize(("shard", "is_needed"), [("model.safetensors", False), ("part.safetensors", True)])

@@ -2,13 +2,15 @@ import ml_dtypes
 import numpy as np
 import pytest
 from case_runner import cases_of, copy_of, outcome, synthetic
-from pytest_ckptguard.checkpoints.faults.probes import changed, removed
+from engine_runs import verdicts
 from reference_loader import small_model
 
 from pytest_ckptguard import Checkpoint
 from pytest_ckptguard.checkpoints.faults.catalogue import plan
+from pytest_ckptguard.checkpoints.faults.tensors import replacing
 from pytest_ckptguard.checkpoints.model.tensor_names import place_of, spoken_names
 from pytest_ckptguard.checkpoints.model.ties import find_ties
+from pytest_ckptguard.checkpoints.parts.probes import changed_tensor
 from pytest_ckptguard.formats.tensor import Tensor
 
 TENSOR_GROUPS = ("tensor-shape", "tensor-missing", "tensor-dtype", "tensor-values")
@@ -44,10 +46,25 @@ def test_a_message_may_shorten_a_name_but_not_to_a_word_that_any_error_has():
         assert not any(form in "too many values to unpack in output operand" for form in spoken_names(name))
 
 
-def test_the_last_layer_stands_for_its_role_unless_all_are_asked_for(tmp_path):
+def test_the_first_and_the_last_layer_stand_for_a_role_unless_all_are_asked_for(tmp_path):
     copy = synthetic(tmp_path, None, {f"layers.{n}.up.weight": (3, 2) for n in range(11)} | {"layers.0.first": (2,)})
-    assert targets(copy, "tensor-shape") == {"layers.10.up.weight", "layers.0.first"}
+    for group in TENSOR_GROUPS:
+        assert targets(copy, group) - {"layers.9"} == {"layers.0.up.weight", "layers.10.up.weight", "layers.0.first"}
     assert len(targets(copy, "tensor-shape", exhaustive=True)) == 12
+
+
+@pytest.mark.parametrize("checked", range(4))
+def test_a_loader_that_checks_only_one_layer_has_gaps(tmp_path, checked):
+    def load(path):
+        tensors = Checkpoint.read(path).tensors
+        if tensors[f"layers.{checked}.weight"].shape != (16, 7):
+            raise ValueError(f"layers.{checked}.weight")
+        return tensors
+
+    valid = Checkpoint.synthetic({"num_hidden_layers": 4}, {f"layers.{n}.weight": (16, 7) for n in range(4)})
+    found = verdicts(tmp_path, load, "tensor-shape", valid=valid)
+    gaps = {case.partition(":")[2] for case, judgement in found.items() if judgement.verdict == "accepted"}
+    assert gaps == {"layers.0.weight", "layers.3.weight"} - {f"layers.{checked}.weight"}
 
 
 def test_ids_do_not_depend_on_the_order_of_storage(tmp_path):
@@ -60,9 +77,9 @@ def test_ids_do_not_depend_on_the_order_of_storage(tmp_path):
 @pytest.mark.parametrize(
     ("shape", "expected"),
     [
-        ((5, 3), [(6, 3), (4, 3), (5, 4), (5, 2), (3, 5), (5, 3, 1), (15,), (1, 3), (0, 3)]),
-        ((2, 2), [(3, 2), (1, 2), (2, 3), (2, 1), (2, 2, 1), (4,), (0, 2)]),
-        ((4,), [(5,), (3,), (4, 1), (), (1,), (0,)]),
+        ((5, 3), [(6, 3), (4, 3), (5, 4), (5, 2), (3, 5), (5, 3, 1), (15,), (1, 3), (0, 3), (10, 3)]),
+        ((2, 2), [(3, 2), (1, 2), (2, 3), (2, 1), (2, 2, 1), (4,), (0, 2), (4, 2)]),
+        ((4,), [(5,), (3,), (4, 1), (), (1,), (0,), (8,)]),
         ((1, 4), [(2, 4), (1, 5), (1, 3), (4, 1), (1, 4, 1), (1, 1), (0, 4)]),
         ((), [(2,)]),
         ((0,), [(1,), (0, 1), ()]),
@@ -184,7 +201,8 @@ def test_a_probe_changes_every_value_to_a_finite_one(tmp_path, dtype):
     every_value = np.arange(2 if dtype.kind == "b" else 1 << 16, dtype=np.uint16).astype(f"u{min(dtype.itemsize, 2)}")
     values = every_value.view(dtype)
     copy = synthetic(tmp_path, None, {"probed": values, "other": TABLE})
-    tensors = outcome(copy, changed(copy, ["probed"]), Checkpoint.read, tmp_path).tensors
+    write = replacing(copy, {"probed": changed_tensor(copy.structure.tensors["probed"])})
+    tensors = outcome(copy, write, Checkpoint.read, tmp_path).tensors
     assert (tensors["probed"].dtype, tensors["probed"].shape) == (dtype, values.shape)
     with np.errstate(invalid="ignore"):
         assert np.isfinite(tensors["probed"].astype(float)).all()
@@ -192,12 +210,18 @@ def test_a_probe_changes_every_value_to_a_finite_one(tmp_path, dtype):
     assert np.array_equal(tensors["other"], TABLE)
 
 
-def test_probes_keep_a_tie_and_remove_one_tensor(tmp_path):
-    copy = synthetic(tmp_path, None, {"wte.weight": TABLE, "lm_head.weight": TABLE})
-    tensors = outcome(copy, changed(copy, ["wte.weight"]), Checkpoint.read, tmp_path).tensors
-    assert np.array_equal(tensors["wte.weight"], tensors["lm_head.weight"])
-    assert not np.array_equal(tensors["wte.weight"], TABLE)
-    assert list(outcome(copy, removed(copy, "wte.weight"), Checkpoint.read, tmp_path).tensors) == ["lm_head.weight"]
+def test_a_probe_keeps_a_tie(tmp_path):
+    seen = []
+
+    def load(path):
+        tensors = Checkpoint.read(path).tensors
+        if tensors.get("wte.weight", TABLE[:1]).shape == TABLE.shape:
+            seen.append((np.array_equal(tensors["wte.weight"], TABLE), np.array_equal(*tensors.values())))
+        return 1
+
+    valid = Checkpoint.synthetic(None, {"wte.weight": TABLE, "lm_head.weight": TABLE})
+    verdicts(tmp_path, load, "tensor-shape", ["*/grow-first:*"], valid=valid, parts=["*"])
+    assert set(seen) == {(True, True), (False, True)}
 
 
 def test_a_float_that_is_wider_than_any_integer_keeps_its_dtype(tmp_path):

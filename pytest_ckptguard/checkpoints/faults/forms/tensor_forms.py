@@ -18,7 +18,7 @@ from pytest_ckptguard.checkpoints.faults.forms.restating import only_one_stores
 from pytest_ckptguard.checkpoints.faults.tensors import is_quantised, replacing
 from pytest_ckptguard.checkpoints.faults.tied_head import TiedHead
 from pytest_ckptguard.checkpoints.model.config_fields import HEAD_SIZE, HEADS, HIDDEN
-from pytest_ckptguard.checkpoints.model.tensor_names import is_buffer
+from pytest_ckptguard.checkpoints.model.tensor_names import CAUSAL_MASKS, COMPUTED_BUFFERS, is_buffer
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace
 from pytest_ckptguard.formats.content import Piece, chunks, pieces
 from pytest_ckptguard.formats.gguf import ARCHITECTURE, Gguf
@@ -28,7 +28,6 @@ from pytest_ckptguard.formats.tensor import Array, Tensor, dtype_named
 _DTYPES = ("float32", "bfloat16", "float16", "float64")
 _LONGEST_TABLE = 2048  # of positions
 _EXPERT = re.compile(r"(.*\.mlp\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
-_COMPUTED_BUFFERS = ("inv_freq", "position_ids", "masked_bias", "num_batches_tracked", "attn.bias", "attention.bias")
 
 
 def _mapped(tensor: Tensor, dtype: str, change: Callable[[Array], Array] = np.asarray) -> Tensor:
@@ -152,7 +151,8 @@ def _rotary_frequencies(workspace: CaseWorkspace) -> Array | None:
 
 def _no_buffers(workspace: CaseWorkspace) -> Iterator[Change]:
     stored = workspace.layout.format
-    gone = {n: t for n, t in stored.tensors.items() if is_buffer(n, len(t.shape)) and n.endswith(_COMPUTED_BUFFERS)}
+    buffers = {name: tensor for name, tensor in stored.tensors.items() if is_buffer(name, len(tensor.shape))}
+    gone = {name: tensor for name, tensor in buffers.items() if name.endswith(COMPUTED_BUFFERS + CAUSAL_MASKS)}
     if gone and len(gone) < len(stored.tensors) and not stored.holds_graph:
         yield Change(replacing(workspace, dict.fromkeys(gone)), expected=MustMatch(only_one_stores(gone.values())))
 
