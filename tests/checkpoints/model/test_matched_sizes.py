@@ -35,7 +35,7 @@ def matched(run, name):
         ({"net": {"stem": {"width": 12}, "innerDim": 20}}, ["net.stem.width", "net.innerDim"]),
         ({"n_fft": 12, "quality": 20, "fft_size": 12, "beam_width": 20, "size": 12, "block_size": 20}, []),
         ({"n_bins": 12, "n_ctx": 20, "channels": 3, "bit_depth": 2, "offloaded_layers": 2}, []),
-        ({"latent_size": 12, "d_ff": 20, "kernel_size": 3}, ["latent_size", "d_ff", "kernel_size"]),
+        ({"latent_size": 12, "d_proj": 20, "kernel_size": 3}, ["latent_size", "d_proj", "kernel_size"]),
         ({"channels": [12, 20, 99], "betas": [12]}, ["channels.0", "channels.1"]),
         ({"stages": [{"units": 20}]}, ["stages.0.units"]),
         ({"res_blocks": 2, "frozen_layers": 2, "restarts": 2}, ["res_blocks"]),
