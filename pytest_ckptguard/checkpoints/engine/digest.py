@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pytest_ckptguard.checkpoints.engine.members import ROOT, Member
-from pytest_ckptguard.checkpoints.faults.same_model import Summary, summarise
+from pytest_ckptguard.checkpoints.engine.summary import LONGEST_HASH, Summary, summarise
 
 ADDED_BY_A_VARIANT = "ckptguard"  # every key and file that a valid variant adds has this in its name
 _OF_THE_CONTAINER = ("general.alignment", "GGUF.version", "GGUF.kv_count")  # GGUF lists these among the metadata
@@ -83,7 +83,7 @@ class _Walk:
                 self.summaries.append(summary._replace(member=self._name))
                 return self._without_summaries(value, depth)
         if type(value) in _PLAIN:
-            return self._shown_as(repr(value))
+            return self._shown_as(repr(value), is_text=type(value) is str)
         if _is_array(value):
             return self._array(value, depth)
         self._count()
@@ -105,11 +105,11 @@ class _Walk:
         finally:
             self._name = outer
 
-    def _shown_as(self, text: str, found: bytes = b"") -> bytes:
+    def _shown_as(self, text: str, found: bytes = b"", is_text: bool = True) -> bytes:
         """Record a value that has no members. Its text stands for its hash, unless that is given."""
         found = found or text.encode(errors="backslashreplace")
         if self._hashing:
-            self.members[self._name] = Member(found, text)
+            self.members[self._name] = Member(found, text, is_text=is_text)
         return found
 
     def _without_summaries(self, value: Any, depth: int) -> bytes:
@@ -130,9 +130,10 @@ class _Walk:
         if isinstance(value, Mapping):
             return self._unordered(self._entry(key, value[key], depth) for key in value if not _may_vary(key))
         if isinstance(value, bytes | bytearray | memoryview):
-            return self._shown_as(f"{len(bytes(value))} bytes", self._joined([bytes(value)]))
+            data = bytes(value)
+            return self._shown_as(f"{len(data)} bytes", self._joined([data]), is_text=len(data) <= LONGEST_HASH)
         if isinstance(value, str | int | float | enum.Enum | os.PathLike | type):
-            return self._shown_as(repr(value))
+            return self._shown_as(repr(value), is_text=not isinstance(value, int | float))
         if isinstance(value, Set):
             kept = (member for member in value if not _may_vary(member))
             return self._unordered(self._visit_as(f"{{{member!r:.60}}}", member, depth) for member in kept)

@@ -10,11 +10,10 @@ from typing import Protocol
 from pytest_ckptguard.checkpoints.engine.comparison import Comparison
 from pytest_ckptguard.checkpoints.engine.digest import Digest, digest, drain
 from pytest_ckptguard.checkpoints.engine.exceptions import ExceptionReader
-from pytest_ckptguard.checkpoints.engine.members import difference
 from pytest_ckptguard.checkpoints.engine.outcome import Outcome
 from pytest_ckptguard.checkpoints.engine.program import ProgramNotStarted
+from pytest_ckptguard.checkpoints.engine.same_model import compare
 from pytest_ckptguard.checkpoints.faults.case import Case, MustMatch, Restatement
-from pytest_ckptguard.checkpoints.faults.same_model import unshared_members
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace, Writer
 from pytest_ckptguard.errors import HOW_TO_SKIP, CannotBuild, CkptguardError
 from pytest_ckptguard.support.text import printable
@@ -128,16 +127,4 @@ def _restatement_of(case: Case | None) -> Restatement | None:
 
 
 def _compared(found: Digest, expected: Digest | None, restatement: Restatement | None) -> Comparison:
-    if expected is None:
-        return Comparison()
-    if found.value == expected.value:
-        return Comparison(True)
-    if restatement is None or found.is_none:
-        return Comparison(False, difference=found.why_unread or difference(expected.members, found.members))
-    unshared = unshared_members(expected.summaries, found.summaries, restatement) if found.value else None
-    if unshared is None:
-        why = "the result holds no numbers by which this form could be compared with the control"
-        return Comparison(why_unknown=found.why_unread or why)
-    return Comparison(
-        not unshared, difference=difference(expected.members, found.members, unshared) if unshared else ""
-    )
+    return Comparison() if expected is None else compare(expected, found, restatement)

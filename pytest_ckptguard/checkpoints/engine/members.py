@@ -18,6 +18,7 @@ class Member(NamedTuple):
     digest: bytes
     shown: str  # the value, or an array's dtype and shape
     sample: Any = None  # evenly spaced values of an array
+    is_text: bool = False  # it is a text or a hash, of which no summary is made
 
     @classmethod
     def of_array(cls, digest: bytes, dtype: str, array: Any) -> "Member":

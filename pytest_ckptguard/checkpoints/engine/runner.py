@@ -12,6 +12,7 @@ from pytest_ckptguard.checkpoints.engine.loads import Loads, NotJudged
 from pytest_ckptguard.checkpoints.engine.outcome import CONTROL, Outcome
 from pytest_ckptguard.checkpoints.engine.probes import Probe, Probes
 from pytest_ckptguard.checkpoints.engine.read_sites import ReadSites
+from pytest_ckptguard.checkpoints.engine.same_model import member_with
 from pytest_ckptguard.checkpoints.faults.case import (
     Case,
     MustMatch,
@@ -19,7 +20,6 @@ from pytest_ckptguard.checkpoints.faults.case import (
     Restatement,
 )
 from pytest_ckptguard.checkpoints.faults.groups import Compared, group_named
-from pytest_ckptguard.checkpoints.faults.same_model import member_with
 from pytest_ckptguard.checkpoints.parts.discovery import INDEX_UNREAD, Discovery, discover
 from pytest_ckptguard.checkpoints.parts.part import Kind
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace, Writer

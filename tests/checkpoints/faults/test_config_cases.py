@@ -149,6 +149,6 @@ def test_a_case_tells_the_judge_what_a_good_message_holds(tmp_path):
     case = cases["config/plus-one:hidden_size"]
     assert (case.description, case.expected.values, case.role) == ("hidden_size is 17, not 16", ("17",), "hidden_size")
     assert {"hidden_size", "n_embd", "embed.weight"} <= set(case.expected.names)
-    assert "layers.2" in cases["config/plus-one:num_hidden_layers"].names
+    assert "layers.2" in cases["config/plus-one:num_hidden_layers"].expected.names
     assert "dim" not in case.expected.names
     assert {case.role for case in cases.values() if case.target == "config.json"} == {None}

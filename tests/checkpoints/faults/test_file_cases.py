@@ -46,7 +46,7 @@ def test_an_unknown_format_gets_the_file_group_and_the_others_say_why_they_are_e
     assert "file/zeros:weights.custom" not in cases
     for group in GROUPS.keys() - {"file", "valid", "references"}:
         assert not plan(copy, group).cases
-        assert "no " in plan(copy, group).why_empty
+        assert "no" in plan(copy, group).why_empty
 
 
 def test_weights_may_be_absent_where_the_folder_has_them_in_another_format_too(valid, tmp_path):

@@ -8,6 +8,9 @@ from pathlib import Path
 import pytest
 from case_runner import cases_of, copy_of, outcome
 
+from pytest_ckptguard.checkpoints.faults.tensors import replacing
+from pytest_ckptguard.checkpoints.parts.probes import changed_tensor
+
 pytest.importorskip("gguf")
 pytestmark = pytest.mark.skipif(not shutil.which("llama-simple"), reason="needs llama.cpp")
 
@@ -37,5 +40,7 @@ def test_llama_cpp_generates_the_same_or_declines(quantised, tmp_path, monkeypat
             found[case.id] = "declined" if isinstance(result, Exception) else "same" if result == expected else "other"
     assert "other" not in found.values()
     assert {found[f"forms/{name}"] for name in ("padded-heads:doubled", "rope-factors", "per-layer-counts")} == {"same"}
-    if not quantised:  # the text shows a change to the attention: this control has zeros in half of the heads
-        assert outcome(copy, cases["forms/kv-heads:ungrouped"].control, generated, tmp_path) != plain
+    if not quantised:  # the text shows a change to the attention
+        assert found["forms/kv-heads:ungrouped"] == "same"
+        values = {name: changed_tensor(t) for name, t in copy.structure.tensors.items() if "attn_v" in name}
+        assert outcome(copy, replacing(copy, values), generated, tmp_path) != plain

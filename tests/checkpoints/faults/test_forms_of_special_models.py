@@ -301,21 +301,43 @@ def test_a_reader_may_return_the_bytes_of_a_small_buffer(tmp_path):
     assert found == {"forms/buffers:inv_freq": "loaded"}
 
 
-@pytest.mark.parametrize("kv_heads", [2, 4])
-@pytest.mark.parametrize("fused", ["q k v", "q kv", "qkv"])
-def test_a_loader_may_repeat_weights_for_each_head(tmp_path, kv_heads, fused):
+def layers(folder, kv_heads):
+    shapes = {"q_proj": (16, 16), "k_proj": (4 * kv_heads, 16), "v_proj": (4 * kv_heads, 16), "o_proj": (16, 16)}
+    shapes = {
+        f"model.layers.{n}.self_attn.{k}.weight": s for n in (0, 1) for k, s in (shapes | {"q_norm": (4,)}).items()
+    }
+    return attention(folder, kv_heads, shapes)
+
+
+def fusing(fused, join=list, repeat=lambda heads, times: np.repeat(heads, times, 0)):
+    """A loader that gives each head its keys and values, fuses the projections, and joins the layers."""
+
     def load(folder):
         config, tensors = read(folder)
         heads = config["num_attention_heads"]
-        q, k, v, norm = (
-            tensors[f"model.layers.0.self_attn.{name}.weight"] for name in ("q_proj", "k_proj", "v_proj", "q_norm")
-        )
-        k, v = (
-            np.repeat(each.reshape(-1, 4, 16), heads // config["num_key_value_heads"], 0).reshape(-1, 16)
-            for each in (k, v)
-        )
-        weights = {"q": q, "k": k, "v": v}
-        return [np.concatenate([weights[kind] for kind in kinds]) for kinds in fused.split()], np.tile(1 + norm, heads)
 
-    valid = attention(tmp_path / "model", kv_heads, {"model.layers.0.self_attn.q_norm.weight": (4,)})
+        def projection(layer, kind):
+            stored = tensors[f"model.layers.{layer}.self_attn.{kind}_proj.weight"].reshape(-1, 4, 16)
+            return repeat(stored, heads // len(stored)).reshape(-1, 16)
+
+        norm = np.tile(1 + tensors["model.layers.0.self_attn.q_norm.weight"], heads)
+        weights = {k: [np.concatenate([projection(n, kind) for kind in k]) for n in (0, 1)] for k in fused.split()}
+        return {"norm": norm} | {kinds: join(arrays) for kinds, arrays in weights.items()}
+
+    return load
+
+
+@pytest.mark.parametrize("kv_heads", [2, 4])
+@pytest.mark.parametrize(
+    "load",
+    [fusing("q k v"), fusing("q kv"), fusing("qkv", np.stack), fusing("qkv", np.concatenate, lambda heads, _: heads)],
+)
+def test_a_loader_may_repeat_weights_for_each_head_and_join_its_layers(tmp_path, kv_heads, load):
+    valid = layers(tmp_path / "model", kv_heads)
     assert list(run(valid, load, tmp_path, only=["forms/*-heads:*"]).values()) == ["loaded"] * 3
+
+
+def test_a_loader_that_repeats_the_keys_in_the_wrong_order_is_caught(tmp_path):
+    load = fusing("qkv", np.stack, lambda heads, times: np.tile(heads, (times, 1, 1)))
+    found = run(layers(tmp_path / "model", 2), load, tmp_path, only=["forms/kv-heads:*"])
+    assert found == {"forms/kv-heads:ungrouped": "changed"}

@@ -3,10 +3,10 @@
 import json
 from fnmatch import fnmatchcase
 
+import checked_readers
 import pytest
 from case_runner import cases_of, copy_of, outcome, outcomes
 from format_samples import SAMPLES, facts, from_torch, load_torch, make
-from formats import checked_readers
 from published_models import decoder
 
 from pytest_ckptguard.formats.layout import Layout

@@ -3,11 +3,11 @@
 import json
 from contextlib import suppress
 
+import checked_readers
 import numpy as np
 import pytest
 from engine_runs import verdicts
 from format_samples import write_ftw
-from formats import checked_readers
 
 GAPS = {"accepted", "wrong-error", "refused", "changed"}
 # The bug, and the one case that must show it.

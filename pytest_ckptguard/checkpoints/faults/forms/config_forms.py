@@ -17,10 +17,10 @@ from pytest_ckptguard.checkpoints.faults.forms.restating import (
     ROPE_KEYS,
     Control,
     control_with,
-    numbers_in,
     own_config,
     restating,
     transformers_config,
+    values_in,
 )
 from pytest_ckptguard.checkpoints.faults.forms.rope_forms import rope_of
 from pytest_ckptguard.checkpoints.faults.tied_head import TIE_FLAG
@@ -80,7 +80,7 @@ def _other_value(workspace: CaseWorkspace) -> Iterator[Change]:
     for meaning, fields in positive_fields(config):
         (path, old), *_ = fields.items()
         # Only a number that nothing else states can be told apart in a result.
-        is_unique = [value for _, value in numbers_in(config)].count(old) == len(fields)
+        is_unique = [value for _, value in values_in(config)].count(old) == len(fields)
         if meaning in _OTHER_VALUES and is_unique and old != 1:
             new = old * _OTHER_VALUES[meaning]
             changed = with_values(config, dict.fromkeys(fields, new))

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, count
+from itertools import count
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from pytest_ckptguard.checkpoints.model.tensor_names import is_buffer
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace, Writer
 from pytest_ckptguard.formats.content import Changes
 from pytest_ckptguard.formats.gguf import ARCHITECTURE
-from pytest_ckptguard.formats.tensor import Array, Tensor
+from pytest_ckptguard.formats.tensor import Tensor
 
 Heads = Sequence[int | None]  # for each head of a form, the valid checkpoint's head that it holds, or None for zeros
 
@@ -87,19 +87,6 @@ class Attention:
 
         return self.workspace.writer(changes)
 
-    def fused(self, queries: Heads, keys: Heads) -> Iterator[Array]:
-        """Each layer's projections with these heads, joined as loaders join them."""
-        tensors = self.workspace.structure.tensors
-        for name in tensors:
-            found = _PROJECTION.fullmatch(name)
-            if found and _kind(name) == "q":
-                at = found.start("json" if found["json"] else "gguf")
-                names = {f"{name[:at]}{kind}{name[at + 1 :]}": queries if kind == "q" else keys for kind in "qkv"}
-                arrays = [
-                    _with_heads(tensors[n], 0, self.size, heads).array() for n, heads in names.items() if n in tensors
-                ]
-                yield from (np.concatenate(joined) for joined in (arrays, arrays[1:]) if joined)
-
     def _fits(self, name: str, tensor: Tensor) -> bool:
         kind = _kind(name)
         if kind is None:
@@ -142,30 +129,28 @@ def _padded_heads(workspace: CaseWorkspace) -> Iterator[Change]:
     for target, more in {"doubled": model.kv_heads, "uneven": uneven}.items():
         queries, keys = [*range(model.heads), *[None] * more * group], [*range(model.kv_heads), *[None] * more]
         if len(queries) * model.size % model.block == 0:
-            yield Change(
-                model.writer(queries, keys), target, expected=MustMatch(Restatement("heads", lambda: [np.zeros(1)]))
-            )
+            detail = f"{model.keys[1]} is {len(queries)}, not {model.heads}, and each head keeps the size {model.size}"
+            expected = MustMatch(Restatement("heads", lambda: [np.zeros(1)]))
+            yield Change(model.writer(queries, keys), target, detail, expected)
 
 
 def _regrouped_heads(workspace: CaseWorkspace) -> Iterator[Change]:
-    """Where only the first head of each group has weights, it does not matter whether the others share its keys."""
+    """Heads that share their keys and values compute the same as heads that each have a copy of them."""
     model = Attention.of(workspace)
     if model is None or model.heads == 1 or model.block > 1:
         return
     is_grouped = model.kv_heads < model.heads
     group = model.heads // model.kv_heads if is_grouped else next(n for n in count(2) if model.heads % n == 0)
-    queries = [None if head % group else head for head in range(model.heads)]
+    queries = range(model.heads)
     shared = range(model.kv_heads) if is_grouped else range(0, model.heads, group)
-    grouped = model.writer(queries, shared)
-    own = [None if head is None else shared[head // group] for head in queries]
-    ungrouped = model.writer(queries, own)
-    # A loader may repeat the shared keys for each head, and then join them to the queries.
-    repeated = [shared[head // group] for head in range(model.heads)]
-    restatement = Restatement("heads", lambda: chain(model.fused(queries, own), model.fused(queries, repeated)))
+    ungrouped = model.writer(queries, [shared[head // group] for head in queries])
+    expected = MustMatch(Restatement("heads"))
     if is_grouped:
-        yield Change(ungrouped, "ungrouped", expected=MustMatch(restatement), control=grouped)
+        detail = f"{model.keys[2]} is {model.heads}, not {model.kv_heads}, and each head has a copy of its group's"
+        yield Change(ungrouped, "ungrouped", detail, expected)
     else:
-        yield Change(grouped, "grouped", expected=MustMatch(restatement), control=ungrouped)
+        detail = f"{model.keys[2]} is {len(shared)}, not {model.heads}, and each group has its first head's"
+        yield Change(model.writer(queries, shared), "grouped", detail, expected, control=ungrouped)
 
 
 FORMS = (

@@ -30,7 +30,7 @@ def restating(
     original, control_writer = control or (own_config(workspace), None)
 
     def unshared() -> list[Any]:
-        return [value for _, value in set(numbers_in(original)) ^ set(numbers_in(config))]
+        return [value for _, value in set(values_in(original)) ^ set(values_in(config))]
 
     _, write = control_with(workspace, config, tensors)
     return Change(write, target, expected=MustMatch(Restatement(of, unshared)), control=control_writer)
@@ -41,15 +41,17 @@ def only_one_stores(tensors: Iterable[Tensor]) -> Restatement:
     return Restatement("tensors", lambda: map(Tensor.array, tensors))
 
 
-def numbers_in(config: Config) -> Iterator[tuple[str, Any]]:
-    """The numbers and the lists of integers in a config, each with its key."""
+def values_in(config: Config) -> Iterator[tuple[str, Any]]:
+    """The numbers, texts and lists of integers in a config, each with its key."""
     for key, value in config.items():
         if isinstance(value, dict):
-            yield from numbers_in(value)
-        elif isinstance(value, int | float):
+            yield from values_in(value)
+        elif isinstance(value, int | float | str):
             yield key, value
         elif isinstance(value, list) and all(type(item) is int for item in value):
             yield key, tuple(value)
+        elif isinstance(value, list):
+            yield from ((key, item) for item in value if isinstance(item, str))
 
 
 def control_with(workspace: CaseWorkspace, config: Config, tensors: Mapping[str, Tensor] | None = None) -> Control:
