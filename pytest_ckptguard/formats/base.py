@@ -59,6 +59,10 @@ class Rule(NamedTuple):
     edits: Callable[[Any], Iterable[Edit]]  # gets the instance of the format that lists the rule
     published_by: str = ""  # of a valid form: who writes or publishes checkpoints in it
 
+    def by(self, published_by: str) -> "Rule":
+        """Return the same rule, with those who publish its form."""
+        return self._replace(published_by=published_by)
+
 
 class Extent(NamedTuple):
     """Where a file can be cut."""

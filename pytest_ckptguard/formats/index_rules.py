@@ -43,15 +43,17 @@ def shard_rule(name: str, summary: str, entry: Callable[[Path], Entry], *os_erro
     return Rule(name, summary, edits)
 
 
-INDEX_RULES = (
+SYNTAX_RULES = (
     _syntax_rule("json-cut", "the index lacks its closing brace", lambda index: dump(index).rstrip()[:-1], "json"),
     _syntax_rule("not-utf8", "the index is not UTF-8", lambda index: not_utf8({**index, "ckptguard": NOT_UTF8}), "utf"),
     _syntax_rule("not-object", "the index is a list", lambda index: dump([index]), "object", "root"),
+    _syntax_rule("json-deep", "the index opens 100,000 lists", lambda _: DEEP_JSON, "json", "nest"),
+)
+SHARD_RULES = (
     shard_rule("shard-absent", "a listed shard is absent", lambda _: None, *NOT_FOUND),
     shard_rule("shard-dangling", "a shard is a link to nothing", lambda _: DANGLING_LINK, *NOT_FOUND),
     shard_rule("shard-folder", "a shard is a folder", lambda _: Folder(), *NOT_A_FILE),
     shard_rule("shard-short", "a shard lacks its last byte", lambda path: Span(path, 0, path.stat().st_size - 1)),
-    _syntax_rule("json-deep", "the index opens 100,000 lists", lambda _: DEEP_JSON, "json", "nest"),
 )
 VALID_RULES = (
     text_rule("index-key-order", "the index's keys are in reverse order", lambda index: dump(reversed_keys(index))),

@@ -30,6 +30,7 @@ _TOLERANCES = {
     "config": Tolerance(1e-12, 1e-12),
     "metadata": Tolerance(1e-5, 1e-5),
     "names": Tolerance(1e-4, 1e-4),
+    "convention": Tolerance(1e-4, 1e-4),
     "tensors": Tolerance(1e-4, 1e-4),
     "heads": Tolerance(1e-4, 0.01),
     "dtypes": Tolerance(0.02, 0.25),
@@ -60,9 +61,9 @@ def compare(expected: Digest, found: Digest, restatement: Restatement | None) ->
         return Comparison(why_unknown=found.why_unread or _NO_NUMBERS)
     unshared = list(restatement.unshared())
     wrong, unsure = _differing_numbers(expected.summaries, found.summaries, restatement.of, unshared)
-    if wrong:
+    if wrong and restatement.of != "convention":
         return Comparison(False, difference=difference(expected.members, found.members, wrong))
-    unsure = unsure or _differing_texts(expected, found, unshared)
+    unsure = wrong or unsure or _differing_texts(expected, found, unshared)
     if unsure:
         return Comparison(why_unknown=_UNSURE, difference=difference(expected.members, found.members, unsure))
     return Comparison(True)
@@ -152,7 +153,7 @@ def _is_proof(summary: Summary, restated: Restated) -> bool:
     """Whether it cannot be a count, a checksum or the bytes of what is restated."""
     if restated == "config":
         return True
-    if restated == "names":
+    if restated in ("names", "convention"):
         return summary.is_array or summary.is_float
     return summary.is_array and (summary.is_float or restated == "tensors")
 

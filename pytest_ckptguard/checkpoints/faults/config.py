@@ -3,7 +3,6 @@
 import json
 import posixpath
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from functools import partial
 from itertools import count
 from typing import Any
@@ -21,7 +20,7 @@ from pytest_ckptguard.checkpoints.parts.part import Kind
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace
 from pytest_ckptguard.formats.base import Config, Extent
 from pytest_ckptguard.formats.content import Changes
-from pytest_ckptguard.formats.json_text import with_duplicate, without
+from pytest_ckptguard.formats.json_text import without
 from pytest_ckptguard.formats.layout import read_config
 from pytest_ckptguard.formats.tensor import Tensor
 
@@ -63,7 +62,6 @@ LIST_FAULTS = (
 )
 MODEL_TYPE = Fault("unknown-model-type", "`model_type` names no model")
 SIMILAR_TYPE = Fault("similar-model-type", "`model_type` only begins as that of the model")
-DUPLICATE = Fault("duplicate-key", "a key is there twice, with the right value last")
 TEXT_FAULTS = (
     Fault("cut", "the JSON ends halfway", lambda text: text[: len(text) // 2]),
     Fault("not-object", "the JSON is a list", lambda text: b"[" + text + b"]"),
@@ -75,7 +73,6 @@ FAULTS = (
     *LIST_FAULTS,
     MODEL_TYPE,
     SIMILAR_TYPE,
-    DUPLICATE,
     *TEXT_FAULTS,
     *file.ACCIDENTS,
 )
@@ -88,7 +85,7 @@ def cases(workspace: CaseWorkspace, exhaustive: bool) -> Iterator[Case]:
     for setting in workspace.structure.settings:
         yield from (_size_cases if isinstance(setting.value, int) else _list_cases)(workspace, setting)
     if workspace.layout.config_file:
-        yield from _key_cases(workspace, workspace.layout.config_file)
+        yield from _model_type_cases(workspace)
     yield from side_cases(workspace, exhaustive)
 
 
@@ -179,8 +176,7 @@ def _list_cases(workspace: CaseWorkspace, setting: Setting) -> Iterator[Case]:
             yield _case(workspace, fault, setting, fault.how, detail, UNKNOWN, UNKNOWN_LETTER)
 
 
-def _key_cases(workspace: CaseWorkspace, name: str) -> Iterator[Case]:
-    """The faults of a model's own config file that concern one key."""
+def _model_type_cases(workspace: CaseWorkspace) -> Iterator[Case]:
     config = workspace.structure.config
     if isinstance(config.get("model_type"), str):
         for fault, wrong in ((MODEL_TYPE, UNKNOWN), (SIMILAR_TYPE, f"{config['model_type']}_ckptguard")):
@@ -188,22 +184,6 @@ def _key_cases(workspace: CaseWorkspace, name: str) -> Iterator[Case]:
             description = f"model_type is {wrong!r}, not {config['model_type']!r}"
             refusal = MustRefuse(("model_type", "model type"), (wrong,))
             yield Case("config", fault.name, "model_type", description, write, refusal, role="model_type")
-    sizes = [setting.name for setting in workspace.structure.settings if type(config.get(setting.name)) is int]
-    if config and not _repeats_a_key(workspace, name):
-        key = sizes[0] if sizes else min(config, key=str)
-        first = config[key] + 1 if sizes else UNKNOWN
-        write = workspace.writer(lambda: {name: _as_json(with_duplicate(config, str(key), first))})
-        description = f"{name} has {key} twice, first as {first}"
-        yield Case("config", DUPLICATE.name, str(key), description, write, MustRefuse((str(key), "duplicate")))
-
-
-def _repeats_a_key(workspace: CaseWorkspace, name: str) -> bool:
-    """Whether the valid file has a key twice, so that a loader which takes it cannot be asked to refuse that."""
-    repeats = []
-    with suppress(ValueError):  # it is YAML
-        text = (workspace.layout.root / name).read_bytes()
-        json.loads(text, object_pairs_hook=lambda pairs: repeats.append(len(dict(pairs)) < len(pairs)))
-    return any(repeats)
 
 
 def _with_text(workspace: CaseWorkspace, name: str, damage: Callable[[bytes], bytes]) -> Changes:

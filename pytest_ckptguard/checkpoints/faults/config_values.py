@@ -13,6 +13,7 @@ from pytest_ckptguard.checkpoints.faults.case import (
     MustRefuse,
     Section,
 )
+from pytest_ckptguard.checkpoints.faults.changes import skipped_for
 from pytest_ckptguard.checkpoints.faults.config import UNKNOWN, is_like_transformers, text_config, with_values
 from pytest_ckptguard.checkpoints.faults.tensors import replacing
 from pytest_ckptguard.checkpoints.faults.tied_head import TIE_FLAG, TiedHead
@@ -200,21 +201,17 @@ def _tied_head_differs(workspace: CaseWorkspace) -> Iterator[Change]:
     if model:
         head = changed_tensor(model.embedding) if model.is_tied else workspace.structure.tensors[model.head_name]
         control = None if model.is_tied else model.writer(is_tied=True, head=None)
-        names = (TIE_FLAG, "lm_head", "tie")
-        yield Change(
-            model.writer(is_tied=True, head=head),
-            model.head_name,
-            expected=MustRefuse(names, may_be_used=True),
-            control=control,
-        )
+        refusal = MustRefuse((TIE_FLAG, "lm_head", "tie"), may_be_used=True)
+        change = Change(model.writer(is_tied=True, head=head), model.head_name, expected=refusal, control=control)
+        yield skipped_for(model.why_unsure, change)
 
 
 def _untied_head_absent(workspace: CaseWorkspace) -> Iterator[Change]:
     model = TiedHead.of(workspace)
     if model and model.is_tied:  # else `tensor-missing` has this very case
-        yield Change(
-            model.writer(is_tied=False, head=None), model.head_name, expected=MustRefuse((TIE_FLAG, "lm_head", "tie"))
-        )
+        refusal = MustRefuse((TIE_FLAG, "lm_head", "tie"))
+        change = Change(model.writer(is_tied=False, head=None), model.head_name, expected=refusal)
+        yield skipped_for(model.why_unsure, change)
 
 
 def _prediction_layer_lost(workspace: CaseWorkspace) -> Iterator[Change]:

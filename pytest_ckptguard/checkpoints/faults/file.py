@@ -16,11 +16,11 @@ from pytest_ckptguard.checkpoints.faults.case import (
 from pytest_ckptguard.checkpoints.parts.part import Kind
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace
 from pytest_ckptguard.formats.base import NOT_A_FILE, NOT_FOUND, Extent
-from pytest_ckptguard.formats.content import CHUNK, DANGLING_LINK, Entry, Folder, Link, Span, read_all
+from pytest_ckptguard.formats.content import CHUNK, DANGLING_LINK, Changes, Entry, Folder, Link, Span, read_all
 from pytest_ckptguard.formats.layout import Layout
 from pytest_ckptguard.formats.registry import LFS_SIGNATURE, read_head
 from pytest_ckptguard.formats.safetensors import Safetensors, encode_safetensors
-from pytest_ckptguard.formats.sharded import INDEX_SUFFIX
+from pytest_ckptguard.formats.sharded import Sharded
 from pytest_ckptguard.formats.tensor import Tensor
 
 _LFS_POINTER = LFS_SIGNATURE + b".github.com/spec/v1\noid sha256:" + b"0123456789abcdef" * 4 + b"\nsize %d\n"
@@ -90,10 +90,15 @@ def cases(workspace: CaseWorkspace, exhaustive: bool) -> Iterator[Case]:
     """Damage the main file, and the last shard or all of them."""
     layout = workspace.layout
     (main, main_extent), *shards = layout.format.files.items()
-    # Without the main file, a loader may rightly turn to the same weights in another format, or to the only shard.
-    is_optional = spare_weights(layout) or [name + INDEX_SUFFIX for name, _ in shards] == [main]
-    faults = [fault for fault in FAULTS if not (is_optional and fault.name in ABSENCES)]
-    yield from file_cases(workspace, "file", layout.name_of(main), main_extent, faults)
+    faults: Iterable[Fault] = FAULTS
+    moved: Changes = {}
+    if isinstance(layout.format, Sharded):
+        # Shards are whole without an index (the form `no-index`), and beside a damaged one if a glob finds them.
+        moved = layout.placed(layout.format.hiding_shards())
+    # Without the main file, a loader may rightly turn to the same weights in another format.
+    if isinstance(layout.format, Sharded) or spare_weights(layout):
+        faults = [fault for fault in FAULTS if fault.name not in ABSENCES]
+    yield from file_cases(workspace, "file", layout.name_of(main), main_extent, faults, moved)
     for name, extent in shards if exhaustive else shards[-1:]:
         yield from file_cases(workspace, "file", layout.name_of(name), extent, FAULTS)
 
@@ -108,14 +113,19 @@ def spare_weights(layout: Layout) -> list[str]:
 
 
 def file_cases(
-    workspace: CaseWorkspace, group: str, name: str, extent: Extent, faults: Iterable[Fault]
+    workspace: CaseWorkspace,
+    group: str,
+    name: str,
+    extent: Extent,
+    faults: Iterable[Fault],
+    also: Changes | None = None,
 ) -> Iterator[Case]:
-    """A case for each of ``faults`` that is a fault in the file ``name``."""
+    """A case for each of ``faults`` that is a fault in the file ``name``. Each has the changes of ``also`` too."""
     valid = Span.of(workspace.layout.root / name)
     for fault in faults:
         entry = fault.how(valid, extent)
         if entry is not valid:
-            write = partial(workspace.write, changes={name: entry})
+            write = partial(workspace.write, changes={**(also or {}), name: entry})
             description = fault.summary.replace("the file", name, 1)
             names = (name.split("/")[-1], *_CAUSES.get(fault.name, ()))
             os_errors = ABSENCES.get(fault.name, ())

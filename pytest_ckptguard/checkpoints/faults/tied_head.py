@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from pytest_ckptguard.checkpoints.builders.transformers_source import config_defaults
+from pytest_ckptguard.checkpoints.builders.transformers_source import source_of
 from pytest_ckptguard.checkpoints.faults.config import text_config
 from pytest_ckptguard.checkpoints.model.tensor_names import LANGUAGE_EMBEDDING
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace, Writer
@@ -22,6 +22,7 @@ class TiedHead:
     embedding_name: str
     head_name: str
     is_tied: bool
+    why_unsure: str = ""  # set where only a default could say that it is tied, and that is not known
 
     @classmethod
     def of(cls, workspace: CaseWorkspace) -> "TiedHead | None":
@@ -32,12 +33,16 @@ class TiedHead:
             return None
         name, head_name = found[0][0], f"{found[0][1]}lm_head.weight"
         flags = [scope[TIE_FLAG] for scope in (config, text_config(config) or {}) if TIE_FLAG in scope]
+        why_unsure = ""
         if flags:
             is_tied = flags[0]
         elif config and head_name in tensors:
             is_tied = False
-        else:  # transformers 4 usually left it out of a tied model's config
-            is_tied = _default_tie(config)
+        elif isinstance(config.get("model_type"), str):  # transformers 4 usually left it out of a tied model's config
+            is_tied = True
+            why_unsure = "" if _default_tie(config) else source_of(config["model_type"]).why_unsure
+        else:
+            return None
         classes = config.get("architectures")
         if isinstance(classes, list) and classes:
             is_multimodal = "language_model." in name and str(classes[0]).endswith("ForConditionalGeneration")
@@ -51,7 +56,9 @@ class TiedHead:
         modules = (name.removesuffix("weight"), head_name.removesuffix("weight"))
         has_more = any(other.startswith(modules) and other not in (name, head_name) for other in tensors)
         agrees = is_tied if head is None else head.shape == embedding.shape and head.equals(embedding) == is_tied
-        return cls(workspace, name, head_name, is_tied) if agrees and embedding.is_float and not has_more else None
+        if not agrees or not embedding.is_float or has_more:
+            return None
+        return cls(workspace, name, head_name, is_tied, why_unsure)
 
     @property
     def embedding(self) -> Tensor:
@@ -82,4 +89,4 @@ class TiedHead:
 
 
 def _default_tie(config: Config) -> bool | None:
-    return (config_defaults(str(config.get("model_type"))) or {}).get(TIE_FLAG)
+    return source_of(config.get("model_type")).defaults.get(TIE_FLAG)

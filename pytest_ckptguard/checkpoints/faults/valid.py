@@ -191,7 +191,7 @@ def config_cases(workspace: CaseWorkspace, exhaustive: bool) -> Iterator[Case]:
     if name and config is not None and not workspace.layout.has_yaml_config:
         for variant in CONFIG_VARIANTS:
             write = workspace.writer(partial(_rewritten, name, variant.how, config))
-            yield Case("valid", variant.name, name, variant.summary, write, MustMatch())
+            yield Case("valid", variant.name, name, variant.summary.replace("the config", name, 1), write, MustMatch())
 
 
 def _rewritten(name: str, text: Callable[[Config], bytes], config: Config) -> dict[str, bytes]:

@@ -389,7 +389,8 @@ def _by_position(entries: list[Json]) -> Json:
 
 
 INDEX_RULES = (
-    *index_rules.INDEX_RULES,
+    *index_rules.SYNTAX_RULES,
+    *index_rules.SHARD_RULES,
     text_rule("duplicate-key", "`version` is there twice", lambda i: dump(with_duplicate(i, "version", 1)), "version"),
     _number_rule("nan", "NaN", "nan"),
     _number_rule("infinity", "Infinity", "inf"),

@@ -1,4 +1,4 @@
-"""The faults of GGUF."""
+"""The faults of GGUF, and the forms that only its specification forbids."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -27,7 +27,7 @@ LONG_NAME = "ckptguard.".ljust(MAX_NAME + 1, "x")
 UNKNOWN_TYPE = 999
 RETIRED_TYPE = 4  # Q4_2
 _UNKNOWN_ITEMS = Pair(KEY, u32(ARRAY) + u32(UNKNOWN_TYPE) + u64(1))
-_SPARE = Tensor.of(np.ones(8, np.float32))
+SPARE = Tensor.of(np.ones(8, np.float32))
 
 
 def _edit(file: str, part: GgufFile, target: str, names: tuple[str, ...], shown: object = None) -> Edit:
@@ -145,7 +145,7 @@ def _added_record_rule(name: str, summary: str, record: Callable[[GgufContainer]
 
 
 def _small_namesake(stored: GgufContainer) -> Record:
-    return Record(list(stored.tensors)[-1], _SPARE.shape, 0, _SPARE)
+    return Record(list(stored.tensors)[-1], SPARE.shape, 0, SPARE)
 
 
 def _namesake(stored: GgufContainer) -> Record:
@@ -155,7 +155,7 @@ def _namesake(stored: GgufContainer) -> Record:
 def _long_named(stored: GgufContainer) -> Record | None:
     # A loader that takes the control's own long names cannot be asked to refuse one more.
     is_usual = all(len(name.encode(errors="surrogateescape")) <= MAX_NAME for name in stored.tensors)
-    return Record(LONG_NAME, _SPARE.shape, 0, _SPARE) if is_usual else None
+    return Record(LONG_NAME, SPARE.shape, 0, SPARE) if is_usual else None
 
 
 def _of_rank_5(part: GgufFile, record: Record) -> Record | None:
@@ -218,16 +218,11 @@ HEADER_RULES = (
     _past_end_rule("string-past-end", "a string runs past the end", u32(STRING), 1),
     _past_end_rule("array-past-end", "an array runs past the end", u32(ARRAY) + u32(UINT64), 8),
     _pair_rule("value-type", "a value's type is unknown", Pair(KEY, u32(UNKNOWN_TYPE)), "type", shown=UNKNOWN_TYPE),
-    _pair_rule("bool-2", "a bool is 2", Pair(KEY, u32(BOOL) + b"\2"), "bool"),
     Rule("duplicate-key", "a key is there twice", _duplicate_key),
-    _pair_rule("key-not-ascii", "a key is not ASCII", pair("ckptguard.caf\u00e9", 1), "key"),
-    _pair_rule("key-too-long", "a key has 65,536 bytes", pair(KEY.ljust(2**16, "x"), 1), "key", shown=2**16),
     alignment_rule("alignment-zero", "the alignment is 0", pair(ALIGNMENT, 0), 32),
     alignment_rule("alignment-type", "the alignment is a uint64", Pair(ALIGNMENT, u32(UINT64) + u64(32)), 32),
     alignment_rule("alignment-12", "the alignment is not a multiple of 8", pair(ALIGNMENT, 12), 12),
     _added_record_rule("name-twice", "two tensors have the same name", _small_namesake, "duplicate"),
-    _added_record_rule("name-too-long", "a tensor's name has 65 bytes", _long_named, "name"),
-    _record_rule("rank-5", "a tensor has five dimensions", _of_rank_5, "dimension", "rank"),
     _record_rule(
         "shape-overflow",
         "the element count overflows 64 bits",
@@ -244,7 +239,6 @@ HEADER_RULES = (
     _record_rule("overlap", "two tensors overlap", _overlapping, "offset", "overlap"),
     _record_rule("offset-past-end", "a tensor lies past the end", _past_end, "offset"),
     _absent_rule("no-architecture", f"`{ARCHITECTURE}` is absent", lambda _: [ARCHITECTURE]),
-    _absent_rule("no-quantization-version", f"a quantised model has no `{QUANTIZATION_VERSION}`", _quantization_keys),
     _absent_rule("no-family-key", "a key that the architecture requires is absent", _family_keys),
     _added_record_rule("tensor-twice", "a tensor is there twice, with the same shape", _namesake, "duplicate"),
     _pair_rule("key-empty", "a key is empty", pair("", 1), "key"),
@@ -253,6 +247,22 @@ HEADER_RULES = (
     _count_rule("tensor-count-huge", "the count of tensors is past 2^62", miscounted_records=2**62),
     _record_rule("shape-wraps", "the element count is right modulo 2^64", _wrapping_shape, "shape", "overflow"),
     _record_rule("offset-wraps", "an offset is just below 2^64", _wrapping_offset, "offset"),
+)
+_TAKEN = "no known writer, but llama.cpp loads it"
+_OF_DIFFUSION_MODELS = "GGUF conversions of image and video models"
+# These break the specification, and common loaders take them all the same. A reader may show what they
+# change, so the catalogue compares their results by numbers.
+LENIENT_FORMS = (
+    _pair_rule("bool-2", "a bool is 2", Pair(KEY, u32(BOOL) + b"\2")).by(_TAKEN),
+    _pair_rule("key-not-ascii", "a key is not ASCII", pair("ckptguard.caf\u00e9", 1)).by(_TAKEN),
+    _pair_rule("key-too-long", "a key has 65,536 bytes", pair(KEY.ljust(2**16, "x"), 1)).by(_TAKEN),
+    _added_record_rule("name-too-long", "one more tensor has a name of 65 bytes", _long_named).by(_OF_DIFFUSION_MODELS),
+    _record_rule("rank-5", "a tensor has five dimensions, of which the first are 1", _of_rank_5).by(
+        _OF_DIFFUSION_MODELS
+    ),
+    _absent_rule(
+        "no-quantization-version", f"a quantised model has no `{QUANTIZATION_VERSION}`", _quantization_keys
+    ).by("scripts that quantise with the gguf package, and never set the key"),
 )
 INDEX_RULES = (
     Rule("part-absent", "a part of a split file is absent", _part_absent),

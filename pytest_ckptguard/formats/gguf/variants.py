@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from pytest_ckptguard.formats.base import Edit, Rule, Unparsed, import_extra
+from pytest_ckptguard.formats.base import Edit, Rule
 from pytest_ckptguard.formats.common_rules import CONTENTS_RULES, EXTRA, NO_TENSORS, UNESCAPED
 from pytest_ckptguard.formats.content import Span, zeros
 from pytest_ckptguard.formats.gguf.container import GgufContainer, GgufFile, Pair, pair, string, u32, u64
 from pytest_ckptguard.formats.gguf.rules import KEY, QUANTIZATION_VERSION, alignment_rule, file_rule
 from pytest_ckptguard.formats.tensor import Packing, Tensor
 from pytest_ckptguard.validator.gguf import ALIGNMENT
-from pytest_ckptguard.validator.gguf_types import ARRAY, STRING, UINT8
+from pytest_ckptguard.validator.gguf_types import ARRAY, STRING, TENSOR_TYPES, UINT8
 
 # One value of each type but the array, by the type's number. The integers need their whole width and their sign.
 _VALUES = {
@@ -72,14 +72,10 @@ def _quantised(stored: GgufContainer) -> Iterator[Edit]:
         config = {QUANTIZATION_VERSION: 2, **stored.metadata}
         return Edit(lambda _: stored.encode({EXTRA: tensor, **stored.tensors}, config), packing.name)
 
-    try:
-        gguf = import_extra("gguf", "gguf", "a quantised tensor")
-    except Unparsed:
-        return
-    for kind, (elements, nbytes) in gguf.GGML_QUANT_SIZES.items():
+    for kind in TENSOR_TYPES.values():
         # Q8_1 and Q8_K hold only the activations of a product, and are never stored.
-        if elements > 1 and kind.name not in ("Q8_1", "Q8_K"):
-            yield edit(Packing(kind.name, elements, nbytes))
+        if kind.block_elements > 1 and kind.dtype not in ("Q8_1", "Q8_K"):
+            yield edit(Packing(*kind))
 
 
 VALID_RULES = (
@@ -109,13 +105,19 @@ VALID_RULES = (
     file_rule("tensor-order", "the tensors are in reverse order", lambda p: replace(p, records=p.records[::-1])),
 )
 FORM_RULES = (
-    _header_end_rule("alignment-24", "the alignment is 24, which is no power of two", 24, 1),
+    _header_end_rule("alignment-24", "the alignment is 24, which is no power of two", 24, 1).by(
+        "no known writer, but the GGUF specification allows any multiple of 8"
+    ),
     _keys_rule(
         "nested-array",
         "an array holds arrays",
         lambda: [u32(ARRAY) + _array(ARRAY, _array(UINT8, b"\1"), _array(UINT8, b"\2", b"\3"))],
+    ).by("the gguf package's writer, when it is given lists of lists"),
+    file_rule("data-gaps", "there is a gap before each tensor", _with_gaps).by(
+        "no known writer, but each tensor has its own offset"
     ),
-    file_rule("data-gaps", "there is a gap before each tensor", _with_gaps),
-    Rule("no-final-padding", "the last tensor is not padded", _without_final_padding),
+    Rule("no-final-padding", "the last tensor is not padded", _without_final_padding).by(
+        "writers that pad only between tensors"
+    ),
 )
 CONTENTS = (*CONTENTS_RULES, NO_TENSORS, Rule("quantised", "there is a tensor of this type", _quantised))

@@ -271,7 +271,7 @@ FORM_RULES = (
         "a model in one file has its matrices in a data file",
         _large_ones_external,
         lambda stored: len(stored.files) == 1 and _matrices(stored),
-    ),
+    ).by("every export of more than 2 GB"),
 )
 CONTENT_RULES = (
     _rule("types-raw", "there is an initializer of each type of the model's IR version", _every_type(as_lists=False)),

@@ -205,15 +205,25 @@ VALID_RULES = (
     Rule("strided", "a tensor is every second value of a larger storage", _strided),
 )
 FORM_RULES = (
-    Rule("deflated", "the archive is deflated", _deflated),
-    Rule("saved-on-gpu", "the storages are marked as a GPU's", _saved_on_gpu),
+    Rule("deflated", "the archive is deflated", _deflated).by("anyone who unpacks the archive and zips it again"),
+    Rule("saved-on-gpu", "the storages are marked as a GPU's", _saved_on_gpu).by(
+        "`torch.save` of a model that is on a GPU"
+    ),
     _saving_rule(
         "before-zip", "the file is in the format from before PyTorch 1.6", _use_new_zipfile_serialization=False
+    ).by("PyTorch before 1.6, and so many early models"),
+    _saving_rule("pickle-protocol-4", "the pickle is of protocol 4", pickle_protocol=4).by(
+        "`torch.save` with `pickle_protocol=4`"
     ),
-    _saving_rule("pickle-protocol-4", "the pickle is of protocol 4", pickle_protocol=4),
-    Rule("other-mapping", "a `dict` is a module's `OrderedDict`, or the reverse", _other_mapping),
-    Rule("parameters", "the tensors are parameters that require gradients", _parameters),
-    Rule("attributes", "the tensors have a Python attribute", _with_attributes),
+    Rule("other-mapping", "a `dict` is a module's `OrderedDict`, or the reverse", _other_mapping).by(
+        "`state_dict()`, which gives an `OrderedDict`, and scripts that rebuild it as a `dict`"
+    ),
+    Rule("parameters", "the tensors are parameters that require gradients", _parameters).by(
+        "scripts that save `named_parameters()`, or a state dict with `keep_vars=True`"
+    ),
+    Rule("attributes", "the tensors have a Python attribute", _with_attributes).by(
+        "training frameworks that mark tensors, as those for tensor parallelism do"
+    ),
 )
 
 

@@ -180,7 +180,7 @@ def _duplicate_key(stored: SafetensorsContainer) -> Iterator[Edit]:
     if stored.tensors:
         name = list(stored.tensors)[-1]
         header = with_duplicate(stored.header, name, stored.header[name])
-        yield _edit(stored, lambda: [stored.framed(header_text(header)), stored.data], name, "duplicate", target=name)
+        yield _edit(stored, lambda: [stored.framed(header_text(header)), stored.data])._replace(detail=f"it is {name}")
 
 
 def _duplicate_field(stored: SafetensorsContainer) -> Iterator[Edit]:
@@ -260,7 +260,6 @@ HEADER_RULES = (
     Rule("overlap", "two ranges overlap", _overlap),
     Rule("shared-range", "two tensors have the same range", _shared_range),
     _file_rule("trailing-byte", "a byte follows the last range", lambda s: [Span.of(s.file), b"\0"], "trailing"),
-    Rule("duplicate-key", "a tensor is listed twice", _duplicate_key),
     Rule("duplicate-field", "a tensor's entry has `dtype` twice", _duplicate_field),
     _text_rule("json-deep", "the header opens 100,000 lists", lambda _: DEEP_JSON, "json", "nest"),
     # These keep the count of elements, so that a check of the size alone cannot object.
@@ -294,5 +293,12 @@ FORM_RULES = (
     _padding_rule("header-newlines", "the header is padded with line ends", lambda length: b"\n" * (8 - length % 8)),
     _bare_metadata_rule("null-metadata", "metadata that holds only `format` is `null`", None),
     _header_rule("unknown-field", "each tensor's entry has one more field", _with_unknown_fields),
+    Rule("header-duplicate-key", "the header has the same entry of a tensor twice", _duplicate_key),
 )
-RULES = {"header": HEADER_RULES, "valid": VALID_RULES, "forms": FORM_RULES, "contents": (*CONTENTS_RULES, NO_TENSORS)}
+_NO_KNOWN_WRITER = "no known writer, but the safetensors library reads it"
+RULES = {
+    "header": HEADER_RULES,
+    "valid": VALID_RULES,
+    "forms": tuple(rule.by(_NO_KNOWN_WRITER) for rule in FORM_RULES),
+    "contents": (*CONTENTS_RULES, NO_TENSORS),
+}

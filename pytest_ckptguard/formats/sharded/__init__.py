@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from pytest_ckptguard.formats.base import Edit, Format, Rule
-from pytest_ckptguard.formats.sharded.container import INDEX_SUFFIX, ShardedContainer, index_name, reshard
+from pytest_ckptguard.formats.sharded.container import ShardedContainer, index_name, reshard
 from pytest_ckptguard.formats.sharded.rules import RULES
 
-__all__ = ["INDEX_SUFFIX", "Sharded", "index_name", "reshard"]
+__all__ = ["Sharded", "index_name", "reshard"]
 
 
 class Sharded(ShardedContainer):

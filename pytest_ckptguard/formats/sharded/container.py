@@ -8,7 +8,7 @@ from pathlib import Path, PureWindowsPath
 
 from pytest_ckptguard.errors import CheckpointError
 from pytest_ckptguard.formats.base import Config, Edit, Format, Indexed, Rule, Unparsed, added_formats, read_head
-from pytest_ckptguard.formats.content import Changes, Entry
+from pytest_ckptguard.formats.content import Changes, Entry, Span
 from pytest_ckptguard.formats.json_text import dump, is_count, is_index_with
 from pytest_ckptguard.formats.pytorch import PyTorch
 from pytest_ckptguard.formats.pytorch.container import LegacyPyTorch
@@ -20,6 +20,7 @@ from pytest_ckptguard.validator.sharded import METADATA, WEIGHT_MAP, parse_index
 
 _TOTALS = {"total_size": "nbytes", "total_parameters": "size"}
 INDEX_SUFFIX = ".index.json"
+_GLOBBED = re.compile(r"model[^/]*\.safetensors|[^/]*\.(bin|pt)")
 _VARIANT = re.compile(r"((?:\w+_)?model)\.([^.]+)\.(safetensors|bin)")
 
 
@@ -62,6 +63,17 @@ class ShardedContainer(Indexed):
 
     def sample_shard(self) -> str:
         return max(reversed(self.shards), key=lambda name: len(self.shards[name].tensors))
+
+    def hidden_shards(self) -> dict[str, str]:
+        """New names for the shards that a loader could find without the index, so that damage to it is a fault."""
+        found = [name for name in self.shards if is_found_without_index(name)]
+        suffixes = (".safetensors" if name.endswith(".safetensors") else ".shard" for name in found)
+        return {name: f"ckptguard-{n}{suffix}" for n, (name, suffix) in enumerate(zip(found, suffixes, strict=True), 1)}
+
+    def hiding_shards(self) -> Changes:
+        """What gives the shards the names of ``hidden_shards``."""
+        hidden = self.hidden_shards()
+        return {**dict.fromkeys(hidden), **{new: Span.of(self.folder / old) for old, new in hidden.items()}}
 
     def encode(self, tensors: Mapping[str, Tensor], config: Config | None) -> Changes:
         last = max(self.shards)
@@ -125,6 +137,11 @@ class ShardedContainer(Indexed):
         if shard is None or not shard.shardable:
             raise Unparsed("it is not a plain mapping of names to tensors in a format that is read here")
         return shard
+
+
+def is_found_without_index(name: str) -> bool:
+    """Whether a common loader takes a file so named and reads no index, as mlx-lm and, for PyTorch files, vLLM do."""
+    return bool(_GLOBBED.fullmatch(name))
 
 
 def reshard(stored: Format) -> Changes | None:

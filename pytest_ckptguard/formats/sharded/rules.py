@@ -1,15 +1,18 @@
 """The faults and valid variants of a Hugging Face index."""
 
+import copy
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import cycle
+from pathlib import Path
 from typing import Any
 
 from pytest_ckptguard.formats import index_rules
-from pytest_ckptguard.formats.base import NOT_FOUND, Edit, Rule
+from pytest_ckptguard.formats.base import Edit, Rule
 from pytest_ckptguard.formats.common_rules import CONTENTS_RULES
 from pytest_ckptguard.formats.content import Changes, Span
 from pytest_ckptguard.formats.index_rules import text_rule
-from pytest_ckptguard.formats.json_text import Json, dump, with_duplicate, without
+from pytest_ckptguard.formats.json_text import Json, dump, without
 from pytest_ckptguard.formats.sharded.container import (
     ShardedContainer,
     assign_shards,
@@ -18,8 +21,6 @@ from pytest_ckptguard.formats.sharded.container import (
     shard_names,
 )
 from pytest_ckptguard.validator.sharded import METADATA, WEIGHT_MAP
-
-GHOST = "ckptguard.ghost.weight"
 
 
 def _with_map(stored: ShardedContainer, weight_map: Any) -> Changes:
@@ -38,6 +39,22 @@ def _entry_rule(name: str, summary: str, change: Callable[[Json, str], Json], *n
     return Rule(name, summary, edits)
 
 
+def _with_hidden_shards(rule: Rule) -> Rule:
+    """A fault of the index alone. Its shards get names under which no loader finds a whole model without it."""
+
+    def edits(stored: ShardedContainer) -> Iterator[Edit]:
+        hidden, view = stored.hidden_shards(), copy.copy(stored)
+        view.weight_map = {name: hidden.get(shard, shard) for name, shard in stored.weight_map.items()}
+        view.index = {**stored.index, WEIGHT_MAP: view.weight_map}
+        for edit in rule.edits(view):
+            yield edit._replace(build=partial(build, stored, edit))
+
+    def build(stored: ShardedContainer, edit: Edit, folder: Path) -> Changes:
+        return {**stored.hiding_shards(), **edit.build(folder)}
+
+    return rule._replace(edits=edits)
+
+
 def _listed_in(stored: ShardedContainer, shard: str) -> list[str]:
     """The tensors that the index lists and that only this shard holds."""
     others = [other.tensors for name, other in stored.shards.items() if name != shard]
@@ -51,10 +68,6 @@ def _listed_in(stored: ShardedContainer, shard: str) -> list[str]:
 def _sample_first(stored: ShardedContainer) -> list[str]:
     sample = stored.sample_shard()
     return sorted(stored.shards, key=lambda file: file != sample)
-
-
-def _ghost_entry(stored: ShardedContainer) -> Iterator[Edit]:
-    yield Edit(lambda _: _with_map(stored, {**stored.weight_map, GHOST: stored.sample_shard()}), GHOST, names=(GHOST,))
 
 
 def _tensor_gone(stored: ShardedContainer) -> Iterator[Edit]:
@@ -80,11 +93,13 @@ def _shard_copy(stored: ShardedContainer) -> Iterator[Edit]:
 
 def _shard_unlisted(stored: ShardedContainer) -> Iterator[Edit]:
     def edit(file: str, lost: tuple[str, ...]) -> Edit:
-        rest = {name: shard for name, shard in stored.weight_map.items() if shard != file}
-        return Edit(
-            lambda _: _with_map(stored, rest), file, f"no entry names {file}", (file, *lost, "total_size"), loses=lost
-        )
+        rest = {name: hidden.get(shard, shard) for name, shard in stored.weight_map.items() if shard != file}
+        unlisted = hidden.get(file, file)
+        names = (unlisted, *lost, "total_size")
+        changes = {**stored.hiding_shards(), **_with_map(stored, rest)}
+        return Edit(lambda _: changes, file, f"no entry names {unlisted}", names, loses=lost)
 
+    hidden = stored.hidden_shards()
     for file in _sample_first(stored):
         if len(stored.shards) > 1 and (lost := _listed_in(stored, file)):
             yield edit(file, tuple(lost))
@@ -96,15 +111,6 @@ def _other_sharding(stored: ShardedContainer) -> dict[str, str]:
     shards = shard_names(stored.sample_shard(), count)
     is_new = shards and not any((stored.folder / shard).exists() for shard in shards)
     return assign_shards(stored.tensors, shards) if is_new else {}
-
-
-def _stale(stored: ShardedContainer) -> Iterator[Edit]:
-    if weight_map := _other_sharding(stored):
-        shards = tuple(dict.fromkeys(weight_map.values()))
-        detail = f"it lists {len(shards)} shards, and there are {len(stored.shards)}"
-        yield Edit(
-            lambda _: _with_map(stored, weight_map), stored.file.name, detail, (*shards, *stored.shards), (), NOT_FOUND
-        )
 
 
 def _sharding_rule(name: str, summary: str, assign: Callable[[ShardedContainer], dict[str, str]]) -> Rule:
@@ -129,18 +135,19 @@ def _with_more_metadata(index: Json) -> bytes:
     return dump({**index, METADATA: {**(index.get(METADATA) or {}), "ckptguard": "caf\u00e9"}})
 
 
-INDEX_RULES = (
-    *index_rules.INDEX_RULES,
+_TEXT_RULES = (
+    *index_rules.SYNTAX_RULES,
     text_rule("map-absent", "the index has no `weight_map`", lambda i: dump(without(i, WEIGHT_MAP)), WEIGHT_MAP),
     _map_rule("map-empty", "`weight_map` is empty", lambda _: {}),
     _map_rule("map-list", "`weight_map` is a list of pairs", lambda weight_map: list(weight_map.items())),
     _entry_rule("entry-number", "a shard's name is a number", lambda listed, name: {**listed, name: 1}, WEIGHT_MAP),
-    _entry_rule("duplicate-key", "a tensor is listed twice", lambda m, name: with_duplicate(m, name, m[name])),
-    Rule("ghost-entry", "the index lists one more tensor, which is in no shard", _ghost_entry),
+)
+INDEX_RULES = (
+    *map(_with_hidden_shards, _TEXT_RULES),
+    *index_rules.SHARD_RULES,
     Rule("tensor-gone", "a listed tensor is gone from its shard", _tensor_gone),
     Rule("shard-copy", "a shard is a copy of another", _shard_copy),
     Rule("shard-unlisted", "a needed shard is never listed", _shard_unlisted),
-    Rule("stale", "the index is that of another sharding", _stale),
 )
 VALID_RULES = (
     *index_rules.VALID_RULES,

@@ -15,7 +15,8 @@ from pytest_ckptguard.checkpoints.faults.case import (
     MustMatch,
     Restatement,
 )
-from pytest_ckptguard.checkpoints.faults.forms.restating import only_one_stores, restating
+from pytest_ckptguard.checkpoints.faults.changes import name_change, tensor_change
+from pytest_ckptguard.checkpoints.faults.forms.restating import only_one_stores, restating, storing
 from pytest_ckptguard.checkpoints.faults.tensors import renaming, replacing
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace
 from pytest_ckptguard.formats.base import Config
@@ -99,7 +100,8 @@ def _padded_rank(workspace: CaseWorkspace) -> Iterator[Change]:
             continue
         stored = [each[module.alpha] for each in (tensors, changed) if module.alpha in each]
         restatement = Restatement("tensors", partial(map, Tensor.array, stored))
-        yield Change(workspace.writer(changes), module.name, expected=MustMatch(restatement))
+        detail = f"{module.name} has the rank {rank}, not {rank // 2}"
+        yield Change(workspace.writer(changes), module.name, detail, MustMatch(restatement))
 
 
 def _patterned(key: str, pattern_key: str) -> Callable[[CaseWorkspace], Iterator[Change]]:
@@ -143,14 +145,14 @@ def _no_alphas(workspace: CaseWorkspace) -> Iterator[Change]:
         is_stored = all(np.array_equal(rank, tensors[name].array()) for name, rank in ranks.items())
         control = None if is_stored else replacing(workspace, {name: Tensor.of(rank) for name, rank in ranks.items()})
         restatement = Restatement("tensors", ranks.values)
-        yield Change(replacing(workspace, dict.fromkeys(ranks)), expected=MustMatch(restatement), control=control)
+        yield storing(workspace, dict.fromkeys(ranks), restatement, control=control)
 
 
 def _stored_alphas(workspace: CaseWorkspace) -> Iterator[Change]:
     stored, modules = workspace.layout.format, modules_of(workspace)
     if modules and not _has_scale_elsewhere(workspace) and not any(m.alpha in stored.tensors for m in modules):
         ranks = {m.alpha: Tensor.of(np.array(stored.tensors[m.down].shape[0], np.float32)) for m in modules}
-        yield Change(replacing(workspace, ranks), expected=MustMatch(only_one_stores(ranks.values())))
+        yield storing(workspace, ranks, only_one_stores(ranks.values()))
 
 
 def _both_patterns(workspace: CaseWorkspace) -> Iterator[Change]:
@@ -190,10 +192,8 @@ def _rank_one(workspace: CaseWorkspace) -> Iterator[Change]:
         changes = partial(workspace.layout.with_tensors, form)
     else:
         return
-    restatement = only_one_stores(alphas)
-    yield Change(
-        workspace.writer(changes), expected=MustMatch(restatement), control=replacing(workspace, dict(control))
-    )
+    detail, expected = tensor_change(tensors, form), MustMatch(only_one_stores(alphas))
+    yield Change(workspace.writer(changes), "", detail, expected, control=replacing(workspace, control))
 
 
 def _older_config(workspace: CaseWorkspace) -> Iterator[Change]:
@@ -214,23 +214,64 @@ def _kohya_names(workspace: CaseWorkspace) -> Iterator[Change]:
             names |= {module.down: f"{flat}.lora_down.weight", module.up: f"{flat}.lora_up.weight"}
             names |= {module.alpha: f"{flat}.alpha"} if module.alpha in tensors else {}
     if names and len(set(names.values())) == len(tensors) and not _has_scale_elsewhere(workspace):
-        yield Change(renaming(workspace, names), expected=MustMatch(Restatement("names")))
+        yield Change(renaming(workspace, names), detail=name_change(names), expected=MustMatch(Restatement("names")))
 
 
 FORMS = (
-    Fault("lora-padded", "one module of an adapter is padded with zeros to twice the rank", _padded_rank),
-    Fault("lora-rank-pattern", "`rank_pattern` overrides `r` for every module", _patterned("r", "rank_pattern")),
+    Fault(
+        "lora-padded",
+        "one module of an adapter is padded with zeros to twice the rank",
+        _padded_rank,
+        "adapters whose modules have different ranks, as tools that resize or merge them write",
+    ),
+    Fault(
+        "lora-rank-pattern",
+        "`rank_pattern` overrides `r` for every module",
+        _patterned("r", "rank_pattern"),
+        "PEFT, for adapters with a rank for each module",
+    ),
     Fault(
         "lora-alpha-pattern",
         "`alpha_pattern` overrides `lora_alpha` for every module",
         _patterned("lora_alpha", "alpha_pattern"),
+        "PEFT, for adapters with an alpha for each module",
     ),
-    Fault("lora-rank-stabilised", "`use_rslora` is true, with the alpha that gives the same scale", _rank_stabilised),
-    Fault("lora-targets", "`target_modules` is a regular expression, or lists whole paths", _other_targets),
-    Fault("lora-no-alpha", "each `.alpha` equals its rank, and is left out", _no_alphas),
-    Fault("lora-stored-alpha", "each module has an `.alpha` that equals its rank", _stored_alphas),
-    Fault("lora-both-patterns", "`rank_pattern` has short names, and `alpha_pattern` whole paths", _both_patterns),
-    Fault("lora-rank-one", "every module has the rank 1", _rank_one),
-    Fault("lora-older-config", "the options that later versions of PEFT added are unset, and left out", _older_config),
-    Fault("lora-kohya-names", "the names are those of kohya's scripts, such as `lora_unet_*.lora_down`", _kohya_names),
+    Fault(
+        "lora-rank-stabilised",
+        "`use_rslora` is true, with the alpha that gives the same scale",
+        _rank_stabilised,
+        "PEFT, for rank-stabilised LoRA",
+    ),
+    Fault(
+        "lora-targets",
+        "`target_modules` is a regular expression, or lists whole paths",
+        _other_targets,
+        "PEFT, which saves `target_modules` as it was given",
+    ),
+    Fault(
+        "lora-no-alpha",
+        "each `.alpha` equals its rank, and is left out",
+        _no_alphas,
+        "diffusers, and trainers that store no alpha",
+    ),
+    Fault("lora-stored-alpha", "each module has an `.alpha` that equals its rank", _stored_alphas, "kohya's scripts"),
+    Fault(
+        "lora-both-patterns",
+        "`rank_pattern` has short names, and `alpha_pattern` whole paths",
+        _both_patterns,
+        "PEFT, which saves both patterns as they were given",
+    ),
+    Fault("lora-rank-one", "every module has the rank 1", _rank_one, "trainers of very small adapters"),
+    Fault(
+        "lora-older-config",
+        "the options that later versions of PEFT added are unset, and left out",
+        _older_config,
+        "earlier versions of PEFT",
+    ),
+    Fault(
+        "lora-kohya-names",
+        "the names are those of kohya's scripts, such as `lora_unet_*.lora_down`",
+        _kohya_names,
+        "kohya's scripts, and so most adapters of image models",
+    ),
 )

@@ -1,5 +1,6 @@
 """Forms of the files beside the config: the tokenizer and the generation config."""
 
+import json
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -32,7 +33,8 @@ def _other_merges(workspace: CaseWorkspace) -> Iterator[Change]:
     if all(isinstance(pair, list) and len(pair) == 2 and all(map(_has_no_space, pair)) for pair in pairs):
         target, other = ("strings", [" ".join(pair) for pair in pairs]) if pairs == merges else ("pairs", pairs)
         write = workspace.writer(lambda: {name: dump({**document, "model": {**model, "merges": other}})})
-        yield Change(write, target, expected=MustMatch(Restatement("config")))
+        detail = f"the first is {json.dumps(other[0])}, not {json.dumps(merges[0])}"
+        yield Change(write, target, detail, MustMatch(Restatement("config")))
 
 
 def _has_no_space(token: Any) -> bool:
@@ -59,7 +61,8 @@ def _other_special_tokens(workspace: CaseWorkspace) -> Iterator[Change]:
     for target, changed in spellings.items():
         if changed:
             write = partial(workspace.write, changes={name: dump({**settings, **changed})})
-            yield Change(write, target, expected=MustMatch(Restatement("config", lambda: (False, True))))
+            detail = f"{name} has {target} under {', '.join(changed)}"
+            yield Change(write, target, detail, MustMatch(Restatement("config", lambda: (False, True, "AddedToken"))))
 
 
 def _no_generation_config(workspace: CaseWorkspace) -> Iterator[Change]:
@@ -73,15 +76,26 @@ def _no_generation_config(workspace: CaseWorkspace) -> Iterator[Change]:
     stated = without(document, "_from_model_config", "transformers_version")
     if all(stated.get(key) == config.get(key) for key in (*stated, "bos_token_id", "eos_token_id", "pad_token_id")):
         write = partial(workspace.write, changes={name: None})
-        yield Change(write, expected=MustMatch(Restatement("config", document.values)))
+        yield Change(write, "", f"{name} is absent", MustMatch(Restatement("config", document.values)))
 
 
 FORMS = (
-    Fault("merges", "the merges in `tokenizer.json` are pairs and not strings, or the reverse", _other_merges),
-    Fault("special-tokens", "a token such as `eos_token` is an object, or the reverse", _other_special_tokens),
+    Fault(
+        "merges",
+        "the merges in `tokenizer.json` are pairs and not strings, or the reverse",
+        _other_merges,
+        "the tokenizers library, which writes pairs since 0.20 and wrote strings before",
+    ),
+    Fault(
+        "special-tokens",
+        "a token such as `eos_token` is an object, or the reverse",
+        _other_special_tokens,
+        "transformers, whose earlier versions wrote objects, as in Llama 2",
+    ),
     Fault(
         "no-generation-config",
         "`generation_config.json` only repeats the config, and is left out",
         _no_generation_config,
+        "transformers before 4.26, and converters that do not copy the file",
     ),
 )

@@ -1,21 +1,22 @@
 """Forms in which the config says the same in other words."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from pytest_ckptguard.checkpoints.builders.transformers_source import DERIVED, config_defaults, has_no_field
+from pytest_ckptguard.checkpoints.builders.transformers_source import DERIVED, PLAIN_FIELDS, source_of
 from pytest_ckptguard.checkpoints.faults.case import (
     Change,
     Fault,
     MustMatch,
     Restatement,
 )
+from pytest_ckptguard.checkpoints.faults.changes import config_change, skipped_for
 from pytest_ckptguard.checkpoints.faults.config import regrouped, with_values
 from pytest_ckptguard.checkpoints.faults.config_values import positive_fields
 from pytest_ckptguard.checkpoints.faults.forms.restating import (
     ROPE_KEYS,
-    Control,
     control_with,
     own_config,
     restating,
@@ -27,8 +28,7 @@ from pytest_ckptguard.checkpoints.faults.tied_head import TIE_FLAG
 from pytest_ckptguard.checkpoints.model import config_fields
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace
 from pytest_ckptguard.formats.base import Config
-from pytest_ckptguard.formats.json_text import dump, without
-from pytest_ckptguard.formats.tensor import Tensor
+from pytest_ckptguard.formats.json_text import dump, with_duplicate, without
 
 _STOP_TOKENS = "eos_token_id"
 _OTHER_VALUES = {"theta": 5.0, "eps": 10.0}  # as factors
@@ -38,6 +38,7 @@ _COMMON_NAMES = {
     "n_layer": "num_hidden_layers",
     "n_positions": "max_position_embeddings",
 }
+_OTHER_DEFAULT = "transformers gives this field another default, so that the model would not be the same without it"
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 _BOOKKEEPING = ("transformers_version", "_name_or_path", "initializer_range", *_DTYPE_KEYS)
 
@@ -54,17 +55,24 @@ def _token_id_list(workspace: CaseWorkspace) -> Iterator[Change]:
     # A vocabulary that has the key as a token holds nothing but numbers.
     is_vocabulary = len(config) > 20 and all(type(value) is int for value in config.values())
     if layout.config_file and not layout.has_yaml_config and not is_vocabulary and (other := respelt(config)) != config:
-        yield Change(workspace.writer(lambda: layout.with_config(other)), expected=MustMatch(Restatement("config")))
+        yield _with_whole_config(workspace, other)
+
+
+def _with_whole_config(workspace: CaseWorkspace, config: Config) -> Change:
+    """The form that has this config, with the same numbers as before."""
+    write = workspace.writer(lambda: workspace.layout.with_config(config))
+    detail = config_change(workspace.structure.config, config)
+    return Change(write, detail=detail, expected=MustMatch(Restatement("config")))
 
 
 def _nested_token_ids(workspace: CaseWorkspace) -> Iterator[Change]:
     root, inner = workspace.structure.config, own_config(workspace)
     ids = {key: root[key] for key in ("bos_token_id", _STOP_TOKENS) if root.get(key) is not None}
     agree = all(inner.get(key) in (None, value) for key, value in ids.items())
-    if inner is not root and ids and agree and all(has_no_field(str(root.get("model_type")), key) for key in ids):
-        moved = {**without(root, *ids), "text_config": inner | ids}
-        write = workspace.writer(lambda: workspace.layout.with_config(moved))
-        yield Change(write, expected=MustMatch(Restatement("config")))
+    if inner is not root and ids and agree and isinstance(root.get("model_type"), str):
+        source = source_of(root["model_type"])
+        why = "" if source.is_known and not any(map(source.mentions, ids)) else source.why_unsure
+        yield skipped_for(why, _with_whole_config(workspace, {**without(root, *ids), "text_config": inner | ids}))
 
 
 def _common_names(workspace: CaseWorkspace) -> Iterator[Change]:
@@ -142,25 +150,40 @@ def _whole_floats(workspace: CaseWorkspace) -> Iterator[Change]:
 
 def _default_omitted(workspace: CaseWorkspace) -> Iterator[Change]:
     config = transformers_config(workspace)
-    defaults = config_defaults(str(config.get("model_type"))) or {}
-    # Inside a model of several models, the outer one may decide the tie.
-    for key, default in (defaults if config is workspace.structure.config else without(defaults, TIE_FLAG)).items():
-        if key == "rope_theta" and rope_of(config) == (default, {}):
-            yield restating(workspace, without(config, *ROPE_KEYS), key)
-        elif key != "rope_theta" and config.get(key) == default:
-            yield restating(workspace, without(config, key), key)
-    for key, control, tensors in _derivable(workspace):
-        yield restating(workspace, without(workspace.structure.config, key), key, control, tensors)
+    if isinstance(config.get("model_type"), str):
+        for key in PLAIN_FIELDS:
+            # Inside a model of several models, the outer one may decide the tie.
+            if config.get(key) is not None and (key != TIE_FLAG or config is workspace.structure.config):
+                yield _without_default(workspace, key, config[key], (key,))
+        rope = rope_of(config)
+        if rope and not rope[1]:
+            yield _without_default(workspace, "rope_theta", rope[0], ROPE_KEYS)
+    yield from _derivable(workspace, without)
+
+
+def _without_default(workspace: CaseWorkspace, field: str, value: Any, keys: Sequence[str]) -> Change:
+    """The form without ``keys``. Where the tensors suit any value of their field, its control has the default."""
+    config = transformers_config(workspace)
+    source = source_of(config["model_type"])
+    default = source.defaults.get(field)
+    control, why = None, ""
+    if default is None:
+        why = source.why_unsure
+    elif default != value and isinstance(default, bool):
+        why = _OTHER_DEFAULT
+    elif default != value:
+        paths = dict(positive_fields(config)).get("theta", {}) if field == "rope_theta" else [(field,)]
+        control = control_with(workspace, with_values(config, dict.fromkeys(paths, default)))
+    return skipped_for(why, restating(workspace, without(config, *keys), field, control))
 
 
 def _default_null(workspace: CaseWorkspace) -> Iterator[Change]:
     if transformers_config(workspace):
-        for key, control, tensors in _derivable(workspace):
-            yield restating(workspace, {**workspace.structure.config, key: None}, key, control, tensors)
+        yield from _derivable(workspace, lambda config, key: {**config, key: None})
 
 
-def _derivable(workspace: CaseWorkspace) -> Iterator[tuple[str, Control | None, dict[str, Tensor] | None]]:
-    """The keys of the head size and of the key and value heads, where the model is the same without them.
+def _derivable(workspace: CaseWorkspace, unset: Callable[[Config, str], Config]) -> Iterator[Change]:
+    """The forms in which the head size, or the count of key and value heads, is unset and follows from other sizes.
 
     A model that groups its heads gets a control and tensors with as many key and value heads as heads.
     """
@@ -169,44 +192,135 @@ def _derivable(workspace: CaseWorkspace) -> Iterator[tuple[str, Control | None, 
     hidden, heads = (settings.get(field) for field in (config_fields.HIDDEN, config_fields.HEADS))
     if not (hidden and heads and type(heads.value) is int) or own_config(workspace) is not config:
         return
-    known = config_defaults(str(config.get("model_type")))
-    # A config that transformers did not write follows the usual rule, as GGUF's specification demands too.
-    is_usual = known is None and "transformers_version" not in config
     for field in (config_fields.HEAD_SIZE, config_fields.KV_HEADS):
         setting = settings.get(field)
         if not (setting and setting.is_confirmed and len(setting.values) == 1):
             continue
-        if not (is_usual or (known or {}).get(setting.name) == DERIVED):
-            continue
+        key, why = setting.name, _why_not_derived(config, setting.name)
         if setting.value == (heads.value if field is config_fields.KV_HEADS else hidden.value / heads.value):
-            yield setting.name, None, None
+            yield skipped_for(why, restating(workspace, unset(config, key), key))
         elif setting.grouping and (tensors := regrouped(workspace, setting.grouping, heads.value)):
-            yield setting.name, control_with(workspace, {**config, setting.name: heads.value}, tensors), tensors
+            control = control_with(workspace, {**config, key: heads.value}, tensors)
+            yield skipped_for(why, restating(workspace, unset(config, key), key, control, tensors))
 
 
-def _text_form(edit: bytes, workspace: CaseWorkspace) -> Iterator[Change]:
-    """``edit`` replaces the opening brace."""
+def _why_not_derived(config: Config, key: str) -> str:
+    source = source_of(config.get("model_type"))
+    # A config that is not of transformers follows the usual rule, as GGUF's specification demands too.
+    is_foreign = "model_type" not in config or (source.is_installed and not source.is_known)
+    if source.defaults.get(key) == DERIVED or (is_foreign and "transformers_version" not in config):
+        return ""
+    return source.why_unsure
+
+
+def _text_form(text: Callable[[Config], bytes], workspace: CaseWorkspace) -> Iterator[Change]:
     layout = workspace.layout
-    if layout.config_file and layout.config and not layout.has_yaml_config:
-        yield Change(partial(workspace.write, changes={layout.config_file: edit + dump(layout.config)[1:]}))
+    name, config = layout.config_file, layout.config
+    if name and config and not layout.has_yaml_config:
+        yield Change(workspace.writer(lambda: {name: text(config)}), detail=f"in {name}")
 
 
-TOKEN_ID_LIST = Fault("token-id-list", "`eos_token_id` is a list of one id, or the reverse", _token_id_list)
+def _repeated_key(workspace: CaseWorkspace) -> Iterator[Change]:
+    layout, config = workspace.layout, workspace.structure.config
+    name = layout.config_file
+    if name and config and not layout.has_yaml_config:
+        sizes = [setting.name for setting in workspace.structure.settings if type(config.get(setting.name)) is int]
+        key = sizes[0] if sizes else min(config)
+        first = config[key] + 1 if sizes else None
+        write = workspace.writer(lambda: {name: dump(with_duplicate(config, key, first))})
+        yield Change(write, key, f"{name} has {key} first as {json.dumps(first)}")
+
+
+TOKEN_ID_LIST = Fault(
+    "token-id-list",
+    "`eos_token_id` is a list of one id, or the reverse",
+    _token_id_list,
+    "chat models with several stop tokens, such as Llama 3, and base models with one",
+)
 FORMS = (
     TOKEN_ID_LIST,
-    Fault("nested-token-ids", "`bos_token_id` and `eos_token_id` are only in `text_config`", _nested_token_ids),
-    Fault("common-names", "a size such as `n_embd` is also there under the name `hidden_size`", _common_names),
-    Fault("null-window", "`sliding_window` covers the whole context, and is `null`", _null_window),
-    Fault("activation-alias", "the activation `silu` is called `swish`, or the reverse", _activation_alias),
-    Fault("unused-window", "`sliding_window` is 2, and `use_sliding_window` is false", _unused_window),
-    Fault("dtype-key", "the dtype is only under `dtype`, or only under `torch_dtype`", _dtype_key),
-    Fault("default-omitted", "a field that has its default value is left out", _default_omitted),
-    Fault("default-null", "the head size or the key and value heads have their default, and are `null`", _default_null),
-    Fault("no-bookkeeping", "fields such as `transformers_version` are left out", _no_bookkeeping),
-    Fault("whole-floats", "a large whole number such as 10000.0 is written as an integer", _whole_floats),
-    Fault("config-bom", "the config begins with a byte order mark", partial(_text_form, b"\xef\xbb\xbf{")),
-    Fault("config-infinity", "an unknown key holds `Infinity`", partial(_text_form, b'{"ckptguard": [Infinity], ')),
     Fault(
-        "other-value", "the RoPE base or a norm's epsilon has another value, which the loader must follow", _other_value
+        "nested-token-ids",
+        "`bos_token_id` and `eos_token_id` are only in `text_config`",
+        _nested_token_ids,
+        "multimodal models, whose language model has its own config",
+    ),
+    Fault(
+        "common-names",
+        "a size such as `n_embd` is also there under the name `hidden_size`",
+        _common_names,
+        "configs that were edited or converted to suit several libraries",
+    ),
+    Fault(
+        "null-window",
+        "`sliding_window` covers the whole context, and is `null`",
+        _null_window,
+        "Mistral 7B from version 0.2 on, and Mixtral",
+    ),
+    Fault(
+        "activation-alias",
+        "the activation `silu` is called `swish`, or the reverse",
+        _activation_alias,
+        "models whose config says `swish`, which transformers takes for `silu`",
+    ),
+    Fault(
+        "unused-window",
+        "`sliding_window` is 2, and `use_sliding_window` is false",
+        _unused_window,
+        "Qwen2 and Qwen2.5, which state a window and turn it off",
+    ),
+    Fault(
+        "dtype-key",
+        "the dtype is only under `dtype`, or only under `torch_dtype`",
+        _dtype_key,
+        "transformers, which writes `dtype` since 4.56 and wrote `torch_dtype` before",
+    ),
+    Fault(
+        "default-omitted",
+        "a field that has its default value is left out",
+        _default_omitted,
+        "versions of transformers from before the field existed, and nested configs",
+    ),
+    Fault(
+        "default-null",
+        "the head size or the key and value heads have their default, and are `null`",
+        _default_null,
+        "transformers, where the config class leaves the field unset",
+    ),
+    Fault(
+        "no-bookkeeping",
+        "fields such as `transformers_version` are left out",
+        _no_bookkeeping,
+        "converters and authors who write the config themselves",
+    ),
+    Fault(
+        "whole-floats",
+        "a large whole number such as 10000.0 is written as an integer",
+        _whole_floats,
+        "configs that were written by hand or by JavaScript",
+    ),
+    Fault(
+        "config-bom",
+        "the config begins with a byte order mark",
+        partial(_text_form, lambda config: b"\xef\xbb\xbf" + dump(config)),
+        "Windows editors and PowerShell",
+    ),
+    Fault(
+        "config-duplicate-key",
+        "a key is there twice, with the right value last",
+        _repeated_key,
+        "configs to which someone added a key that was there already",
+    ),
+    Fault(
+        "config-infinity",
+        "an unknown key holds `Infinity`",
+        partial(_text_form, lambda config: b'{"ckptguard": [Infinity], ' + dump(config)[1:]),
+        "Python's `json`, as in `time_step_limit` of Mamba 2 models",
+    ),
+    Fault(
+        "other-value",
+        "the RoPE base or a norm's epsilon has another value, which the loader must follow",
+        _other_value,
+        "other sizes and fine-tunes of the same architecture",
     ),
 )

@@ -1,6 +1,7 @@
 """Forms that lay the same tensors out in other files, or that leave other weights beside them."""
 
 import hashlib
+import json
 import posixpath
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -35,10 +36,16 @@ from pytest_ckptguard.formats.content import (
 )
 from pytest_ckptguard.formats.gguf import Gguf
 from pytest_ckptguard.formats.gguf.container import SPLIT_KEYS, GgufFile, Pair, Record, u32
-from pytest_ckptguard.formats.json_text import Json, dump
+from pytest_ckptguard.formats.json_text import Json, dump, with_duplicate
 from pytest_ckptguard.formats.safetensors import Safetensors, encode_safetensors
 from pytest_ckptguard.formats.sharded import Sharded, index_name
-from pytest_ckptguard.formats.sharded.container import assign_shards, encode_shard, encode_shards, shard_names
+from pytest_ckptguard.formats.sharded.container import (
+    assign_shards,
+    encode_shard,
+    encode_shards,
+    is_found_without_index,
+    shard_names,
+)
 from pytest_ckptguard.formats.tensor import Tensor
 from pytest_ckptguard.validator.gguf import ALIGNMENT
 from pytest_ckptguard.validator.gguf_types import INT32, UINT16
@@ -50,6 +57,7 @@ _OTHER_CONTAINER = {
     "adapter_model.safetensors": "adapter_model.bin",
 }
 _OTHER_CONTAINER |= {other: name for name, other in _OTHER_CONTAINER.items()}
+_GHOST = "ckptguard.ghost.weight"
 _MANY_SHARDS = 12
 
 
@@ -61,20 +69,23 @@ class Weights(NamedTuple):
     container: Format  # a file that is stored as that one would be
     tensors: Mapping[str, Tensor]
 
-    def replaced_by(self, files: Callable[[], Changes], target: str = "") -> Change:
+    def replaced_by(self, files: Callable[[], Changes], target: str, detail: str) -> Change:
         """The form that has these files in the place of the present ones."""
-        layout = self.workspace.layout
-        gone: dict[str, Entry] = dict.fromkeys(layout.format.files)
-        return Change(self.workspace.writer(lambda: layout.placed({**gone, **files()})), target)
+        gone: dict[str, Entry] = dict.fromkeys(self.workspace.layout.format.files)
+        return self.joined_by(lambda: {**gone, **files()}, target, detail)
 
-    def joined_by(self, files: Callable[[], Changes], target: str = "") -> Change:
+    def joined_by(self, files: Callable[[], Changes], target: str, detail: str) -> Change:
         """The form that has these files beside the present ones."""
-        return Change(self.workspace.writer(lambda: self.workspace.layout.placed(files())), target)
+        return Change(self.workspace.writer(lambda: self.workspace.layout.placed(files())), target, detail)
+
+    @property
+    def index(self) -> str:
+        return index_name(self.single)
 
     def index_file(self, weight_map: Mapping[str, str], **fields: Json | None) -> dict[str, Entry]:
         total = sum(tensor.nbytes for tensor in self.tensors.values())
         document = {"metadata": {"total_size": total}, **fields, "weight_map": weight_map}
-        return {index_name(self.single): dump({key: value for key, value in document.items() if value is not None})}
+        return {self.index: dump({key: value for key, value in document.items() if value is not None})}
 
     def shards(self, weight_map: Mapping[str, str], **fields: Json | None) -> dict[str, Entry]:
         return {**self.index_file(weight_map, **fields), **encode_shards(self.container, self.tensors, weight_map)}
@@ -99,7 +110,7 @@ def _other_values(tensor: Tensor) -> Tensor:
     return replace(tensor, content=content)
 
 
-def _form(name: str, summary: str, changes: Callable[[Weights], Iterator[Change]]) -> Fault:
+def _form(name: str, summary: str, changes: Callable[[Weights], Iterator[Change]], published_by: str) -> Fault:
     def how(workspace: CaseWorkspace) -> Iterator[Change]:
         layout = workspace.layout
         stored = layout.format
@@ -113,12 +124,15 @@ def _form(name: str, summary: str, changes: Callable[[Weights], Iterator[Change]
         elif stored.shardable:
             yield from changes(Weights(workspace, stored.file.name, stored, stored.tensors))
 
-    return Fault(name, summary, how)
+    return Fault(name, summary, how, published_by)
 
 
 def _single_file(weights: Weights) -> Iterator[Change]:
     if weights.workspace.layout.format.is_index:
-        yield weights.replaced_by(lambda: {weights.single: encode_shard(weights.container, weights.tensors)})
+        detail = f"it is {weights.single}, and there is no index"
+        yield weights.replaced_by(
+            lambda: {weights.single: encode_shard(weights.container, weights.tensors)}, "", detail
+        )
 
 
 def _sharded(weights: Weights) -> Iterator[Change]:
@@ -132,8 +146,14 @@ def _sharded(weights: Weights) -> Iterator[Change]:
         "subfolder": {name: f"shards/{shard}" for name, shard in weights.halves().items()},
     }
     for target, weight_map in maps.items():
-        yield weights.replaced_by(partial(weights.shards, weight_map), target)
-    yield weights.replaced_by(lambda: _linked(weights.shards(weights.halves())), "linked")
+        yield weights.replaced_by(partial(weights.shards, weight_map), target, _listing(weights, weight_map))
+    detail = f"{weights.index} and its two shards are links into ../blobs"
+    yield weights.replaced_by(lambda: _linked(weights.shards(weights.halves())), "linked", detail)
+
+
+def _listing(weights: Weights, weight_map: Mapping[str, str]) -> str:
+    first, *others = sorted(set(weight_map.values()))
+    return f"{weights.index} lists {first}" + (f" and {len(others)} more" if others else " alone")
 
 
 def _linked(files: Changes) -> Changes:
@@ -143,24 +163,50 @@ def _linked(files: Changes) -> Changes:
 
 
 def _index_metadata(weights: Weights) -> Iterator[Change]:
-    yield weights.replaced_by(lambda: weights.shards(weights.halves(), metadata=None), "absent")
-    yield weights.replaced_by(lambda: weights.shards(weights.halves(), metadata={}), "empty")
     # Some writers count the files' bytes, or a tied tensor twice.
-    yield weights.replaced_by(lambda: weights.shards(weights.halves(), metadata={"total_size": 1}), "other-total")
+    forms: dict[str, Json | None] = {"absent": None, "empty": {}, "other-total": {"total_size": 1}}
+    for target, metadata in forms.items():
+        detail = f"in {weights.index}, it is {'left out' if metadata is None else json.dumps(metadata)}"
+        yield weights.replaced_by(partial(weights.shards, weights.halves(), metadata=metadata), target, detail)
 
 
 def _indexed_file(weights: Weights) -> Iterator[Change]:
-    yield weights.replaced_by(lambda: weights.shards(dict.fromkeys(weights.tensors, weights.single)))
+    weight_map = dict.fromkeys(weights.tensors, weights.single)
+    yield weights.replaced_by(partial(weights.shards, weight_map), "", _listing(weights, weight_map))
 
 
 def _stale_index(weights: Weights) -> Iterator[Change]:
     if weights.single in _OTHER_CONTAINER and weights.single in weights.workspace.layout.format.files:
-        yield weights.joined_by(lambda: weights.index_file(weights.halves()))
+        detail = f"{_listing(weights, weights.halves())}, and the weights are in {weights.single}"
+        yield weights.joined_by(lambda: weights.index_file(weights.halves()), "", detail)
+    if is_found_without_index(weights.single):
+        stale = assign_shards(weights.tensors, shard_names(weights.single, 3))
+        detail = f"{_listing(weights, stale)}, and the weights are in two shards"
+        files = partial(weights.shards, weights.halves())
+        yield weights.replaced_by(lambda: files() | weights.index_file(stale), "shards", detail)
+
+
+def _no_index(weights: Weights) -> Iterator[Change]:
+    detail = f"there are only {' and '.join(shard_names(weights.single, 2))}"
+    yield weights.replaced_by(lambda: weights.shards(weights.halves()) | {weights.index: None}, "", detail)
+
+
+def _ghost_entry(weights: Weights) -> Iterator[Change]:
+    halves = weights.halves()
+    index = partial(weights.index_file, {**halves, _GHOST: max(halves.values())})
+    yield weights.replaced_by(lambda: weights.shards(halves) | index(), "", f"{weights.index} has {_GHOST}")
+
+
+def _repeated_entry(weights: Weights) -> Iterator[Change]:
+    halves, name = weights.halves(), max(weights.tensors)
+    index = partial(weights.index_file, with_duplicate(halves, name, halves[name]))
+    yield weights.replaced_by(lambda: weights.shards(halves) | index(), "", f"{weights.index} has {name} twice")
 
 
 def _unlisted_shard(weights: Weights) -> Iterator[Change]:
     leftover = shard_names(weights.single, 3)[-1]
-    yield weights.replaced_by(lambda: {**weights.shards(weights.halves()), leftover: weights.other_model()})
+    detail = f"{leftover} lies beside two listed shards"
+    yield weights.replaced_by(lambda: weights.shards(weights.halves()) | {leftover: weights.other_model()}, "", detail)
 
 
 def _overlay(weights: Weights) -> Iterator[Change]:
@@ -170,19 +216,22 @@ def _overlay(weights: Weights) -> Iterator[Change]:
         held = {name: t if weight_map[name] == first else _other_values(t) for name, t in weights.tensors.items()}
         return {**weights.shards(weight_map), first: encode_shard(weights.container, held)}
 
-    yield weights.replaced_by(files)
+    yield weights.replaced_by(files, "", f"{min(weights.halves().values())} has every name")
 
 
 def _other_weights_beside(weights: Weights) -> Iterator[Change]:
+    def beside(target: str, file: str, content: Callable[[], Entry]) -> Change:
+        return weights.joined_by(lambda: {file: content()}, target, f"{file} is added")
+
     if weights.single in _OTHER_CONTAINER:
         stem, _, suffix = weights.single.rpartition(".")
-        yield weights.joined_by(lambda: {f"{stem}.non_ema.{suffix}": weights.other_model()}, "variant")
-        yield weights.joined_by(lambda: {f"original/{weights.single}": weights.other_model()}, "subfolder")
-        yield weights.joined_by(lambda: {"training_args.bin": torch_archive({"ckptguard": 1})}, "training_args.bin")
+        yield beside("variant", f"{stem}.non_ema.{suffix}", weights.other_model)
+        yield beside("subfolder", f"original/{weights.single}", weights.other_model)
+        yield beside("training_args.bin", "training_args.bin", partial(torch_archive, {"ckptguard": 1}))
         name, tensor = next(iter(weights.tensors.items()))
-        native = {f"native.{name}": tensor}
-        change = weights.joined_by(lambda: {f"consolidated.{suffix}": encode_shard(weights.container, native)})
-        yield change._replace(target="consolidated", expected=MustMatch(Restatement("tensors")))
+        native = partial(encode_shard, weights.container, {f"native.{name}": tensor})
+        change = beside("consolidated", f"consolidated.{suffix}", native)
+        yield change._replace(expected=MustMatch(Restatement("tensors")))
 
 
 def _other_container(weights: Weights) -> Iterator[Change]:
@@ -207,8 +256,8 @@ def _other_container(weights: Weights) -> Iterator[Change]:
         held = {file: {n: t for n, t in weights.tensors.items() if listed[n] == file} for file in set(listed.values())}
         return {**other.index_file(listed), **{file: encode(held[file]) for file in sorted(held)}}
 
-    yield weights.replaced_by(lambda: {name: encode(weights.tensors)}, name)
-    yield weights.replaced_by(shards, index_name(name))
+    yield weights.replaced_by(lambda: {name: encode(weights.tensors)}, name, f"the weights are in {name}")
+    yield weights.replaced_by(shards, index_name(name), f"{index_name(name)} lists two shards")
 
 
 def _moved(
@@ -224,7 +273,8 @@ def _moved(
         )
         return path if layout.is_folder else path.with_name(next(iter(files)))
 
-    return Change(write, target)
+    held = f"the weights are in {' and '.join(files)}"
+    return Change(write, target, f"{held}, as links into ../blobs" if as_links else held)
 
 
 def _other_name(workspace: CaseWorkspace) -> Iterator[Change]:
@@ -277,19 +327,85 @@ def _split(whole: GgufFile, groups: list[tuple[Record, ...]], stem: str) -> dict
 
 
 FORMS = (
-    _form("single-file", "the shards are one file", _single_file),
-    _form("sharded", "the weights are shards: two, many, one, under other names, in a subfolder, or links", _sharded),
-    _form("index-metadata", "an index has no metadata, empty metadata, or another `total_size`", _index_metadata),
-    _form("indexed-file", "an index lists the single file", _indexed_file),
-    _form("stale-index", "the index of an earlier sharding lies beside the single file", _stale_index),
-    _form("unlisted-shard", "a shard of an earlier save, with other values, is not in the index", _unlisted_shard),
-    _form("overlay", "the first shard also holds old values of tensors that the index finds in the second", _overlay),
-    _form("other-weights", "a file that is not this model lies beside it, or in a subfolder", _other_weights_beside),
-    _form("other-container", "safetensors are one or two PyTorch files, or the reverse", _other_container),
-    Fault("other-name", "the file has another name", _other_name),
+    _form(
+        "single-file", "the shards are one file", _single_file, "`save_pretrained`, for a model below its shard size"
+    ),
+    _form(
+        "sharded",
+        "the weights are shards, with an index",
+        _sharded,
+        "`save_pretrained` for large models, other converters, and the Hugging Face cache",
+    ),
+    _form(
+        "index-metadata",
+        "an index has no metadata, empty metadata, or another `total_size`",
+        _index_metadata,
+        "converters and merging tools that write the index themselves",
+    ),
+    _form(
+        "indexed-file",
+        "an index lists the single file",
+        _indexed_file,
+        "mlx-lm, which writes an index even for one file",
+    ),
+    _form(
+        "stale-index",
+        "the index is that of an earlier sharding, whose files are gone",
+        _stale_index,
+        "converters that copy the JSON files of their source, as some MLX converters do",
+    ),
+    _form(
+        "no-index",
+        "the shards are a whole numbered series, and have no index",
+        _no_index,
+        "ExLlamaV2's converter, and downloads of the weights and the config alone",
+    ),
+    _form(
+        "index-ghost-entry",
+        "the index lists a tensor that no shard has and no model needs",
+        _ghost_entry,
+        "fine-tunes and quantisers that drop a tensor and keep the index",
+    ),
+    _form(
+        "index-duplicate-key",
+        "the index lists a tensor twice, in the same shard",
+        _repeated_entry,
+        "no known writer, but Python's `json` reads it",
+    ),
+    _form(
+        "unlisted-shard",
+        "a shard of an earlier save, with other values, is not in the index",
+        _unlisted_shard,
+        "repositories to which a model was uploaded twice, with another count of shards",
+    ),
+    _form(
+        "overlay",
+        "the first shard also holds old values of tensors that the index finds in the second",
+        _overlay,
+        "repositories that replace some tensors by adding a shard and changing the index",
+    ),
+    _form(
+        "other-weights",
+        "a file that is not this model lies beside it, or in a subfolder",
+        _other_weights_beside,
+        "Mistral's `consolidated` files, Llama's `original/`, Stable Diffusion's variants, and the Trainer",
+    ),
+    _form(
+        "other-container",
+        "safetensors are one or two PyTorch files, or the reverse",
+        _other_container,
+        "transformers, which saved PyTorch files until 4.35 and safetensors since",
+    ),
+    Fault(
+        "other-name",
+        "the file has another name",
+        _other_name,
+        "single-file models, which are named by their authors, and caches that name files by hash",
+    ),
     Fault(
         "gguf-parts",
         "a GGUF file is two parts, which may be links or hold no tensor, or its parts are one",
         _gguf_parts,
+        "llama.cpp's `gguf-split`, for models that are too large for one file",
     ),
 )

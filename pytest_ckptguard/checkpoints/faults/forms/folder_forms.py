@@ -12,6 +12,7 @@ from pytest_ckptguard.checkpoints.faults.case import (
     MustMatch,
     Restatement,
 )
+from pytest_ckptguard.checkpoints.faults.changes import name_change
 from pytest_ckptguard.checkpoints.faults.valid import takes_links, write_linked
 from pytest_ckptguard.checkpoints.parts.part import Kind, Part
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace
@@ -59,12 +60,13 @@ def _step_order(workspace: CaseWorkspace, parts: Sequence[Part]) -> Iterator[Cha
     steps = _steps(workspace, parts)
     nines = "9" * (len(steps[-1]) - 1) if steps else ""
     if steps and nines > steps[-1] and nines not in steps and not steps[-1].startswith("0"):
-        yield Change(write, expected=MustMatch(Restatement("tensors")))
+        detail = f"the step {steps[-2]} is called {nines}, and {steps[-1]} is still the last"
+        yield Change(write, detail=detail, expected=MustMatch(Restatement("tensors")))
 
 
 def _unfinished_step(workspace: CaseWorkspace, parts: Sequence[Part]) -> Iterator[Change]:
-    def change(target: str, files: Callable[[], dict[str, Entry]]) -> Change:
-        return Change(workspace.writer(files), target, expected=MustMatch(Restatement("tensors")))
+    def change(target: str, detail: str, files: Callable[[], dict[str, Entry]]) -> Change:
+        return Change(workspace.writer(files), target, detail, MustMatch(Restatement("tensors")))
 
     steps = _steps(workspace, parts)
     if steps:
@@ -72,18 +74,23 @@ def _unfinished_step(workspace: CaseWorkspace, parts: Sequence[Part]) -> Iterato
         name = next(iter(_copies(workspace, steps[-1], following)))
         folder = re.match(rf".*?{_STEP.pattern}(?=/)", name, re.I)
         if folder:
-            yield change("empty", lambda: {folder[0]: Folder()})
-            yield change("temporary", partial(_copies, workspace, steps[-1], f"{following}.tmp"))
+            yield change("empty", f"{folder[0]} is an empty folder", lambda: {folder[0]: Folder()})
+            yield change(
+                "temporary",
+                f"{folder[0]}.tmp is a copy of the last step",
+                partial(_copies, workspace, steps[-1], f"{following}.tmp"),
+            )
 
 
 def _no_empty_folders(workspace: CaseWorkspace, parts: Sequence[Part]) -> Iterator[Change]:
     if workspace.layout.empty_folders:
-        yield Change(partial(workspace.write, changes=dict.fromkeys(workspace.layout.empty_folders)))
+        folders = workspace.layout.empty_folders
+        yield Change(partial(workspace.write, changes=dict.fromkeys(folders)), detail=", ".join(folders))
 
 
 def _linked_graph(workspace: CaseWorkspace, parts: Sequence[Part]) -> Iterator[Change]:
     if not takes_links(workspace.layout):
-        yield Change(partial(write_linked, workspace))
+        yield Change(partial(write_linked, workspace), detail="each file is a link into blobs/")
 
 
 def _graph_in_subfolder(workspace: CaseWorkspace, parts: Sequence[Part]) -> Iterator[Change]:
@@ -93,18 +100,40 @@ def _graph_in_subfolder(workspace: CaseWorkspace, parts: Sequence[Part]) -> Iter
     is_alone = sum(name.endswith(".onnx") for name in layout.names) == 1
     if stored.holds_graph and layout.config_file and stored.folder == layout.root and is_alone:
         moved = {f"onnx/{name}": Span.of(layout.root / name) for name in stored.files}
-        yield Change(partial(workspace.write, changes={**dict.fromkeys(stored.files), **moved}))
+        detail = name_change(dict(zip(stored.files, moved, strict=True)))
+        yield Change(partial(workspace.write, changes={**dict.fromkeys(stored.files), **moved}), detail=detail)
 
 
 # Each gets the whole checkpoint, and the parts that the loader uses.
 FORMS = (
-    Fault("step-order", "an earlier step of a run has a number that sorts last as text", _step_order),
+    Fault(
+        "step-order",
+        "an earlier step of a run has a number that sorts last as text",
+        _step_order,
+        "training runs that do not pad their step numbers, as with the Trainer of transformers",
+    ),
     Fault(
         "unfinished-step",
         "a run has begun to save one more step: its folder is empty, or ends in `.tmp`",
         _unfinished_step,
+        "training runs that were stopped while they saved",
     ),
-    Fault("no-empty-folders", "the empty folders are gone, since Git and the Hub keep none", _no_empty_folders),
-    Fault("onnx-links", "the files of an ONNX model are links, as in the Hugging Face cache", _linked_graph),
-    Fault("onnx-subfolder", "an ONNX model is in `onnx/`, below its config", _graph_in_subfolder),
+    Fault(
+        "no-empty-folders",
+        "the empty folders are gone, since Git and the Hub keep none",
+        _no_empty_folders,
+        "Git and the Hub, as with the `2_Normalize` folder of sentence-transformers",
+    ),
+    Fault(
+        "onnx-links",
+        "the files of an ONNX model are links, as in the Hugging Face cache",
+        _linked_graph,
+        "the Hugging Face cache",
+    ),
+    Fault(
+        "onnx-subfolder",
+        "an ONNX model is in `onnx/`, below its config",
+        _graph_in_subfolder,
+        "sentence-transformers, and models for Transformers.js",
+    ),
 )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from pytest_ckptguard.checkpoints.faults.case import (
     Change,
@@ -11,8 +12,12 @@ from pytest_ckptguard.checkpoints.faults.case import (
 )
 from pytest_ckptguard.checkpoints.faults.forms.restating import restating
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace
+from pytest_ckptguard.formats.base import Edit, Rule
+from pytest_ckptguard.formats.content import Changes
 from pytest_ckptguard.formats.gguf import ARCHITECTURE, Gguf
 from pytest_ckptguard.formats.gguf.container import Pair, u32
+from pytest_ckptguard.formats.gguf.rules import LENIENT_FORMS, SPARE
+from pytest_ckptguard.formats.layout import Layout
 from pytest_ckptguard.validator.gguf_types import UINT32, UINT64
 
 
@@ -37,10 +42,35 @@ def _gguf_wide_counts(workspace: CaseWorkspace) -> Iterator[Change]:
         wide = replace(part, pairs=tuple(map(widened, part.pairs)))
         if wide != part:
             write = workspace.writer(lambda: workspace.layout.placed({stored.file.name: wide.content()}))
-            yield Change(write, expected=MustMatch(Restatement("metadata")))
+            keys = ", ".join(pair.key for pair in wide.pairs if pair not in part.pairs)
+            yield Change(write, detail=keys, expected=MustMatch(Restatement("metadata")))
+
+
+def _lenient(rule: Rule) -> Fault:
+    def changes(workspace: CaseWorkspace) -> Iterator[Change]:
+        layout = workspace.layout
+        expected = MustMatch(Restatement("metadata", lambda: [SPARE.array()]))
+        for edit in rule.edits(layout.format) if isinstance(layout.format, Gguf) else ():
+            yield Change(workspace.writer(partial(files, layout, edit)), detail=edit.target, expected=expected)
+
+    def files(layout: Layout, edit: Edit) -> Changes:
+        return layout.placed(edit.build(layout.format.folder))
+
+    return Fault(rule.name, rule.summary, changes, rule.published_by)
 
 
 FORMS = (
-    Fault("per-layer-counts", "in GGUF, the heads and the feed-forward size are listed for each layer", _gguf_lists),
-    Fault("wide-counts", "in GGUF, the counts and lengths are of the type uint64", _gguf_wide_counts),
+    *map(_lenient, LENIENT_FORMS),
+    Fault(
+        "per-layer-counts",
+        "in GGUF, the heads and the feed-forward size are listed for each layer",
+        _gguf_lists,
+        "llama.cpp's converter, for models whose layers differ, such as OpenELM",
+    ),
+    Fault(
+        "wide-counts",
+        "in GGUF, the counts and lengths are of the type uint64",
+        _gguf_wide_counts,
+        "writers that follow the GGUF specification, which gives these keys as uint64",
+    ),
 )

@@ -7,16 +7,18 @@ from itertools import count
 
 import numpy as np
 
-from pytest_ckptguard.checkpoints.builders.transformers_source import ignores_head_dim
+from pytest_ckptguard.checkpoints.builders.transformers_source import source_of
 from pytest_ckptguard.checkpoints.faults.case import (
     Change,
     Fault,
     MustMatch,
     Restatement,
 )
+from pytest_ckptguard.checkpoints.faults.changes import skipped_for
 from pytest_ckptguard.checkpoints.faults.tensors import is_quantised
 from pytest_ckptguard.checkpoints.model.tensor_names import is_buffer
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace, Writer
+from pytest_ckptguard.formats.base import Config
 from pytest_ckptguard.formats.content import Changes
 from pytest_ckptguard.formats.gguf import ARCHITECTURE
 from pytest_ckptguard.formats.tensor import Tensor
@@ -122,8 +124,9 @@ def _with_heads(tensor: Tensor, axis: int, size: int, heads: Heads) -> Tensor:
 
 def _padded_heads(workspace: CaseWorkspace) -> Iterator[Change]:
     model = Attention.of(workspace)
-    if model is None or ignores_head_dim(str(workspace.structure.config.get("model_type"))):
+    if model is None:
         return
+    why = _why_head_size_may_be_fixed(workspace.structure.config)
     group = model.heads // model.kv_heads
     uneven = next(more for more in count(1) if model.hidden % (model.heads + more * group) and more != model.kv_heads)
     for target, more in {"doubled": model.kv_heads, "uneven": uneven}.items():
@@ -131,7 +134,15 @@ def _padded_heads(workspace: CaseWorkspace) -> Iterator[Change]:
         if len(queries) * model.size % model.block == 0:
             detail = f"{model.keys[1]} is {len(queries)}, not {model.heads}, and each head keeps the size {model.size}"
             expected = MustMatch(Restatement("heads", lambda: [np.zeros(1)]))
-            yield Change(model.writer(queries, keys), target, detail, expected)
+            yield skipped_for(why, Change(model.writer(queries, keys), target, detail, expected))
+
+
+def _why_head_size_may_be_fixed(config: Config) -> str:
+    """Some types of transformers always divide the hidden size by the heads, whatever ``head_dim`` says."""
+    source = source_of(config.get("model_type"))
+    if source.is_known:
+        return "" if source.reads_head_dim else "transformers does not take this model's head size from `head_dim`"
+    return "" if source.is_installed or "model_type" not in config or config.get("head_dim") else source.why_unsure
 
 
 def _regrouped_heads(workspace: CaseWorkspace) -> Iterator[Change]:
@@ -155,7 +166,15 @@ def _regrouped_heads(workspace: CaseWorkspace) -> Iterator[Change]:
 
 FORMS = (
     Fault(
-        "padded-heads", "there are more heads, all zeros, so the hidden size does not give their size", _padded_heads
+        "padded-heads",
+        "there are more heads, all zeros, so the hidden size does not give their size",
+        _padded_heads,
+        "models whose heads do not add up to the hidden size, such as Gemma 7B and Mistral NeMo",
     ),
-    Fault("kv-heads", "the heads share their keys and values, or each has its own", _regrouped_heads),
+    Fault(
+        "kv-heads",
+        "the heads share their keys and values, or each has its own",
+        _regrouped_heads,
+        "families with both kinds of attention, such as Llama 2 at 7B and 70B",
+    ),
 )

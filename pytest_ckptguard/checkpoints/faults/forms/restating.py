@@ -1,4 +1,4 @@
-"""Builds a form from another config, and finds the config that forms restate."""
+"""Builds a form from another config or other tensors, and finds the config that forms restate."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -9,7 +9,9 @@ from pytest_ckptguard.checkpoints.faults.case import (
     Restated,
     Restatement,
 )
+from pytest_ckptguard.checkpoints.faults.changes import config_change, tensor_change
 from pytest_ckptguard.checkpoints.faults.config import is_like_transformers, text_config
+from pytest_ckptguard.checkpoints.faults.tensors import replacing
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace, Writer
 from pytest_ckptguard.formats.base import Config
 from pytest_ckptguard.formats.tensor import Tensor
@@ -33,7 +35,20 @@ def restating(
         return [value for _, value in set(values_in(original)) ^ set(values_in(config))]
 
     _, write = control_with(workspace, config, tensors)
-    return Change(write, target, expected=MustMatch(Restatement(of, unshared)), control=control_writer)
+    detail = config_change(original, config)
+    return Change(write, target, detail, MustMatch(Restatement(of, unshared)), control=control_writer)
+
+
+def storing(
+    workspace: CaseWorkspace,
+    replacements: Mapping[str, Tensor | None],
+    restatement: Restatement,
+    target: str = "",
+    control: Writer | None = None,
+) -> Change:
+    """The form that has these tensors in place of the checkpoint's own. None leaves a tensor out."""
+    detail = tensor_change(workspace.structure.tensors, replacements)
+    return Change(replacing(workspace, replacements), target, detail, MustMatch(restatement), control=control)
 
 
 def only_one_stores(tensors: Iterable[Tensor]) -> Restatement:

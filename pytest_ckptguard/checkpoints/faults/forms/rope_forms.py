@@ -1,13 +1,21 @@
 """Forms that state the same rotary position embedding in other words."""
 
+import re
 from collections.abc import Iterator
 
-from pytest_ckptguard.checkpoints.builders.transformers_source import config_defaults
+from pytest_ckptguard.checkpoints.builders.transformers_source import source_of
 from pytest_ckptguard.checkpoints.faults.case import (
     Change,
     Fault,
 )
-from pytest_ckptguard.checkpoints.faults.forms.restating import ROPE_KEYS, control_with, restating, transformers_config
+from pytest_ckptguard.checkpoints.faults.changes import skipped_for
+from pytest_ckptguard.checkpoints.faults.forms.restating import (
+    ROPE_KEYS,
+    control_with,
+    restating,
+    transformers_config,
+)
+from pytest_ckptguard.checkpoints.model.config_fields import POSITIONS
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace
 from pytest_ckptguard.formats.base import Config
 from pytest_ckptguard.formats.json_text import without
@@ -96,8 +104,17 @@ def _no_rope_scaling(workspace: CaseWorkspace) -> Iterator[Change]:
             "default": {**flat, "rope_scaling": {"rope_type": "default"}},
         }
         yield from (restating(workspace, other, name) for name, other in spellings.items() if other != config)
-    elif "rope_theta" in (config_defaults(str(config.get("model_type"))) or {}) and not config.keys() & set(ROPE_KEYS):
-        yield restating(workspace, {**config, "rope_scaling": None}, "null")
+    elif not config.keys() & set(ROPE_KEYS) and _may_have_rope(workspace, config):
+        source = source_of(config["model_type"])
+        why = "" if "rope_theta" in source.defaults else source.why_unsure
+        yield skipped_for(why, restating(workspace, {**config, "rope_scaling": None}, "null"))
+
+
+def _may_have_rope(workspace: CaseWorkspace, config: Config) -> bool:
+    """Whether this is an attention that names no RoPE, and has no table of positions either."""
+    names = workspace.structure.tensors
+    has_table = any(re.search(f"{POSITIONS.tensors}|relative_att", name) for name in names)
+    return isinstance(config.get("model_type"), str) and "num_attention_heads" in config and not has_table
 
 
 def _whole_factor(workspace: CaseWorkspace) -> Iterator[Change]:
@@ -113,15 +130,34 @@ def _whole_factor(workspace: CaseWorkspace) -> Iterator[Change]:
 
 
 FORMS = (
-    Fault("rope-theta", "the RoPE base is only at the top level, or only in `rope_parameters`", _rope_theta),
     Fault(
-        "rope-scaling", "a RoPE scaling has only `type`, only `rope_type`, or is in `rope_parameters`", _rope_scaling
+        "rope-theta",
+        "the RoPE base is only at the top level, or only in `rope_parameters`",
+        _rope_theta,
+        "transformers, which writes `rope_parameters` since version 5 and wrote `rope_theta` before",
+    ),
+    Fault(
+        "rope-scaling",
+        "a RoPE scaling has only `type`, only `rope_type`, or is in `rope_parameters`",
+        _rope_scaling,
+        "transformers, which has used `type`, then `rope_type`, then `rope_parameters`",
     ),
     Fault(
         "yarn-defaults",
         "a YaRN scaling leaves out `beta_fast` and `beta_slow`, which have their defaults",
         _yarn_defaults,
+        "Qwen's settings for long contexts",
     ),
-    Fault("no-rope-scaling", "`rope_scaling` is absent, `null`, or of the type `default`", _no_rope_scaling),
-    Fault("whole-factor", "the factor of a RoPE scaling is written as an integer", _whole_factor),
+    Fault(
+        "no-rope-scaling",
+        "`rope_scaling` is absent, `null`, or of the type `default`",
+        _no_rope_scaling,
+        "different versions of transformers",
+    ),
+    Fault(
+        "whole-factor",
+        "the factor of a RoPE scaling is written as an integer",
+        _whole_factor,
+        "configs that were written by hand, such as DeepSeek's",
+    ),
 )

@@ -10,15 +10,19 @@ import numpy as np
 from pytest_ckptguard.checkpoints.faults.case import (
     Change,
     Fault,
-    MustMatch,
     Restatement,
 )
 from pytest_ckptguard.checkpoints.faults.config import is_like_transformers
-from pytest_ckptguard.checkpoints.faults.forms.restating import only_one_stores
+from pytest_ckptguard.checkpoints.faults.forms.restating import only_one_stores, storing
 from pytest_ckptguard.checkpoints.faults.tensors import is_quantised, replacing
 from pytest_ckptguard.checkpoints.faults.tied_head import TiedHead
-from pytest_ckptguard.checkpoints.model.config_fields import HEAD_SIZE, HEADS, HIDDEN
-from pytest_ckptguard.checkpoints.model.tensor_names import CAUSAL_MASKS, COMPUTED_BUFFERS, is_buffer
+from pytest_ckptguard.checkpoints.model.config_fields import HEAD_SIZE, HEADS, HIDDEN, VOCABULARY
+from pytest_ckptguard.checkpoints.model.tensor_names import (
+    CAUSAL_MASKS,
+    COMPUTED_BUFFERS,
+    LANGUAGE_EMBEDDING,
+    is_buffer,
+)
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace
 from pytest_ckptguard.formats.content import Piece, chunks, pieces
 from pytest_ckptguard.formats.gguf import ARCHITECTURE, Gguf
@@ -75,9 +79,7 @@ def _other_dtypes(workspace: CaseWorkspace) -> Iterator[Change]:
     for target, dtypes in forms.items():
         cast = {name: _mapped(chosen[name], dtype, _rounded) for name, dtype in dtypes.items()}
         if dtypes not in seen and all(stored.can_store(name, tensor) for name, tensor in cast.items()):
-            yield Change(
-                replacing(workspace, dict(cast)), target, expected=MustMatch(Restatement("dtypes")), control=control
-            )
+            yield storing(workspace, cast, Restatement("dtypes"), target, control)
         seen.append(dtypes)
 
 
@@ -89,14 +91,14 @@ def _big_endian(workspace: CaseWorkspace) -> Iterator[Change]:
     stored = workspace.layout.format
     floats = {name: swapped(tensor) for name, tensor in stored.tensors.items() if tensor.dtype.kind == "f"}
     if isinstance(stored, Npz) and floats:
-        yield Change(replacing(workspace, dict(floats)), expected=MustMatch(Restatement("metadata")))
+        yield storing(workspace, floats, Restatement("metadata"))._replace(detail=f"in {stored.file.name}")
 
 
 def _with_unused(workspace: CaseWorkspace, target: str, buffers: dict[str, Array]) -> Iterator[Change]:
     stored = workspace.layout.format
     added = {name: Tensor.of(array) for name, array in buffers.items() if name not in stored.tensors}
     if added and not stored.holds_graph and all(stored.can_store(name, tensor) for name, tensor in added.items()):
-        yield Change(replacing(workspace, dict(added)), target, expected=MustMatch(only_one_stores(added.values())))
+        yield storing(workspace, added, only_one_stores(added.values()), target)
 
 
 def _old_buffers(workspace: CaseWorkspace) -> Iterator[Change]:
@@ -135,6 +137,20 @@ def _value_head(workspace: CaseWorkspace) -> Iterator[Change]:
         yield from _with_unused(workspace, "", {"v_head.summary.weight": weight})
 
 
+def _prediction_head(workspace: CaseWorkspace) -> Iterator[Change]:
+    """Its norm is a copy of the model's last, so that a loader may treat it as any other norm, and return it."""
+    structure = workspace.structure
+    norms = [name for name in structure.weights if name.endswith("norm.weight")]
+    is_language_model = any(map(LANGUAGE_EMBEDDING.fullmatch, structure.tensors)) or any(
+        setting.field is VOCABULARY for setting in structure.settings
+    )
+    has_head = any(".mtp." in f".{name}" for name in structure.tensors)
+    # llama.cpp refuses any tensor that its model does not have, so no GGUF file is published with one.
+    if norms and is_language_model and not has_head and not isinstance(workspace.layout.format, Gguf):
+        norm = structure.tensors[min(norms, key=lambda name: (len(structure.places[name].numbers), len(name)))]
+        yield from _with_unused(workspace, "", {"mtp.norm.weight": norm.array()})
+
+
 def _rotary_frequencies(workspace: CaseWorkspace) -> Array | None:
     """None unless the model has one plain RoPE over the whole head."""
     config = workspace.structure.config
@@ -154,7 +170,7 @@ def _no_buffers(workspace: CaseWorkspace) -> Iterator[Change]:
     buffers = {name: tensor for name, tensor in stored.tensors.items() if is_buffer(name, len(tensor.shape))}
     gone = {name: tensor for name, tensor in buffers.items() if name.endswith(COMPUTED_BUFFERS + CAUSAL_MASKS)}
     if gone and len(gone) < len(stored.tensors) and not stored.holds_graph:
-        yield Change(replacing(workspace, dict.fromkeys(gone)), expected=MustMatch(only_one_stores(gone.values())))
+        yield storing(workspace, dict.fromkeys(gone), only_one_stores(gone.values()))
 
 
 def _other_scalars(workspace: CaseWorkspace) -> Iterator[Change]:
@@ -165,7 +181,7 @@ def _other_scalars(workspace: CaseWorkspace) -> Iterator[Change]:
         if tensor.shape in ((), (1,)) and name.endswith(("scale", "scale_2", ".alpha"))
     }
     if scalars and not stored.holds_graph and all(stored.can_store(name, tensor) for name, tensor in scalars.items()):
-        yield Change(replacing(workspace, dict(scalars)), expected=MustMatch(only_one_stores(scalars.values())))
+        yield storing(workspace, scalars, only_one_stores(scalars.values()))
 
 
 def _unit_rope_factors(workspace: CaseWorkspace) -> Iterator[Change]:
@@ -195,7 +211,7 @@ def _no_group_index(workspace: CaseWorkspace) -> Iterator[Change]:
     tensors = workspace.structure.tensors
     gone = {name: tensor for name, tensor in tensors.items() if name.endswith(".g_idx")}
     if gone and all(map(is_in_order, gone)) and not workspace.layout.format.holds_graph:
-        yield Change(replacing(workspace, dict.fromkeys(gone)), expected=MustMatch(only_one_stores(gone.values())))
+        yield storing(workspace, dict.fromkeys(gone), only_one_stores(gone.values()))
 
 
 def _fused_experts(workspace: CaseWorkspace) -> Iterator[Change]:
@@ -216,7 +232,7 @@ def _fused_experts(workspace: CaseWorkspace) -> Iterator[Change]:
     if found and is_all and is_like_transformers(config) and not stored.holds_graph:
         gone = {match[0]: stored.tensors[match[0]] for match in found}
         restatement = only_one_stores([*gone.values(), *fused.values()])
-        yield Change(replacing(workspace, {**dict.fromkeys(gone), **fused}), expected=MustMatch(restatement))
+        yield storing(workspace, {**dict.fromkeys(gone), **fused}, restatement)
 
 
 def _joined(tensors: Iterable[Tensor]) -> Iterator[Piece]:
@@ -225,14 +241,60 @@ def _joined(tensors: Iterable[Tensor]) -> Iterator[Piece]:
 
 
 FORMS = (
-    Fault("dtype", "the weights are in another float type, which holds their values exactly", _other_dtypes),
-    Fault("big-endian", "the floats of an `.npz` file are big-endian", _big_endian),
-    Fault("buffers", "a buffer that the model computes for itself is stored", _old_buffers),
-    Fault("value-head", "the value head of a training run is stored, which the model does not use", _value_head),
-    Fault("no-buffers", "the buffers that the model computes for itself are left out", _no_buffers),
-    Fault("scalar-rank", "a scale or an alpha has the shape `(1,)` and not `()`, or the reverse", _other_scalars),
-    Fault("rope-factors", "in GGUF, `rope_freqs.weight` is stored, and holds only ones", _unit_rope_factors),
-    Fault("zero-biases", "each layer that GPTQ or AWQ has quantised has a bias of zeros", _zero_biases),
-    Fault("no-g-idx", "each `g_idx` of GPTQ only counts the groups in order, and is left out", _no_group_index),
-    Fault("fused-experts", "the experts of a layer are two tensors, `gate_up_proj` and `down_proj`", _fused_experts),
+    Fault(
+        "dtype",
+        "the weights are in another float type, which holds their values exactly",
+        _other_dtypes,
+        "most models, which are published in 16 bits and often trained in 32",
+    ),
+    Fault("big-endian", "the floats of an `.npz` file are big-endian", _big_endian, "numpy on a big-endian machine"),
+    Fault(
+        "buffers",
+        "a buffer that the model computes for itself is stored",
+        _old_buffers,
+        "earlier versions of transformers, as in Llama 2, BERT and GPT-2",
+    ),
+    Fault(
+        "value-head",
+        "the value head of a training run is stored, which the model does not use",
+        _value_head,
+        "TRL's models with a value head",
+    ),
+    Fault(
+        "prediction-head",
+        "a tensor of a head that predicts further tokens is stored, which the model does not use",
+        _prediction_head,
+        "models that were trained to predict several tokens, such as Qwen3-Next",
+    ),
+    Fault(
+        "no-buffers",
+        "the buffers that the model computes for itself are left out",
+        _no_buffers,
+        "later versions of transformers",
+    ),
+    Fault(
+        "scalar-rank",
+        "a scale or an alpha has the shape `(1,)` and not `()`, or the reverse",
+        _other_scalars,
+        "quantisers and adapter trainers, which disagree on it",
+    ),
+    Fault(
+        "rope-factors",
+        "in GGUF, `rope_freqs.weight` is stored, and holds only ones",
+        _unit_rope_factors,
+        "llama.cpp's converter, for Llama 3.1 and later",
+    ),
+    Fault("zero-biases", "each layer that GPTQ or AWQ has quantised has a bias of zeros", _zero_biases, "AutoGPTQ"),
+    Fault(
+        "no-g-idx",
+        "each `g_idx` of GPTQ only counts the groups in order, and is left out",
+        _no_group_index,
+        "early GPTQ quantisers, and converters that drop it",
+    ),
+    Fault(
+        "fused-experts",
+        "the experts of a layer are two tensors, `gate_up_proj` and `down_proj`",
+        _fused_experts,
+        "transformers 5, when it saves the model as it holds it",
+    ),
 )

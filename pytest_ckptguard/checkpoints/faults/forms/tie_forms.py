@@ -8,7 +8,9 @@ from pytest_ckptguard.checkpoints.faults.case import (
     MustMatch,
     Restatement,
 )
+from pytest_ckptguard.checkpoints.faults.changes import skipped_for
 from pytest_ckptguard.checkpoints.faults.config import is_like_transformers
+from pytest_ckptguard.checkpoints.faults.forms.restating import storing
 from pytest_ckptguard.checkpoints.faults.tensors import is_quantised, replacing
 from pytest_ckptguard.checkpoints.faults.tied_head import TIE_FLAG, TiedHead
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace
@@ -29,8 +31,15 @@ def _other_ties(workspace: CaseWorkspace) -> Iterator[Change]:
     }
     as_tied = "head-stored" if model.head_name in workspace.structure.tensors else "head-omitted"
     control = forms.pop(as_tied if model.is_tied else "untied-copy")
+    details = {
+        "head-omitted": f"{TIE_FLAG} is true, and {model.head_name} is left out",
+        "head-stored": f"{TIE_FLAG} is true, and {model.head_name} is stored too",
+        "embedding-omitted": f"{TIE_FLAG} is true, and {model.head_name} is stored in place of {model.embedding_name}",
+        "untied-copy": f"{TIE_FLAG} is false, and {model.head_name} is a copy of {model.embedding_name}",
+    }
     for target, write in forms.items():
-        yield Change(write, target, expected=MustMatch(restatement), control=None if model.is_tied else control)
+        change = Change(write, target, details[target], MustMatch(restatement))
+        yield skipped_for(model.why_unsure, change._replace(control=None if model.is_tied else control))
 
 
 def _shared_embedding(workspace: CaseWorkspace) -> Iterator[Change]:
@@ -47,8 +56,8 @@ def _shared_embedding(workspace: CaseWorkspace) -> Iterator[Change]:
         forms = {"every-name": set(names.values())} | {key: {name} for key, name in names.items()}
         for target, kept in forms.items():
             if kept != tensors.keys() & set(names.values()):
-                write = replacing(workspace, {name: shared if name in kept else None for name in names.values()})
-                yield Change(write, target, expected=MustMatch(Restatement("tensors")))
+                stored = {name: shared if name in kept else None for name in names.values()}
+                yield storing(workspace, stored, Restatement("tensors"), target)
 
 
 def _gguf_head(workspace: CaseWorkspace) -> Iterator[Change]:
@@ -57,22 +66,31 @@ def _gguf_head(workspace: CaseWorkspace) -> Iterator[Change]:
     if not isinstance(workspace.layout.format, Gguf) or embedding is None:
         return
     restatement = Restatement("metadata")
-    copied = replacing(workspace, {"output.weight": embedding})
+    copied = {"output.weight": embedding}
     if head is None and "output_norm.weight" in tensors:
-        yield Change(copied, "head-stored", expected=MustMatch(restatement))
+        yield storing(workspace, copied, restatement, "head-stored")
     elif head is not None and head.shape == embedding.shape:
-        omitted = replacing(workspace, {"output.weight": None})
-        yield Change(
-            omitted, "head-omitted", expected=MustMatch(restatement), control=None if head.equals(embedding) else copied
-        )
+        control = None if head.equals(embedding) else replacing(workspace, copied)
+        yield storing(workspace, {"output.weight": None}, restatement, "head-omitted", control)
 
 
 FORMS = (
-    Fault("tie", "a head that equals the embedding is stored in another way", _other_ties),
-    Fault("gguf-tie", "in GGUF, a head that equals the embedding is stored, or left out", _gguf_head),
+    Fault(
+        "tie",
+        "a head that equals the embedding is stored in another way",
+        _other_ties,
+        "PyTorch files, which keep both names, safetensors writers, which keep one, and tools that untie",
+    ),
+    Fault(
+        "gguf-tie",
+        "in GGUF, a head that equals the embedding is stored, or left out",
+        _gguf_head,
+        "llama.cpp's converter, which leaves out a tied head, and tools that store it",
+    ),
     Fault(
         "shared-embedding",
         "the embedding of an encoder and a decoder has another of its names, or all of them",
         _shared_embedding,
+        "different versions of transformers, for models such as T5 and BART",
     ),
 )
