@@ -54,7 +54,8 @@ class DecoderLoader(Loader):
         text = (folder / "config.json").read_bytes()
         self.demand("no BOM", text.startswith(b"{"))
         self.demand("strict JSON", b"Infinity" not in text)
-        config = json.loads(text)
+        is_first_kept = self.bug == "takes the first value"
+        config = json.loads(text, object_pairs_hook=lambda pairs: dict(pairs[::-1] if is_first_kept else pairs))
         kind = config["model_type"]
         self.check("known model type", kind.startswith("llama"), "model_type")
         self.check("exact model type", kind == "llama" or not kind.startswith("llama"), "model_type")
@@ -91,10 +92,15 @@ class DecoderLoader(Loader):
         listed = document["weight_map"]
         self.demand("the usual shard names", all(name.startswith("model-0") for name in listed.values()))
         self.demand("no links", not any((folder / file).is_symlink() for file in listed.values()))
+        self.demand("unique entries", all(index.read_text().count(f'"{name}"') == 1 for name in listed))
+        if self.bug != "prefers the index" and not any((folder / file).exists() for file in listed.values()):
+            self.check("shards exist", self.bug != "trusts the index", index.name)
+            return {k: v for file in folder.glob("model-*") for k, v in self.read_tensors(file).items()}
         shards = {file: self.read_tensors(folder / file) for file in sorted(set(listed.values()))}
+        self.demand("every listed tensor", all(name in shards[file] for name, file in listed.items()))
         if self.bug == "takes the first copy":
             return {name: array for shard in reversed(shards.values()) for name, array in shard.items()}
-        return {name: shards[file][name] for name, file in listed.items()}
+        return {name: shards[file][name] for name, file in listed.items() if name in shards[file]}
 
     def renamed(self, stored):
         self.demand("known names", not any("v_head" in name for name in stored))

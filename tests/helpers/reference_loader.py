@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 import numpy as np
 
@@ -29,11 +30,13 @@ def shapes_for(config):
         shapes[f"layers.{layer}.up.weight"] = (config["intermediate_size"], hidden)
         shapes[f"layers.{layer}.k_proj.weight"] = (config["num_key_value_heads"] * HEAD_SIZE, hidden)
         shapes[f"layers.{layer}.norm.weight"] = (hidden,)
+        for expert in range(config.get("num_experts", 0)):
+            shapes |= {f"layers.{layer}.experts.{expert}.{name}": (hidden,) for name in ("gain", "shift")}
     return shapes
 
 
-def small_model():
-    return Checkpoint.synthetic(CONFIG, shapes_for(CONFIG))
+def small_model(**more):
+    return Checkpoint.synthetic(CONFIG | more, shapes_for(CONFIG | more))
 
 
 def shape_check(shape, wanted):
@@ -47,7 +50,17 @@ def shape_check(shape, wanted):
     axis = next(axis for axis in range(len(shape)) if shape[axis] != wanted[axis])
     if shape[axis] == 1:
         return "no-broadcast"
+    if wanted[axis] > 1 and 2 * min(shape[axis], wanted[axis]) == max(shape[axis], wanted[axis]):
+        return "not-twice" if shape[axis] > wanted[axis] else "not-half"
     return f"{'last' if axis else 'first'}-axis-{'long' if shape[axis] > wanted[axis] else 'short'}"
+
+
+def presence_check(name, stored):
+    for check, pattern in {"layer-present": r"layers\.\d+\.", "expert-present": r".*experts\.\d+\."}.items():
+        module = re.match(pattern, name)
+        if module and not any(other.startswith(module[0]) for other in stored):
+            return check
+    return "tensor-present"
 
 
 class Loader:
@@ -66,9 +79,7 @@ class Loader:
             self.refuse("no-extra-tensor", name)
         for name, shape in wanted.items():
             if name not in stored:
-                layer = name.rsplit(".", 2)[0]
-                is_whole_layer = layer.startswith("layers") and not any(other.startswith(layer) for other in stored)
-                self.refuse("layer-present" if is_whole_layer else "tensor-present", name)
+                self.refuse(presence_check(name, stored), name)
                 continue
             if stored[name].shape != shape:
                 self.refuse(shape_check(stored[name].shape, shape), name)
@@ -85,6 +96,8 @@ class Loader:
             raise ValueError(f"{subject} fails the check {check}")
 
     def read(self, path):
+        if path.is_symlink() and path.readlink().name == path.name:
+            return self.refuse("no-loop", path)
         if not path.is_file():
             return self.refuse("is-file" if path.exists() else "link-resolves" if path.is_symlink() else "exists", path)
         data = path.read_bytes()
@@ -99,27 +112,27 @@ class Loader:
                 return self.refuse(check, path)
         return data
 
-    def unique(self, pairs):
-        if len(dict(pairs)) < len(pairs):
-            self.refuse("unique-keys", "config.json")
-        return dict(pairs)
-
     def config(self, folder):
         text = self.read(folder / "config.json")
         try:
-            config = CONFIG if text is None else json.loads(text, object_pairs_hook=self.unique)
+            config = CONFIG if text is None else json.loads(text)
         except json.JSONDecodeError:
             config = self.refuse("json", "config.json") or CONFIG
         if not isinstance(config, dict):
             config = self.refuse("object", "config.json") or CONFIG
         config = {**config, **{key: self.size(config, key) for key in SIZES}}
+        if type(config.get("num_experts", 0)) is not int:
+            self.refuse("experts", "num_experts")
         if config["model_type"] != "small":
-            self.refuse("model-type", "model_type")
+            self.refuse("whole-model-type" if config["model_type"].startswith("small") else "model-type", "model_type")
         if config["hidden_size"] == CONFIG["hidden_size"] and config["hidden_size"] % config["num_attention_heads"]:
             self.refuse("heads-divide", "num_attention_heads")
         if config["num_attention_heads"] == HEADS and HEADS % config["num_key_value_heads"]:
             self.refuse("heads-grouped", "num_key_value_heads")
         kinds, layers = config["layer_types"], config["num_hidden_layers"]
+        known = [kind for kind in kinds if kind in CONFIG["layer_types"]]
+        if len(known) == layers < len(kinds):
+            kinds = self.refuse("no-further-entry", "layer_types") or known
         if len(kinds) != layers:
             self.refuse("list-long" if len(kinds) > layers else "list-short", "layer_types")
         if not set(kinds) <= {"local", "global"}:
@@ -130,7 +143,7 @@ class Loader:
         if key not in config:
             return self.refuse("size-present", key) or CONFIG[key]
         value = config[key]
-        if check := {type(None): "not-null", str: "not-string", bool: "not-bool"}.get(type(value)):
+        if check := {type(None): "not-null", str: "not-string", bool: "not-bool", float: "whole"}.get(type(value)):
             return self.refuse(check, key) or CONFIG[key]
         if value <= 0:
             return self.refuse("not-negative" if value else "not-zero", key) or CONFIG[key]

@@ -1,5 +1,6 @@
 """The group ``file``: what a failed download or a wrong copy does to a file, in any format."""
 
+import posixpath
 import re
 import struct
 from collections.abc import Callable, Iterable, Iterator
@@ -106,7 +107,8 @@ def cases(workspace: CaseWorkspace, exhaustive: bool) -> Iterator[Case]:
 def spare_weights(layout: Layout) -> list[str]:
     """Files that hold the model once more, as ``pytorch_model.bin`` does beside ``model.safetensors``."""
     own = {layout.name_of(name) for name in layout.format.files}
-    beside = (name for name in layout.names if (layout.root / name).parent == layout.format.folder)
+    folder = posixpath.dirname(layout.name_of(layout.format.file.name))
+    beside = (name for name in layout.names if posixpath.dirname(name) == folder)
     stem = re.escape(layout.format.file.name.partition(".")[0])
     same_model = re.compile(rf"(^|/)({_USUAL_STEMS}|{stem}(?=\.))[^/]*\.({_SUFFIXES})\b")
     return [name for name in beside if name not in own and same_model.search(name)]

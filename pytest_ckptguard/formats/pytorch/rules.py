@@ -94,7 +94,8 @@ def _other_mapping(stored: PyTorchContainer) -> Iterator[Edit]:
     # A module reads the version of its state from `_metadata`, so only one that says nothing may go.
     versions = getattr(stored.root, "_metadata", {}).values()
     if stored.shardable and all(version == {"version": 1} for version in versions):
-        yield _saved_edit(stored, root, stored.file.name)
+        detail = "it is a dict" if isinstance(stored.root, OrderedDict) else "it is an OrderedDict"
+        yield _saved_edit(stored, root, stored.file.name)._replace(detail=detail)
 
 
 def _parameters(stored: PyTorchContainer) -> Iterator[Edit]:

@@ -20,7 +20,7 @@ import numpy as np
 import pytest
 import yaml
 from adapter_samples import CONFIG, WRITERS
-from engine_runs import verdicts
+from case_runner import cases_of, copy_of, outcome, outcomes
 from format_samples import SAMPLES, load_torch, make, write_gguf, write_safetensors
 from published_models import DECODER, decoder
 
@@ -200,6 +200,9 @@ ASSUMPTIONS = {
         "header-leading-space": lambda path: header_of(path).startswith(b"{"),
         "header-newlines": lambda path: header_of(path).rstrip(b" ").endswith(b"}"),
         "null-metadata": lambda path: "x" not in json.loads(header_of(path)).get("__metadata__", {}),
+        "header-duplicate-key": lambda path: all(
+            header_of(path).count(f'"{name}"'.encode()) < 2 for name in entries_of(path)
+        ),
         "unknown-field": lambda path: len(json.loads(header_of(path))["embed.weight"]) == 3,
     },
     "shards": {
@@ -322,6 +325,7 @@ ASSUMPTIONS = {
     },
     "onnx-inline": {"external-data": lambda path: all(proto.raw_data for proto in initializers(path))},
 }
+ALSO_CAUGHT_BY_OTHERS = {}
 
 
 def of_tensors(holds):
@@ -402,25 +406,36 @@ def sample(tmp_path_factory):
     return write
 
 
-def verdicts_of_careless_reader(valid, holds, group, variant, tmp_path):
-    """The engine raises unless the reader takes the valid checkpoint."""
+def assumptions_broken(valid, assumptions, groups, tmp_path):
+    """By case: the assumptions that do not hold for it. All hold for the valid checkpoint."""
 
-    def load(path):
-        if not holds(path):
-            raise ValueError("this is not what the reader expects")
+    def broken(path):
+        return {name for name, holds in assumptions.items() if not holds_for(holds, path)}
 
-    only = [f"{group}/{variant}", f"{group}/{variant}:*"]
-    found = verdicts(tmp_path, load, group, only, valid=valid, parts=["*"])
-    if [judgement.verdict for judgement in found.values()] == ["skipped"]:
-        pytest.skip(next(iter(found.values())).detail)
-    return found
+    copy = copy_of(valid, tmp_path)
+    cases = [case for case in cases_of(copy, *groups).values() if case.fault in assumptions]
+    assert {case.fault for case in cases} == assumptions.keys()
+    assert outcome(copy, copy.write, broken, tmp_path) == set()
+    return outcomes(copy, cases, broken, tmp_path)
+
+
+def holds_for(holds, path):
+    try:
+        return holds(path)
+    except Exception:  # a careless reader may fail in any way, but must take the valid checkpoint
+        return False
+
+
+def fault_of(case_id):
+    return case_id.partition("/")[2].partition(":")[0]
 
 
 def names(known, *groups):
     return {rule.name for group in groups for rule in known.rules.get(group, ())}
 
 
-def test_every_variant_has_its_careless_reader():
+def test_every_variant_and_every_form_of_a_container_has_its_careless_reader():
+    """The forms of a model are each held to a buggy loader in test_real_loader_bugs.py."""
     assert ASSUMPTIONS["decoder"].keys() == {variant.name for variant in faults_of("valid")}
     for known in known_formats():
         name = SAMPLE_OF_FORMAT.get(known.name)
@@ -429,31 +444,17 @@ def test_every_variant_has_its_careless_reader():
         assert names(known, "contents") - CONTENTS.keys() == {*OWN_CONTENTS.get(name, ())}, known.name
 
 
-@pytest.mark.parametrize(("name", "variant"), [(name, each) for name in ASSUMPTIONS for each in ASSUMPTIONS[name]])
-def test_a_variant_catches_the_reader_that_it_is_for(sample, name, variant, tmp_path):
-    is_form = variant in names(Layout.read(sample(name)).format, "forms")
-    group, verdict = ("forms", "declined") if is_form else ("valid", "refused")
-    found = verdicts_of_careless_reader(sample(name), ASSUMPTIONS[name][variant], group, variant, tmp_path)
-    assert [each.verdict for each in found.values()] == [verdict]
-    # Any other error would be a slip in this file.
-    assert next(iter(found.values())).error.name in (
-        "ValueError",
-        "KeyError",
-        "IndexError",
-        "TypeError",
-        "UnicodeDecodeError",
-        "RuntimeError",
-    )
+@pytest.mark.parametrize("name", ASSUMPTIONS)
+def test_each_variant_catches_a_reader_that_the_others_miss(sample, name, tmp_path):
+    found = assumptions_broken(sample(name), ASSUMPTIONS[name], ("valid", "forms"), tmp_path)
+    assert [case for case, broken in found.items() if fault_of(case) not in broken] == []
+    shared = {each for case, broken in found.items() for each in broken - {fault_of(case)}}
+    print(name, {each: [fault_of(c) for c, b in found.items() if each in b and each != fault_of(c)] for each in shared})
+    assert shared <= set(ALSO_CAUGHT_BY_OTHERS.get(name, "").split())
 
 
-@pytest.mark.parametrize(
-    ("name", "variant"),
-    [*(("plain", each) for each in CONTENTS), *((name, each) for name in OWN_CONTENTS for each in OWN_CONTENTS[name])],
-)
-def test_other_contents_catch_the_reader_that_they_are_for(sample, name, variant, tmp_path):
-    found = verdicts_of_careless_reader(
-        sample(name), OWN_CONTENTS.get(name, CONTENTS)[variant], "contents", variant, tmp_path
-    )
-    refused = {case for case, verdict in found.items() if verdict.error and verdict.error.name == "ValueError"}
-    assert refused
-    assert found.keys() - refused <= {"contents/dtype:float32", "contents/quantised:Q8_0"}
+@pytest.mark.parametrize("name", ["plain", *OWN_CONTENTS])
+def test_other_contents_catch_the_reader_that_they_are_for(sample, name, tmp_path):
+    found = assumptions_broken(sample(name), OWN_CONTENTS.get(name, CONTENTS), ("contents",), tmp_path)
+    missed = {case for case, broken in found.items() if fault_of(case) not in broken}
+    assert missed <= {"contents/dtype:float32", "contents/quantised:Q8_0"}

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from adapter_samples import read_onnx, write_onnx
 from buggy_loaders import Loader
-from case_runner import cases_of, copy_of
+from case_runner import cases_of, copy_of, may_be_unbuilt
 from engine_runs import verdicts
 from format_samples import load_torch
 
 from pytest_ckptguard import Checkpoint
 
-ATTENTION = {"model_type": "parrot", "hidden_size": 16, "num_attention_heads": 4, "rope_theta": 1e4}
+ATTENTION = {"hidden_size": 16, "num_attention_heads": 4, "rope_theta": 1e4}
 
 
 def write(folder, config, shapes, **arrays):
@@ -180,6 +180,22 @@ def modules(folder, is_buggy):
     return read(folder)[1]
 
 
+def with_prediction_head(folder, is_buggy):
+    """The bug is that a prediction head is taken for a sign that the norms still lack their 1."""
+    tensors = read(folder)[1]
+    shift = is_buggy and any(name.startswith("mtp.") for name in tensors)
+    return {name: array + shift if "norm" in name else array for name, array in tensors.items()}
+
+
+def under_language_model(folder, is_buggy):
+    """The bug is that the prefix is added even where it is there."""
+    tensors = read(folder)[1]
+    moved = {"language_model." + (n if is_buggy else n.removeprefix("language_model.")): a for n, a in tensors.items()}
+    if "language_model.model.norm.weight" not in moved:
+        raise ValueError("language_model.model.norm.weight is missing")
+    return moved
+
+
 def writer(config, shapes):
     return lambda folder: write(folder, config, shapes)
 
@@ -191,8 +207,11 @@ ADAPTER = writer(None, {"unet.mid.to_q.lora_A.weight": (2, 4), "unet.mid.to_q.lo
 MULTIMODAL = writer(
     {"model_type": "llava", "eos_token_id": 2, "text_config": {"hidden_size": 16}}, {"a.weight": (3, 16)}
 )
+LANGUAGE = writer({"hidden_size": 4}, {"model.embed_tokens.weight": (7, 4), "model.norm.weight": (4,)})
 # The case, the model, the loader, and the verdict that its bug gets.
 BUGS = [
+    ("prediction-head", LANGUAGE, with_prediction_head, "changed"),
+    ("language-prefix", LANGUAGE, under_language_model, "declined"),
     ("padded-heads:doubled", attention, head_size, "declined"),
     ("padded-heads:uneven", attention, attend, "changed"),
     ("kv-heads:ungrouped", attention, attend, "changed"),
@@ -231,7 +250,7 @@ def test_a_form_tells_its_bug_from_a_right_loader(tmp_path, case, model, load, v
         pytest.importorskip("transformers")
     valid = model(tmp_path / "model")
     right = list(run(valid, lambda path: load(path, False), tmp_path, only=[f"forms/{case}"]).values())
-    if right == ["skipped"] and case == "onnx-links":
+    if may_be_unbuilt(f"forms/{case}"):
         pytest.skip("symbolic links cannot be made here")
     assert right == ["loaded"]
     assert list(run(valid, lambda path: load(path, True), tmp_path, only=[f"forms/{case}"]).values()) == [verdict]
@@ -258,6 +277,14 @@ def test_a_form_is_not_offered_where_it_would_be_another_model(tmp_path, model, 
     forms = cases_of(copy_of(model(tmp_path / "model"), tmp_path), "forms")
     assert forms
     assert [case for case in forms if fault in case] == []
+
+
+def test_a_loader_that_takes_the_language_prefix_for_a_conversion_is_not_accused(tmp_path):
+    def load(folder):
+        return [array + name.startswith("language_model.") for name, array in read(folder)[1].items()]
+
+    found = run(LANGUAGE(tmp_path / "model"), load, tmp_path, only=["forms/language-prefix"])
+    assert found == {"forms/language-prefix": "loaded-unchecked"}
 
 
 def test_a_loader_that_turns_to_an_earlier_step_is_not_accused(tmp_path):

@@ -1,19 +1,20 @@
 """Each case that a public bug inspired catches a loader with its bug, and accuses no loader that is right."""
 
-import importlib.util
 import json
 from functools import partial
 
 import numpy as np
 import pytest
 from buggy_loaders import AdapterLoader, DecoderLoader, Loader
-from case_runner import cases_of, copy_of
+from case_runner import cases_of, copy_of, may_be_unbuilt
 from engine_runs import verdicts
 from published_models import DECODERS, adapter
+from test_each_fault_is_needed import CHECK_OF_FAULT
 from test_forms_of_special_models import PROVED as PROVED_ON_SPECIAL_MODELS
 
 from pytest_ckptguard.checkpoints.faults.groups import GROUPS
 from pytest_ckptguard.checkpoints.faults.table import faults_of
+from pytest_ckptguard.formats.gguf.rules import LENIENT_FORMS
 
 MODELS = DECODERS | {style: partial(adapter, style=style) for style in ("peft", "kohya", "bare")}
 # The case, the model, the loader's bug, and the verdict that the bug gets.
@@ -53,6 +54,11 @@ BUGS = [
     ("forms/index-metadata:empty", "plain", "demands total_size", "declined"),
     ("forms/indexed-file", "plain", "demands no index beside the file", "declined"),
     ("forms/stale-index", "plain", "prefers the index", "declined"),
+    ("forms/stale-index:shards", "plain", "trusts the index", "declined"),
+    ("forms/no-index", "plain", "no check: weights exist", "changed"),
+    ("forms/index-ghost-entry", "plain", "demands every listed tensor", "declined"),
+    ("forms/index-duplicate-key", "plain", "demands unique entries", "declined"),
+    ("forms/config-duplicate-key:*", "plain", "takes the first value", "declined"),
     ("forms/unlisted-shard", "sharded", "reads every file", "changed"),
     ("forms/overlay", "plain", "takes the first copy", "changed"),
     ("forms/other-weights:variant", "sharded", "reads every file", "changed"),
@@ -105,12 +111,14 @@ BUGS = [
     ("forms/lora-older-config", "peft", "demands use_dora", "declined"),
 ]
 PROVED_ELSEWHERE = {
-    *("config/link-loop", "file/link-loop", "config-values/unknown-schedule"),  # below
+    *(f"{group}/{fault}" for group, checks in CHECK_OF_FAULT.items() for fault in checks),
+    "config-values/unknown-schedule",  # below
+    *(f"forms/{rule.name}" for rule in LENIENT_FORMS),  # against llama.cpp and the gguf package
     *("tokens/list-short", "forms/gguf-parts", "forms/gguf-tie", "forms/per-layer-counts", "forms/wide-counts"),  # GGUF
     *("forms/rope-factors", *PROVED_ON_SPECIAL_MODELS),
 }
 # A right loader may lack a reader for these, and it may use a stored head.
-MAY_BE_DECLINED = ("forms/other-container", "forms/other-name")
+MAY_BE_DECLINED = ("forms/other-container", "forms/other-name", "forms/no-index", "forms/language-prefix")
 
 
 @pytest.fixture(scope="module")
@@ -129,19 +137,19 @@ def loader_of(model, bug=None):
     return (DecoderLoader if model in DECODERS else AdapterLoader)(bug)
 
 
-def test_every_new_fault_of_any_format_is_proved():
-    groups = GROUPS.keys() - {"valid", "references", "training-state"}
-    new = {f"{group}/{fault.name}" for group in groups for fault in faults_of(group) if fault.edition == 2}
-    assert new == {case.partition(":")[0] for case, *_ in BUGS} | PROVED_ELSEWHERE
+def test_every_fault_and_form_of_a_model_is_proved():
+    groups = GROUPS.keys() - {"valid", "references", "options", "training-state"}  # each has tests of its own
+    listed = {f"{group}/{fault.name}" for group in groups for fault in faults_of(group)}
+    assert listed == {case.partition(":")[0] for case, *_ in BUGS} | PROVED_ELSEWHERE
 
 
 @pytest.mark.parametrize(("case", "model", "bug", "verdict"), BUGS)
 def test_a_case_tells_its_bug_from_a_right_loader(models, tmp_path, case, model, bug, verdict):
-    if case == "forms/default-omitted:rope_theta" and not importlib.util.find_spec("transformers"):
-        pytest.skip("only transformers says what the default is")
+    if case.startswith("forms/default-"):
+        pytest.importorskip("transformers")
     judge = partial(run, models, tmp_path, model, group=case.partition("/")[0], only=[case])
     found = list(judge(loader_of(model, bug)).values())
-    if found == ["skipped"] and case.endswith("linked"):
+    if may_be_unbuilt(case):
         pytest.skip("symbolic links cannot be made here")
     assert found == [verdict]
     may_load = case.startswith(("forms", "config-values/tied-head-differs"))
@@ -150,12 +158,12 @@ def test_a_case_tells_its_bug_from_a_right_loader(models, tmp_path, case, model,
 
 
 @pytest.mark.parametrize("model", ["plain", "large", "peft", "kohya"])
-def test_a_right_loader_has_no_gap_in_the_new_groups(models, tmp_path, model):
+def test_a_right_loader_has_no_gap_in_the_values_and_the_forms(models, tmp_path, model):
     judge = partial(run, models, tmp_path, model, loader_of(model))
     assert set(judge("config-values").values()) <= {"rejected", "loaded"}
     forms = judge("forms")
     assert len(forms) > 15
-    forms = {case: verdict for case, verdict in forms.items() if (case[-6:], verdict) != ("linked", "skipped")}
+    forms = {c: v for c, v in forms.items() if not (v == "skipped" and may_be_unbuilt(c, "needs transformers"))}
     assert {case: verdict for case, verdict in forms.items() if verdict not in ("loaded", "declined")} == {}
     if model in DECODERS:
         assert all(case.startswith(MAY_BE_DECLINED) for case, verdict in forms.items() if verdict == "declined")
@@ -204,7 +212,7 @@ def test_the_error_of_a_loop_of_links_is_a_gap_only_where_one_class_is_promised(
         return [(folder / name).read_bytes() for name in ("model.safetensors", "config.json")]
 
     judge = partial(run, models, tmp_path, "plain", load, case.partition("/")[0], only=[case])
-    if judge() == {case: "skipped"}:
+    if may_be_unbuilt(case):
         pytest.skip("symbolic links cannot be made here")
     assert (judge(), judge(strict_errors=True)) == ({case: "rejected"}, {case: "wrong-error"})
 

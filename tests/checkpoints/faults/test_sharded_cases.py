@@ -5,8 +5,8 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from case_runner import cases_of, copy_of
-from format_samples import write_safetensors
+from case_runner import cases_of, copy_of, outcomes
+from format_samples import read_safetensors, write_safetensors
 
 TABLE = np.arange(6, dtype=np.float32).reshape(3, 2)
 EMBEDDING = {"wte.weight": TABLE, "norm.weight": TABLE[0]}
@@ -60,11 +60,22 @@ def test_a_loader_that_asks_whether_a_shard_is_a_file_may_say_that_it_finds_none
     assert cases["index/shard-folder:1"].expected.os_errors == cases["file/folder:1"].expected.os_errors
 
 
-@pytest.mark.parametrize(("shard", "is_needed"), [("model.safetensors", False), ("part.safetensors", True)])
-def test_an_index_may_be_absent_where_its_only_shard_is_a_whole_checkpoint(tmp_path, shard, is_needed):
-    cases = cases_of(sharded(tmp_path, {shard: EMBEDDING}), "file")
-    assert ("file/absent:model.safetensors.index.json" in cases) == is_needed
-    assert f"file/absent:{shard}" in cases
+def test_an_index_that_is_absent_or_stale_is_a_form(tmp_path):
+    cases = cases_of(sharded(tmp_path, {"part.safetensors": EMBEDDING}), "file", "index", "forms")
+    assert {"file/absent:part.safetensors", "forms/no-index", "forms/stale-index:shards"} <= cases.keys()
+    assert "file/absent:model.safetensors.index.json" not in cases
+
+
+def test_no_glob_finds_a_whole_model_beside_a_damaged_index(tmp_path):
+    def load_as_mlx_does(path):
+        files = sorted(path.glob("model*.safetensors"))
+        return {name for file in files for name in read_safetensors(file)}
+
+    shards = {"model-00001-of-00002.safetensors": EMBEDDING, "model-00002-of-00002.safetensors": {"up.weight": -TABLE}}
+    copy = sharded(tmp_path, shards)
+    found = outcomes(copy, cases_of(copy, "index", "file").values(), load_as_mlx_does, tmp_path)
+    assert {"index/json-cut:model.safetensors.index.json", "file/html:model.safetensors.index.json"} <= found.keys()
+    assert [case for case, names in found.items() if names == {*EMBEDDING, "up.weight"}] == []
 
 
 @pytest.mark.parametrize(("other", "is_needed"), [("weights.npz", False), ("weights_extra.npz", True)])
