@@ -123,7 +123,6 @@ STOPPED_BY = {
         "no overlap": "overlap",
         "data in file": "offset-past-end offset-wraps",
         "architecture": "no-architecture",
-        "quantization version": "no-quantization-version",
         "family keys": "no-family-key",
         "file exists": "part-absent!",
         "split number": "split-number",
@@ -155,19 +154,17 @@ STOPPED_BY = {
 }
 # What the reference readers take although the format forbids it.
 LIBRARY_TAKES = {
-    "safetensors": "duplicate-key",
+    "safetensors": "",
     "npz": "magic",
     "torch": "",
-    "gguf": "offset-wraps key-empty bool-2 key-not-ascii key-too-long name-too-long rank-5 offset-unaligned overlap "
-    "tensor-count-high no-architecture no-quantization-version no-family-key",
+    "gguf": "offset-wraps key-empty offset-unaligned overlap tensor-count-high no-architecture no-family-key",
 }
 # What the package reads although it is a fault: the tensors are beyond doubt, and so is every case made from them.
 PACKAGE_TAKES = {
-    "shards": "shard-unlisted",
+    "shards": "shard-unlisted tensor-gone",
     "ftw": "integer-overflow nan infinity minus-infinity float-overflow shape-empty-huge bank-both-ways "
     "bank-rows bank-layer-absent",
-    "gguf": "key-empty key-not-ascii key-too-long name-too-long rank-5 no-architecture no-quantization-version "
-    "no-family-key",
+    "gguf": "key-empty no-architecture no-family-key",
     "torch": "root-list",
 }
 

@@ -121,8 +121,6 @@ class Loader:
         if not isinstance(config, dict):
             config = self.refuse("object", "config.json") or CONFIG
         config = {**config, **{key: self.size(config, key) for key in SIZES}}
-        if type(config.get("num_experts", 0)) is not int:
-            self.refuse("experts", "num_experts")
         if config["model_type"] != "small":
             self.refuse("whole-model-type" if config["model_type"].startswith("small") else "model-type", "model_type")
         if config["hidden_size"] == CONFIG["hidden_size"] and config["hidden_size"] % config["num_attention_heads"]:

@@ -78,7 +78,7 @@ def _on_result(expected: MustMatch, outcome: Outcome, evidence: Evidence) -> Jud
     comparison = outcome.comparison
     why_unchecked = evidence.why_incomparable or comparison.why_unknown
     if why_unchecked:
-        return Judgement(Verdict.LOADED_UNCHECKED, detail=why_unchecked)
+        return Judgement(Verdict.LOADED_UNCHECKED, detail=why_unchecked, difference=comparison.difference or None)
     if expected.replaces is None:
         if comparison.is_same:
             return Judgement(Verdict.LOADED)

@@ -11,8 +11,9 @@ from pytest_ckptguard.checkpoints.workspace import CaseWorkspace, Writer
 from pytest_ckptguard.support.patterns import matches_any
 
 # "metadata": a container's own keys differ. "tensors": some are added, left out or padded.
-# "heads": there are other counts of attention heads.
-Restated = Literal["config", "metadata", "names", "dtypes", "tensors", "heads"]
+# "heads": there are other counts of attention heads. "convention": the names are a converter's, from which a loader
+# may infer more, so that a difference proves nothing.
+Restated = Literal["config", "metadata", "names", "dtypes", "tensors", "heads", "convention"]
 
 
 class Restatement(NamedTuple):
@@ -21,6 +22,7 @@ class Restatement(NamedTuple):
     of: Restated
     # The numbers and arrays that only one of the two checkpoints stores. A result may repeat them.
     unshared: Callable[[], Iterable[Any]] = tuple
+    changes_precision: bool = False  # a loader may rightly compute this form in another dtype
 
 
 @dataclass(frozen=True)

@@ -32,12 +32,11 @@ class ShardedContainer(Indexed):
 
     def __init__(self, file: Path) -> None:
         text = file.read_bytes()
-        super().__init__(file, parse_object(text, file.name))
+        super().__init__(file, parse_object(text, file.name, unique_keys=False))
         listed = self.index.get(WEIGHT_MAP)
         if listed and isinstance(listed, dict) and all(map(_is_list_of_names, listed.values())):
             raise self._unparsed("its `weight_map` holds lists, as Keras writes it", chain(*listed.values()))
         listed = parse_index(text, file.name)[WEIGHT_MAP]
-        self.weight_map: dict[str, str] = listed
         self.shards: dict[str, Format] = {}
         for name in sorted(set(listed.values())):
             try:
@@ -52,8 +51,10 @@ class ShardedContainer(Indexed):
                 for key, tensor in shard.tensors.items()
                 if key not in self.tensors or listed.get(key) == name
             }
-        for name in listed:
-            if name not in self.tensors:
+        # Published indexes list tensors that were not saved, such as a tied head. A shard with none of its own is lost.
+        self.weight_map: dict[str, str] = {name: shard for name, shard in listed.items() if name in self.tensors}
+        for name, shard_name in listed.items():
+            if name not in self.tensors and shard_name not in self.weight_map.values():
                 raise CheckpointError(f"{file.name} lists {name}, which is in no shard")
 
     @classmethod

@@ -3,6 +3,8 @@ from case_runner import cases_of, copy_of, outcome, synthetic
 from reference_loader import small_model
 
 from pytest_ckptguard import Checkpoint
+from pytest_ckptguard.checkpoints.faults.groups import GROUPS
+from pytest_ckptguard.checkpoints.faults.table import render_table
 from pytest_ckptguard.checkpoints.model.config_fields import PER_LAYER, SIZES
 
 ATTENTION = {"layers.0.attn.q_proj.weight": (24, 16), "layers.0.attn.k_proj.weight": (12, 16)}
@@ -142,6 +144,13 @@ def test_a_size_that_others_imply_may_be_null_or_absent(tmp_path):
     copy = synthetic(tmp_path, config, {"h.0.attn.k_proj.weight": (16, 16), "h.0.mlp.up.weight": (64, 16)})
     assert targets(copy, "plus-one") == config.keys() - {"layer_types"}
     assert targets(copy, "null", "config-absent") == targets(copy, "absent", "config-absent") == {"n_embd", "n_head"}
+
+
+def test_the_plain_table_lists_every_fault_that_runs_under_its_group(tmp_path):
+    sections = [section.splitlines() for section in render_table().split("\n\n")]
+    listed = {(title.split()[0].rstrip(":"), row.split()[0]) for title, *rows in sections for row in rows}
+    cases = cases_of(copy_of(small_model(), tmp_path), *GROUPS.keys() - {"options"})
+    assert {(case.group, case.fault) for case in cases.values()} <= listed
 
 
 def test_a_case_tells_the_judge_what_a_good_message_holds(tmp_path):

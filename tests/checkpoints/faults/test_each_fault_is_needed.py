@@ -68,7 +68,7 @@ CHECK_OF_FAULT = {
 
 @pytest.fixture(scope="module")
 def copy(tmp_path_factory):
-    return copy_of(small_model(num_experts=3), tmp_path_factory.mktemp("small"))
+    return copy_of(small_model(), tmp_path_factory.mktemp("small"))
 
 
 def test_every_fault_of_these_groups_is_tried_here():
@@ -86,6 +86,8 @@ def test_a_careful_loader_takes_the_control_and_refuses_every_case(copy, group, 
 
 @pytest.mark.parametrize(("group", "fault"), [(g, fault) for g, checks in CHECK_OF_FAULT.items() for fault in checks])
 def test_a_loader_that_lacks_one_check_is_caught_by_its_fault_alone(copy, group, fault, tmp_path):
+    if fault == "expert":
+        copy = copy_of(small_model(num_experts=3), tmp_path)
     cases = cases_of(copy, group)
     own = next(case for case in cases.values() if case.fault == fault)
     if may_be_unbuilt(own.id):

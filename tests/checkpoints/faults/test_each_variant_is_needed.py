@@ -413,10 +413,15 @@ def assumptions_broken(valid, assumptions, groups, tmp_path):
         return {name for name, holds in assumptions.items() if not holds_for(holds, path)}
 
     copy = copy_of(valid, tmp_path)
-    cases = [case for case in cases_of(copy, *groups).values() if case.fault in assumptions]
+    cases = [case for case in cases_of(copy, *groups).values() if case.fault in assumptions and not is_namesake(case)]
     assert {case.fault for case in cases} == assumptions.keys()
     assert outcome(copy, copy.write, broken, tmp_path) == set()
     return outcomes(copy, cases, broken, tmp_path)
+
+
+def is_namesake(case):
+    """A form of the model has the name of a variant of the index."""
+    return (case.group, case.fault) == ("forms", "index-metadata")
 
 
 def holds_for(holds, path):

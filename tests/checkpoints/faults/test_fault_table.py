@@ -2,11 +2,8 @@
 
 from pathlib import Path
 
-from case_runner import cases_of, copy_of
-from reference_loader import small_model
-
-from pytest_ckptguard.checkpoints.faults.groups import GROUPS
-from pytest_ckptguard.checkpoints.faults.table import render_table
+from pytest_ckptguard.checkpoints.faults.table import faults_of, render_table
+from pytest_ckptguard.formats.registry import BUILT_IN
 
 PAGE = Path(__file__).parents[3] / "docs" / "faults.md"
 MARK = "<!-- The rest is generated: python tests/checkpoints/faults/test_fault_table.py -->\n"
@@ -16,15 +13,13 @@ def current_page():
     return f"{PAGE.read_text('utf-8').partition(MARK)[0]}{MARK}\n{render_table(markdown=True)}"
 
 
+def test_every_form_says_who_publishes_it():
+    rules = [rule for known in BUILT_IN for rule in known.rules.get("forms", ())]
+    assert [form.name for form in (*faults_of("forms"), *rules) if not form.published_by] == []
+
+
 def test_the_page_is_current():
     assert PAGE.read_text("utf-8") == current_page(), "run: python tests/checkpoints/faults/test_fault_table.py"
-
-
-def test_the_plain_table_lists_every_fault_that_runs_under_its_group(tmp_path):
-    sections = [section.splitlines() for section in render_table().split("\n\n")]
-    listed = {(title.split()[0].rstrip(":"), row.split()[0]) for title, *rows in sections for row in rows}
-    cases = cases_of(copy_of(small_model(), tmp_path), *GROUPS)
-    assert {(case.group, case.fault) for case in cases.values()} <= listed
 
 
 if __name__ == "__main__":

@@ -125,7 +125,8 @@ def _dtype_key(workspace: CaseWorkspace) -> Iterator[Change]:
     if config is workspace.structure.config and stated in ("float32", "float16", "bfloat16"):
         other, rest = "float16" if stated == "bfloat16" else "bfloat16", without(config, *_DTYPE_KEYS)
         control = control_with(workspace, {**rest, **dict.fromkeys(_DTYPE_KEYS, other)})
-        yield from (restating(workspace, {**rest, key: other}, key, control) for key in _DTYPE_KEYS)
+        for key in _DTYPE_KEYS:
+            yield restating(workspace, {**rest, key: other}, key, control, changes_precision=True)
 
 
 def _no_bookkeeping(workspace: CaseWorkspace) -> Iterator[Change]:

@@ -27,6 +27,7 @@ def restating(
     control: Control | None = None,
     tensors: Mapping[str, Tensor] | None = None,
     of: Restated = "config",
+    changes_precision: bool = False,
 ) -> Change:
     """The form that has ``config``, and ``tensors`` if they are given."""
     original, control_writer = control or (own_config(workspace), None)
@@ -36,7 +37,9 @@ def restating(
 
     _, write = control_with(workspace, config, tensors)
     detail = config_change(original, config)
-    return Change(write, target, detail, MustMatch(Restatement(of, unshared)), control=control_writer)
+    return Change(
+        write, target, detail, MustMatch(Restatement(of, unshared, changes_precision)), control=control_writer
+    )
 
 
 def storing(
