@@ -1,5 +1,27 @@
+import os
+
 import pytest
 from scratch_project import Project
+from skip_report import SkipReport, allowed_reasons
+
+# These are set before any library is imported, and the processes that tests start inherit them.
+os.environ.update(
+    HF_HUB_OFFLINE="1",  # no test may need the network
+    HF_HUB_DISABLE_TELEMETRY="1",
+    # The models are so small that threads and progress bars take longer than the work.
+    HF_DEACTIVATE_ASYNC_LOAD="1",
+    HF_HUB_DISABLE_PROGRESS_BARS="1",
+    MKL_NUM_THREADS="1",
+    OMP_NUM_THREADS="1",
+    OPENBLAS_NUM_THREADS="1",
+)
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):
+        run = os.environ.get("ALLOWED_SKIPS")
+        allowed = allowed_reasons(config.rootpath / ".ci" / "allowed-skips.toml", run) if run else None
+        config.pluginmanager.register(SkipReport(allowed))
 
 
 @pytest.fixture
