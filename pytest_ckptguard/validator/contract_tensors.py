@@ -14,17 +14,16 @@ from typing import Any, NamedTuple
 
 from .contract_config import ConfigValues, Violation, has_prediction_layers
 from .contract_format import INDICES, PLACEHOLDER, Model, Role, stacks_of
-from .contract_quantised import PLAIN_TYPES, QuantisedWeights, describes_parts, quantisation_of
+from .contract_quantised import QuantisedWeights, describes_parts, quantisation_of
 from .contract_shapes import Sizes, as_text, as_tuple, is_channels_last, is_conv1d, least_count, wrong_axis
+from .contract_stand_ins import StandIns, module_of
 from .errors import shortened, shown
 from .formula import UNKNOWN, Formula, truth
 from .info import TensorInfo, Unchecked, Weights
 
 _OLD_ENDINGS = {".weight": ".gamma", ".bias": ".beta"}
-_DENSEST_PACKING = 32  # weights of one bit each, in an int32
 _LONGEST_GAP = 32  # after so many absent members in a row, a list is taken to have ended
 _USUAL_COUNT = 1024
-_FIRST_NUMBER = re.compile(r"(?<![^._/])\d+(?![^./])")
 _LARGEST_SIZE = 1 << 2048  # Python refuses to print a much larger number
 _CLASSES = "architectures"
 _NOT_LANGUAGE = re.compile(r"vis(ion|ual)|image|audio|projector|connector|(^|[._])(mtp|vit)[._]")
@@ -91,9 +90,8 @@ class TensorCheck:
         self._found: dict[str, list[str]] = defaultdict(list)
         self._gaps: list[_Gap] = []
         self._undecided: list[_Gap] = []
-        self._companions: dict[str, set[str]] = {}  # by role, the unknown tensors of the layers that have it
+        self._stand_ins = StandIns(self.unknown, self._quantised.parts, self._found)
         self._unmarked: dict[str, bool] = {}  # by role, whether it is a convolution in MLX's order
-        self._room: dict[tuple[str, int], int] = {}  # by role and layer, the values that could stand in for it
 
     @property
     def found(self) -> int:
@@ -106,6 +104,7 @@ class TensorCheck:
             self._claim(pattern, role)
 
     def violations(self) -> Iterator[Violation]:
+        """Claim the tensors, and yield each way in which they contradict the model."""
         self.claim()
         self._doubt_names()
         yield from self._surplus_members()
@@ -113,7 +112,9 @@ class TensorCheck:
         self._gaps += [gap for gap in self._undecided if self._found[gap.pattern]]
         self._add_presumed_head()
         for gap in self._gaps:
-            if gap.name in self._quantised.parts:
+            if self._has_other_names:
+                self._doubt(gap.name, f"the tensors have other names, such as {shortened(next(iter(self.unknown)))}")
+            elif gap.name in self._quantised.parts:
                 yield from self._wrong_parts(gap)
             elif gap.name in self._tensors:
                 yield from self._wrong_shape(gap)
@@ -313,7 +314,7 @@ class TensorCheck:
         is_reshaped = len(tensor.shape) != len(sizes) and math.prod(tensor.shape) == least_count(sizes)
         if self._is_mlx and (is_transposed or is_channels_last(tensor.shape, sizes)):
             return
-        if _module_of(gap.name) in self._unknown_modules or (self._is_quantised and "float" not in tensor.dtype):
+        if self._stand_ins.beside(gap.name) or (self._is_quantised and "float" not in tensor.dtype):
             self._doubt(gap.name, "it seems to be quantised, and its shape is not that of its values")
         elif (self._is_mlx and is_reshaped) or self._is_unmarked_mlx_convolution(gap):
             self._doubt(gap.name, "it has its values in another shape, as MLX may store them")
@@ -335,13 +336,13 @@ class TensorCheck:
         return self._unmarked[gap.pattern]
 
     def _wrong_parts(self, gap: _Gap) -> Iterator[Violation]:
-        finding, module = self._quantised.judge(gap.name, gap.sizes), _module_of(gap.name)
+        finding, module = self._quantised.judge(gap.name, gap.sizes), module_of(gap.name)
         if finding is None:
             return
         name, parts = f"{module}.{finding.part}", self._quantised.parts[gap.name]
         if finding.kind == "doubt":
             self._doubt(name, finding.text)
-        elif module in self._unknown_modules:
+        elif self._stand_ins.beside(gap.name):
             self._doubt(name, "it is quantised, with parts that the validator does not know")
         elif finding.kind == "shape":
             tensor = parts[finding.part]
@@ -380,12 +381,10 @@ class TensorCheck:
         return [module for module in self._model.optional if not any(name.startswith(module) for name in found)]
 
     def _missing(self, gap: _Gap) -> Iterator[Violation]:
-        if self._has_stand_in(gap):
-            other = shortened(self._unknown_example(gap))
-            self._doubt(
-                gap.name,
-                f"it is absent, but tensors that the contract does not describe, such as {other}, may take its place",
-            )
+        other = self._stand_ins.in_place_of(gap.pattern, gap.name, gap.sizes)
+        if other:
+            reason = f"it is absent, but tensors that the contract does not describe, such as {shortened(other)}"
+            self._doubt(gap.name, f"{reason}, may take its place")
             return
         if self._is_mlx and self._may_be_dropped(gap.pattern):
             self._doubt(gap.name, "it is absent, but mlx-lm leaves out what it does not use, such as a vision tower")
@@ -413,67 +412,13 @@ class TensorCheck:
     def _gap_counts(self) -> Counter[str]:
         return Counter(gap.pattern for gap in self._gaps)
 
-    def _has_stand_in(self, gap: _Gap) -> bool:
-        """Whether the tensor may be there in another form: quantised, fused with others, or under another name."""
-        if _module_of(gap.name) in self._unknown_modules or self._may_all_be_renamed:
-            return True
-        is_sized = gap.sizes is not None and None not in gap.sizes
-        count = least_count(gap.sizes)
-        layer = _layer_of(gap.name)[0]
-        if layer is None:
-            counts = self._unknown_by_layer.get(None, {}).values()
-            is_packed = any(name in self._quantised.parts for name in self._unknown_names.get(None, ()))
-            return (count in counts or is_packed) if is_sized else bool(counts)
-        # What the layers that have this tensor hold beside it, such as a buffer, does not replace it.
-        if gap.pattern not in self._companions:
-            layers = {_layer_of(name)[0] for name in self._found[gap.pattern]}
-            self._companions[gap.pattern] = {role for i in layers for role in self._unknown_by_layer.get(i, ())}
-        key = gap.pattern, layer
-        if key not in self._room:
-            others = self._unknown_by_layer.get(layer, {})
-            self._room[key] = sum(others[role] for role in others if role not in self._companions[gap.pattern])
-        return self._room[key] >= max(count, 1)
-
-    def _unknown_example(self, gap: _Gap) -> str:
-        return (self._unknown_names.get(_layer_of(gap.name)[0]) or [next(iter(self.unknown))])[0]
-
     @cached_property
-    def _may_all_be_renamed(self) -> bool:
-        """Whether no name is the contract's, and enough values are stored for the model in another library's names."""
-        if self.found or not self.unknown:
+    def _has_other_names(self) -> bool:
+        """Whether no layer has the contract's names, and enough values are stored for the model under other ones."""
+        layered = [pattern for pattern in self._model.tensors if stacks_of(pattern)]
+        if not self.unknown or any(self._found[pattern] for pattern in layered or self._model.tensors):
             return False
-        stored = sum(count for layer in self._unknown_by_layer.values() for count in layer.values())
-        return 2 * stored >= sum(least_count(gap.sizes) for gap in self._gaps)
-
-    @cached_property
-    def _unknown_names(self) -> dict[int | None, list[str]]:
-        """The unknown tensors by their layer."""
-        layers: dict[int | None, list[str]] = defaultdict(list)
-        for name in self.unknown:
-            layers[_layer_of(name)[0]].append(name)
-        return layers
-
-    @cached_property
-    def _unknown_by_layer(self) -> dict[int | None, dict[str, int]]:
-        """How many values each unknown tensor may stand for, by its layer and by the rest of its name."""
-        layers: dict[int | None, dict[str, int]] = defaultdict(dict)
-        for name, tensor in self.unknown.items():
-            layer, role = _layer_of(name)
-            parts = self._quantised.parts.get(name)
-            is_packed = parts or (tensor.dtype not in PLAIN_TYPES and layer is not None)
-            count = max(math.prod(each.shape) for each in (parts.values() if parts else [tensor]))
-            layers[layer][role] = count * _DENSEST_PACKING if is_packed else count
-        return layers
-
-    @cached_property
-    def _unknown_modules(self) -> set[str]:
-        """Every beginning of an unknown name that ends at a dot or an underscore."""
-        return {
-            name[: separator.start()]
-            for name in self.unknown
-            if not name.endswith(".bias")
-            for separator in re.finditer(r"[._]", name)
-        }
+        return 2 * self._stand_ins.capacity >= sum(least_count(gap.sizes) for gap in self._gaps)
 
     @cached_property
     def _is_quantised(self) -> bool:
@@ -517,15 +462,3 @@ def _old_name(name: str) -> str:
     """The name that checkpoints converted from TensorFlow give to the parameters of a norm."""
     module, dot, ending = name.rpartition(".")
     return module + _OLD_ENDINGS.get(dot + ending, dot + ending)
-
-
-def _module_of(name: str) -> str:
-    return name.removesuffix(".weight").removesuffix(".bias")
-
-
-def _layer_of(name: str) -> tuple[int | None, str]:
-    """The first number in a name, and the name without it."""
-    number = _FIRST_NUMBER.search(name)
-    if number is None or len(number[0]) > 9:
-        return None, name
-    return int(number[0]), name[: number.start()] + name[number.end() :]

@@ -38,6 +38,8 @@ def test_a_wrapper_around_each_layer_is_named():
 
 def test_other_names_are_unchecked_if_they_may_hold_the_model():
     assert "such as weights_0" in answer(CONTRACT, CONFIG, {"weights_0": (4000,)})
+    padded = {"lm_head.weight": (64, 16), "wte.weight": (64, 16), "h.0.weight": (4000,)}
+    assert answer(CONTRACT, CONFIG, padded).startswith("unchecked")
     assert "embed_tokens.weight is missing" in answer(CONTRACT, CONFIG, {"v_head.weight": (1, 16)})
 
 
