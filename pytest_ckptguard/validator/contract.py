@@ -13,6 +13,7 @@ from .contract_format import GGUF_METADATA, Contract, ContractError, Model, pars
 from .contract_model import GGUF_ARCHITECTURE, Outcome, choose_model, judge, names_found, violations
 from .errors import MalformedCheckpoint, UnknownWord
 from .info import CheckpointInfo, Unchecked, Weights
+from .names import MODEL_CONFIGS, is_index
 
 __all__ = [
     "Contract",
@@ -25,7 +26,6 @@ __all__ = [
 ]
 
 ContractSource = str | os.PathLike[str] | Contract | Mapping[str, Any]
-MODEL_CONFIGS = ("config.json", "adapter_config.json", "params.json")
 # The name of a file that may hold only some layers, or one rank's slice of each tensor.
 _NUMBERED = re.compile(r"[._-]\d+\.[a-z]+$|\d-of-\d|(rank|part|mp)[_-]?\d")
 
@@ -86,8 +86,6 @@ class _ContractCheck:
 
     def run(self) -> Iterator[Unchecked]:
         self._require_weights()
-        if not self._info.weights:
-            yield Unchecked(next(iter(self._info.configs), ""), "no weights were given with it", is_main=True)
         for sets in self._folders.values():
             yield from self._decide(list(self._results(sets)))
 
@@ -134,11 +132,11 @@ class _ContractCheck:
         return [config for config in configs if config and config != GGUF_METADATA]
 
     def _require_weights(self) -> None:
-        """Refuse a config of the contract that has no weights."""
+        """Refuse a subfolder that has a config of the contract, and no weights."""
         for file in self._needed_configs():
             folder = posixpath.dirname(file)
-            has_weights = any(f"{each}/".startswith(f"{folder}/") or not folder for each in self._folders)
-            if file in self._info.configs and self._info.is_folder and not has_weights:
+            has_weights = any(f"{each}/".startswith(f"{folder}/") for each in self._folders)
+            if folder and file in self._info.configs and not has_weights:
                 raise MalformedCheckpoint(f"{file}: there is no file of weights beside it", is_absent=True)
 
     def _without_config(self, weights: Weights) -> Outcome:
@@ -222,6 +220,8 @@ class _ContractCheck:
                 yield Unchecked(weights.file, reasons[0], is_main=weights.is_main and (is_copy or not has_main_copy))
             if is_copy:
                 yield from outcome.unchecked
+                needed = f"it holds a part of the model, so a loader that reads only {weights.file} gets no whole one"
+                yield from (Unchecked(each.file, needed) for each in result.sets[1:] if outcome.is_held)
             for each in result.sets:
                 each.is_held = not reasons and outcome.found > 0
 
@@ -236,14 +236,24 @@ def _refuse(results: list[_Result]) -> None:
 
 
 def _joined(weights: Weights, others: list[Weights]) -> tuple[Weights, list[Weights]]:
-    """One set of the weights and of those others that add only new names, and those others. Each GGUF is a whole."""
+    """One set of the weights and of those others that add only new names, and those others."""
     tensors, taken = dict(weights.tensors), []
     for other in others:
-        if other.format == weights.format != "gguf" and other.tensors and tensors.keys().isdisjoint(other.tensors):
+        if other.tensors and _are_read_together(weights, other) and tensors.keys().isdisjoint(other.tensors):
             tensors.update(other.tensors)
             taken.append(other)
     files = tuple(file for each in (weights, *taken) for file in each.files)
     return replace(weights, files=files, tensors=tensors), taken
+
+
+def _are_read_together(one: Weights, other: Weights) -> bool:
+    """vLLM reads all files of a format unless an index of safetensors lists some. mlx-lm reads model*.safetensors."""
+    if one.format != other.format or one.format == "gguf":
+        return False
+    names = [posixpath.basename(file) for file in (*one.files, *other.files)]
+    if one.format != "safetensors":
+        return all(name.endswith((".bin", ".pt", ".pth", ".npz", ".json")) for name in names)
+    return not any(map(is_index, names)) or all(name.startswith("model") for name in names)
 
 
 def _may_be_a_part(weights: Weights) -> bool:

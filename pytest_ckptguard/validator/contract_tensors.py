@@ -112,13 +112,15 @@ class TensorCheck:
         self._gaps += [gap for gap in self._undecided if self._found[gap.pattern]]
         self._add_presumed_head()
         for gap in self._gaps:
+            if gap.name not in self._tensors and not self._is_needed(gap):
+                continue
             if self._has_other_names:
                 self._doubt(gap.name, f"the tensors have other names, such as {shortened(next(iter(self.unknown)))}")
             elif gap.name in self._quantised.parts:
                 yield from self._wrong_parts(gap)
             elif gap.name in self._tensors:
                 yield from self._wrong_shape(gap)
-            elif self._is_needed(gap):
+            else:
                 yield from self._missing(gap)
         for name in self.unknown:
             self._pass_over(name, "the contract does not describe it")

@@ -69,6 +69,14 @@ def test_the_model_is_found_among_the_files_of_a_folder(files, start, tmp_path):
     assert answer(tmp_path).startswith(start)
 
 
+@pytest.mark.parametrize(("stem", "start"), [("model", "valid"), ("part", "malformed: model.safetensors.index.json")])
+def test_a_file_that_the_index_leaves_out_counts_only_where_a_loader_finds_it(stem, start, tmp_path):
+    index = {"weight_map": dict.fromkeys(FIRST, f"{stem}-a.safetensors")}
+    write(tmp_path, {"config.json": CONFIG, "model.safetensors.index.json": index})
+    write(tmp_path, {f"{stem}-a.safetensors": FIRST, f"{stem}-b.safetensors": SECOND})
+    assert answer(tmp_path).startswith(start)
+
+
 def test_a_spare_that_breaks_the_contract_is_named_and_strict_refuses_it(tmp_path):
     write(tmp_path, {"config.json": CONFIG, "model.safetensors": SHAPES, "model.fp16.safetensors": WRONG})
     assert [UP in each.reason for each in validate(tmp_path, CONTRACT).unchecked] == [True]
