@@ -6,7 +6,7 @@ _LOGIN = re.compile(
     r"""
     (?P<start> \w:// | https?:[/\\] (?!/) )  # a URL that was taken for a path has lost a slash
     (?:
-        [^\s"/\\:\[]* : (?!\d+[/?\#]) [^\s"@]* @  # a user and a password, which is not a port
+        [^\s"/\\:\[]* : (?!\d+[/?\#]) (?: (?!:[/\\]) [^\s"@] )* @  # a user and a password, which is not a port
         | (?: (?<=http://) | (?<=https://) ) [^\s"/?\#@]+ @  # a token in the user's place
     )
     (?: [^\s"/@]* @ )*  # people do not escape an @ in a password

@@ -27,7 +27,7 @@ _SECRET_KEY = re.compile(
 )
 _SPECIAL_TOKEN_KEY = re.compile(
     r"(?<![a-z])([be]o[a-z]{1,2}|unk|pad|sep|cls|mask|blank|start|end|stop|special|delimiter|prefix|middle|suffix"
-    r"|image|video|audio|vision|lang|language|task|placeholder|instance|class|trigger)_token$"
+    r"|image|video|audio|vision|lang|language|task|placeholder|instance|class|trigger|newline|global)_token$"
 )
 _SPECIAL_TOKEN = re.compile(r".{0,5}|\s*[<\[].*[>\]|]\s*|.*[^\x00-\x7f].*", re.DOTALL)
 _NAME = re.compile(r"\D*|[A-Za-z0-9]{1,10}([._/ ][A-Za-z0-9]{1,10})*")  # of a field or a tensor

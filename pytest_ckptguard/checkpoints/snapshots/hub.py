@@ -18,7 +18,7 @@ from pytest_ckptguard.validator import ftw, names
 from pytest_ckptguard.validator.files import HEADER_LIMIT
 from pytest_ckptguard.validator.gguf import parse_gguf
 from pytest_ckptguard.validator.safetensors import parse_safetensors
-from pytest_ckptguard.validator.sharded import SHARD_NAME, siblings
+from pytest_ckptguard.validator.sharded import siblings
 
 SCHEME = "hf://"
 # As in huggingface_hub, the revisions of pull requests and of conversions need no escape for their slashes.
@@ -103,7 +103,7 @@ def _chosen_files(files: list[str], inside: str) -> list[str]:
             "it has no safetensors, GGUF or FTW files, and only those can be read by their headers. "
             "Download it, and take the snapshot of the folder"
         )
-    models = {SHARD_NAME.sub(r"\g<stem>", name) for name in chosen if name.endswith(".gguf")}
+    models = {names.SHARD_NAME.sub(r"\g<stem>", name) for name in chosen if name.endswith(".gguf")}
     if len(models) > 2:  # more than a model and its projector
         example = next(name for name in chosen if name.endswith(".gguf"))
         raise CheckpointError(f"it has {len(models)} GGUF models; add the path of one to the address, as in /{example}")
