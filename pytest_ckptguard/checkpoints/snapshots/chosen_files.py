@@ -40,6 +40,11 @@ def is_known_config(name: str) -> bool:
     return (base in names.CONFIGS or base in _OTHER_CONFIGS) and not is_tokenizer(base)
 
 
+def is_in_a_log(name: str) -> bool:
+    """Tell whether the file lies in a folder of a training run's logs, such as wandb/."""
+    return any(map(names.RUN_FOLDER.fullmatch, name.split("/")[:-1]))
+
+
 def is_binary(name: str) -> bool:
     """Tell whether the name is that of weights, which no glob makes a text file."""
     is_weights = names.preference(posixpath.basename(name)) not in (None, names.Preference.UNKNOWN)
@@ -73,7 +78,7 @@ def model_folders(root: Path, info: CheckpointInfo, weights: Iterable[str]) -> s
     """Return the folders in which a library looks for configs. Any other, such as wandb/, is some other program's."""
     folders = {"", *map(posixpath.dirname, weights)}
     for name, config in info.configs.items():
-        if posixpath.basename(name) == names.PIPELINE_INDEX:
+        if posixpath.basename(name) == names.PIPELINE_INDEX and not is_in_a_log(name):
             folders.update(posixpath.join(posixpath.dirname(name), key) for key in configs.component_names(config))
     folders |= {parent.as_posix() for folder in folders for parent in Path(folder).parents[:-1]}
     for folder in list(folders):
@@ -88,8 +93,8 @@ def visible_files(root: Path, folders: Iterable[str]) -> Iterator[str]:
     linked = (root / folder for folder in folders if (root / folder).is_symlink())
     for top in {root, *linked}:
         for place, subfolders, files in os.walk(top):
-            subfolders[:] = [name for name in subfolders if not name.startswith(".")]
-            paths = (Path(place, name) for name in files if not name.startswith("."))
+            subfolders[:] = [name for name in subfolders if not names.is_ignored(name)]
+            paths = (Path(place, name) for name in files if not names.is_ignored(name))
             yield from (path.relative_to(root).as_posix() for path in paths if path.is_file())
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pytest_ckptguard.checkpoints.snapshots import chosen_files, hub, pytorch_record
-from pytest_ckptguard.checkpoints.snapshots.chosen_files import is_included, is_known_config
+from pytest_ckptguard.checkpoints.snapshots.chosen_files import is_in_a_log, is_included, is_known_config
 from pytest_ckptguard.checkpoints.snapshots.credentials import Scrubber
 from pytest_ckptguard.checkpoints.snapshots.gguf_record import record_gguf
 from pytest_ckptguard.checkpoints.snapshots.snapshot import FORMAT, VERSION
@@ -55,7 +55,9 @@ def take_snapshot(source: str, include: Sequence[str] = ()) -> Recording:
 def _record(path: Path, source: str, include: Sequence[str], unfetched: list[str]) -> Recording:
     info = validate(path)
     root = path if info.is_folder else path.parent
-    all_weights = _chosen_weights(list(info.weights.values()))
+    all_weights = _chosen_weights(
+        [each for each in info.weights.values() if each.is_main or not is_in_a_log(each.file)]
+    )
     weight_files = {file for weights in all_weights for file in weights.files}
     folders = chosen_files.model_folders(root, info, weight_files) if info.is_folder else set()
     files = sorted({*chosen_files.visible_files(root, folders), *unfetched}) if info.is_folder or include else []

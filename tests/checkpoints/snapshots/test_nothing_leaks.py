@@ -69,6 +69,7 @@ def test_only_known_configs_in_the_models_own_folders_are_recorded_and_printed(m
     }
     others = ["deploy_config.json", "service-account.json", "wandb/config.json", "wandb/run/config.yaml", ".env"]
     write(model, configs | dict.fromkeys(others, json.dumps({"anything": SECRET})))
+    write(model, {"wandb/run/model.safetensors": (model / "model.safetensors").read_bytes()})
     snapshot = taken(model, tmp_path)
     assert set(snapshot.files) == {*configs, "model.safetensors"}
     assert snapshot.left_out == ["deploy_config.json", "service-account.json", "wandb/"]
