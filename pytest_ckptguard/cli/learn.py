@@ -1,61 +1,67 @@
 """``ckptguard learn`` writes a contract for each family."""
 
 import argparse
-import gc
+import multiprocessing
 import os
+import shlex
 import tempfile
-import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
-from pytest_ckptguard.checkpoints.builders.samples import read_samples
 from pytest_ckptguard.errors import CheckpointError, CkptguardError, SettingsError
-from pytest_ckptguard.learn.document import rendered, summary
-from pytest_ckptguard.learn.edits import merge
-from pytest_ckptguard.learn.family import Learner
+from pytest_ckptguard.learn.contract_file import Outcome, Task, write_contract
 from pytest_ckptguard.learn.from_fixture import FixtureCheckpoints
 from pytest_ckptguard.settings.families import family_names
 from pytest_ckptguard.settings.parse import load_settings
 from pytest_ckptguard.settings.values import Settings
-from pytest_ckptguard.support.files import display_path, write_atomically
+from pytest_ckptguard.support.files import display_path
+from pytest_ckptguard.support.outputs import check_output_file
+from pytest_ckptguard.support.processes import end_with_parent
 from pytest_ckptguard.support.results import DEFAULT_FAMILY
 from pytest_ckptguard.support.text import counted, printable, printable_block
-from pytest_ckptguard.validator import ContractError, MalformedCheckpoint
-from pytest_ckptguard.validator.contract import check_contract
-from pytest_ckptguard.validator.contract_format import parse_contract, read_document
+
+_FAMILIES_FOR_A_JOB = 3  # for fewer, importing transformers once more takes longer than it saves
+_LOST = Outcome("no contract was written", ["a process that was learning has died; run again with --jobs 1"])
+_Submit = Callable[[Task], Callable[[], Outcome]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("families", nargs="*", metavar="FAMILY", help="default: every family that is not skipped")
+    parser.add_argument("--accept", action="store_true", help="turn the proposals of the contracts into rules")
+    parser.add_argument("--no-transformers", action="store_true", help="ask neither transformers nor diffusers")
     parser.add_argument(
-        "--no-transformers", action="store_true", help="learn from the valid checkpoint and the references alone"
+        "--jobs", type=int, metavar="N", help="families at a time; default: as many as the cores and the memory allow"
     )
 
 
 def run(options: argparse.Namespace) -> int:
+    if options.jobs is not None and options.jobs < 1:
+        raise SettingsError(f"--jobs must be at least 1, not {options.jobs}")
     settings = load_settings([], Path.cwd())
     families = _chosen_families(settings, options.families)
-    learner = Learner(use_transformers=not options.no_transformers)
-    failed = []
-    with tempfile.TemporaryDirectory(prefix="ckptguard-") as scratch:
+    is_quick = options.no_transformers or options.accept
+    jobs = options.jobs or (1 if is_quick else min(os.cpu_count() or 1, len(families) // _FAMILIES_FOR_A_JOB))
+    outcomes: dict[str, Outcome] = {}
+    with tempfile.TemporaryDirectory(prefix="ckptguard-") as scratch, _workers(min(jobs, len(families))) as submit:
         unset = [family for family in families if not _configured_checkpoint(settings, family)]
         fixture = FixtureCheckpoints(settings.root, unset, Path(scratch))
+        started = {family: _start(settings, family, options, fixture, submit) for family in families}
         for number, family in enumerate(families, start=1):
             print(f"[{number}/{len(families)}] {printable(family)}", end="", flush=True)
-            started = time.monotonic()
-            try:
-                result, *details = _learn_family(settings, family, learner, fixture)
-            except (CkptguardError, ContractError, OSError) as error:
-                result, details = "no contract was written", [str(error)]
-                failed.append(family)
-            gc.freeze()  # transformers has imported many objects, and each search for garbage would visit them all
-            print(f": {printable(result)} ({time.monotonic() - started:.0f} s)")
-            for detail in details:
+            outcome = outcomes[family] = started[family]()
+            print(f": {printable(outcome.result)} ({outcome.seconds:.0f} s)")
+            for detail in outcome.details:
                 print(printable_block(detail), flush=True)
-    if not learner.has_transformers and not options.no_transformers:
-        print("transformers is not installed. For the architectures that it knows, contracts check much more with:")
-        print("    pip install 'pytest-ckptguard[transformers]'")
+    failed = [family for family in families if not outcomes[family].is_written]
+    proposing = [family for family in families if outcomes[family].has_proposals]
     if failed:
         print(f"{counted(len(failed), 'family', 'families')} got no contract: {printable(', '.join(failed))}")
+    if proposing:
+        print('What stands under "proposed" is a guess, and refuses nothing. Review it, and turn it into rules with:')
+        print(f"    ckptguard learn --accept {printable(shlex.join(proposing))}")
     if len(failed) < len(families):
         print("Review and commit the contracts, and call validate(path, contract) in front of each loader.")
     return int(bool(failed))
@@ -77,50 +83,56 @@ def _chosen_families(settings: Settings, named: list[str]) -> list[str]:
     return families
 
 
-def _learn_family(settings: Settings, family: str, learner: Learner, fixture: FixtureCheckpoints) -> list[str]:
-    """Write the family's contract. Returns a line that says so, and then the details."""
-    path = settings.contract_path(family)
-    name = display_path(path, Path.cwd())
-    existing = read_document(name) if path.exists() else None
-    if existing is not None:
-        parse_contract(existing, name)
-    checkpoints = [
-        read_samples(file, display_path(file, Path.cwd())) for file in settings.references_for(family).values()
-    ]
+def _start(
+    settings: Settings, family: str, options: argparse.Namespace, fixture: FixtureCheckpoints, submit: _Submit
+) -> Callable[[], Outcome]:
+    """Find the family's checkpoints, and hand it to a worker. Returns the function that waits for the outcome."""
     notes = []
     try:
+        references = settings.references_for(family).values()
+        checkpoints = [(file, display_path(file, Path.cwd())) for file in references]
         valid = _configured_checkpoint(settings, family)
-        source = display_path(valid, Path.cwd()) if valid else "the fixture's checkpoint"
-        valid = valid or fixture.path(family)
-    except CheckpointError:
-        if not checkpoints:
-            raise
-        notes.append("the family has no valid checkpoint, so only its references were used")
-    else:
-        checkpoints.insert(0, read_samples(valid, source))
-    learned = learner.learn([sample for _, samples in checkpoints for sample in samples])
-    merged = merge(learned.document, existing)
+        try:
+            source = display_path(valid, Path.cwd()) if valid else "the fixture's checkpoint"
+            checkpoints.insert(0, (valid or fixture.path(family), source))
+        except CheckpointError:
+            if not checkpoints:
+                raise
+            notes.append("the family has no valid checkpoint, so only its references were used")
+        contract = settings.contract_path(family)
+        # A file that is no contract is refused when it is read, with the place of the fault.
+        check_output_file(contract, "a contract", lambda _: True, [path for path, _ in checkpoints])
+    except (CkptguardError, OSError) as error:
+        return partial(Outcome, "no contract was written", [str(error)])
+    builder = settings.builder_for(family)
+    task = Task(contract, checkpoints, settings.root, builder, not options.no_transformers, options.accept)
+
     try:
-        contract = parse_contract(merged.document, name)
-        for info, samples in checkpoints:
-            source = samples[0].source
-            check_contract(info, contract)
-    except (ContractError, MalformedCheckpoint) as error:
-        subject = "cannot be read" if isinstance(error, ContractError) else f"refuses {source}"
-        advice = f"\nChange your edits in {name}, or delete the file." if merged.kept or merged.conflicts else ""
-        raise CheckpointError(f"the new contract {subject}: {error}{advice}") from None
-    is_unchanged = merged.document == existing
-    if not is_unchanged:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, rendered(merged.document).encode())
-    return [
-        f"{'no change to' if is_unchanged else 'wrote'} {name}, with {summary(merged.document)}",
-        *(f"learned from {source}" for source in dict.fromkeys(learned.sources)),
-        *notes,
-        *learned.notes,
-        *(f"kept your edit: {place}" for place in merged.kept),
-        *(f"conflict: {conflict}" for conflict in merged.conflicts),
-    ]
+        wait = submit(task)
+    except BrokenExecutor:
+        return lambda: _LOST
+
+    def outcome() -> Outcome:
+        try:
+            done = wait()
+        except BrokenExecutor:
+            return _LOST
+        return done._replace(details=[*notes, *done.details])
+
+    return outcome
+
+
+@contextmanager
+def _workers(jobs: int) -> Iterator[_Submit]:
+    """Yield a function that starts a task. With one job, the task runs in this process once it is waited for."""
+    if jobs <= 1:
+        yield lambda task: partial(write_contract, task)
+        return
+    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), initializer=end_with_parent)
+    try:
+        yield lambda task: pool.submit(write_contract, task).result
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _configured_checkpoint(settings: Settings, family: str) -> Path | None:

@@ -14,31 +14,32 @@ from pytest_ckptguard.checkpoints.builders.configs import (
 )
 from pytest_ckptguard.checkpoints.builders.samples import Sample
 from pytest_ckptguard.checkpoints.model import config_fields as table
+from pytest_ckptguard.learn.entries import FieldEntry, Fields
 
 _OTHER_HEAD_SIZES = ("v_head_dim", "kv_channels", "attention_head_dim", "head_size", "head_ratio")
 # With one of these, a config describes layers that differ from what its other fields say.
 ASSUMED_EMPTY: Json = {"pruned_heads": [None, {}], "per_layer_config": [None, {}]}
 
 
-def usual_fields(samples: Sequence[Sample]) -> Json:
+def usual_fields(samples: Sequence[Sample]) -> Fields:
     """The fields that must be positive whole numbers, and the lists that must have an entry for each layer."""
-    fields: Json = {}
+    fields: Fields = {}
     for sample in samples:
         for key in keys_of(sample.flat, table.VOCABULARY, table.HIDDEN, *LAYER_COUNTS, *HEAD_COUNTS):
             if all(is_size(other.flat[key]) for other in samples if other.flat.get(key) is not None):
-                fields.update({key: {"type": "size"}} if is_size(sample.flat[key]) else {})
+                fields.update({key: FieldEntry("size")} if is_size(sample.flat[key]) else {})
         for key in keys_of(sample.flat, table.KV_HEADS):
-            fields.update({key: {"type": "size", "min": -1}} if is_size(sample.flat[key]) else {})
+            fields.update({key: FieldEntry("size", min=-1)} if is_size(sample.flat[key]) else {})
     for sample in samples:
         for key, count in per_layer_keys(sample.flat).items():
             if count in fields and scope_of(key, *table.SIZES) is None:
-                fields[key] = {"type": "list", "length": count}
+                fields[key] = FieldEntry("list", length=count)
             elif count in fields:
-                fields[key] = {"type": "size", "min": -1, "length": count}
+                fields[key] = FieldEntry("size", min=-1, length=count)
     return fields
 
 
-def usual_rules(sample: Sample, fields: Json) -> list[str]:
+def usual_rules(sample: Sample, fields: Fields) -> list[str]:
     """The divisions that attention needs, where this sample has them come out even."""
     flat = sample.flat
     rules = []

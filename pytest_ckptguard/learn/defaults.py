@@ -1,14 +1,16 @@
-"""Find what transformers takes for a field that a config leaves out, or sets to null."""
+"""Find what a builder takes for a field that a config leaves out, or sets to null."""
 
 from collections.abc import Iterator
 from itertools import permutations
 from typing import Any
 
-from pytest_ckptguard.checkpoints.builders.configs import Json, changed, counts_modules
+from pytest_ckptguard.checkpoints.builders.configs import Config, changed, counts_modules
 from pytest_ckptguard.checkpoints.builders.samples import Sample
-from pytest_ckptguard.learn.survey import LABELS, Survey
+from pytest_ckptguard.learn.entries import Draft, Fields, names_in
+from pytest_ckptguard.learn.survey.random_configs import random_samples
+from pytest_ckptguard.learn.survey.record import LABELS, Survey
 from pytest_ckptguard.validator.contract_config import ABSENT
-from pytest_ckptguard.validator.contract_format import Model, parse_model
+from pytest_ckptguard.validator.contract_format import Model
 from pytest_ckptguard.validator.formula import UNKNOWN, parse_formula
 
 _UNKNOWN = "unknown"
@@ -16,35 +18,30 @@ _REFUSED = "refused"
 _MAX_OPERANDS = 16
 
 
-def add_defaults(model: Json, survey: Survey) -> None:
+def add_defaults(model: Draft, survey: Survey) -> None:
     """Give each field of the model its ``default``, and its ``if_null`` where that differs."""
-    fields = model["fields"]
-    parsed = parse_model(model)
-    randoms = survey.random_samples(3)
+    fields = model.fields
+    parsed = model.parsed()
+    randoms = random_samples(survey, 3)
     pending = [key for key in fields if key in survey.relevant and key != LABELS]
-    pending += [name for rule in model["rules"] for name in parse_formula(rule).names if name not in pending]
+    pending += [name for name in names_in(*model.rules) if name not in pending]
     for key in pending:
         field = fields[key]
         search = _Search(survey, parsed, fields, key, randoms)
         default = search.formula_for(ABSENT)
-        null = search.formula_for(None) if field["type"] in ("size", "number") else _REFUSED
-        field.pop("if_null", None)
-        if default != _UNKNOWN:
-            field["default"] = _as_entry(default)
-        if null not in (default, _REFUSED):
-            field["if_null"] = _as_entry(null)
+        null = search.formula_for(None) if field.is_number else _REFUSED
+        field.default = None if default == _UNKNOWN else default
+        field.if_null = None if null in (default, _REFUSED) else null
         pending += [name for name in parse_formula(default).names if name not in pending]
-    fields["id2label"] = {"type": "list", "default": "['LABEL_0', 'LABEL_1']"}
-    fields[LABELS]["default"] = "len(id2label)"
 
 
 class _Search:
     """The search for the defaults of one field, over models that differ in all other fields."""
 
-    def __init__(self, survey: Survey, model: Model, fields: Json, key: str, randoms: list[Sample]) -> None:
+    def __init__(self, survey: Survey, model: Model, fields: Fields, key: str, randoms: list[Sample]) -> None:
         self._survey, self._model, self._fields, self._key = survey, model, fields, key
         self._samples = [*survey.bases[:3], *randoms]
-        if not survey.architecture.declares_default(survey.base.config, key):
+        if not survey.builder.declares_default(survey.base.config, key):
             # A flag or a word may decide the default, so each of their values is tried once.
             options = [other for other, kind in survey.types.items() if kind in ("flag", "word") and other != key]
             self._samples += {
@@ -54,13 +51,13 @@ class _Search:
 
     def formula_for(self, blank: Any) -> str:
         """The formula for the field where it is ``blank``: ABSENT or None."""
-        architecture = self._survey.architecture
+        builder = self._survey.builder
         configs = {sample: changed(sample.config, {self._key: blank}) for sample in self._samples}
-        effects = {sample: architecture.value_in_effect(config, self._key) for sample, config in configs.items()}
+        effects = {sample: builder.value_in_effect(config, self._key) for sample, config in configs.items()}
         if blank is ABSENT:
             # With every field at its default, the config is valid even if a default does not fit the other samples.
-            usual = Sample("the defaults", architecture.saved_config({}) or {}, self._samples[0].weights)
-            effects[usual] = architecture.value_in_effect({}, self._key) if usual.config else ABSENT
+            usual = Sample("the defaults", builder.saved_config({}) or {}, self._samples[0].weights)
+            effects[usual] = builder.value_in_effect({}, self._key) if usual.config else ABSENT
         effects = {sample: value for sample, value in effects.items() if value is not ABSENT}
         if not effects:
             return _UNKNOWN if blank is ABSENT else _REFUSED
@@ -68,9 +65,9 @@ class _Search:
         if all(value is None for value in values):
             return "None" if self._key in self._survey.meaningful_nulls else self._from_shapes(configs)
         if values.count(values[0]) == len(values):
-            # With few samples left, transformers has refused the others, and a constant may be a coincidence.
-            is_constant = len(values) > 2 or architecture.declares_default(self._survey.base.config, self._key)
-            return repr(values[0]) if is_constant and "length" not in self._fields[self._key] else _UNKNOWN
+            # With few samples left, the builder has refused the others, and a constant may be a coincidence.
+            is_constant = len(values) > 2 or builder.declares_default(self._survey.base.config, self._key)
+            return repr(values[0]) if is_constant and not self._fields[self._key].length else _UNKNOWN
         if len(values) <= 2:
             return _UNKNOWN
         for text in self._candidates():
@@ -78,12 +75,12 @@ class _Search:
                 return text
         return _UNKNOWN
 
-    def _from_shapes(self, configs: dict[Sample, Json]) -> str:
+    def _from_shapes(self, configs: dict[Sample, Config]) -> str:
         """The model's own code works the value out, so find the candidate that gives the tensors that it builds."""
         candidates = list(self._candidates())
         tested = 0
         for sample, config in list(configs.items())[:6]:
-            built = self._survey.architecture.build(config) if candidates else None
+            built = self._survey.builder.build(config) if candidates else None
             if built is None:
                 continue
             values = {text: self._value(text, sample) for text in candidates}
@@ -102,18 +99,18 @@ class _Search:
         return sample.values(self._model).evaluate(parse_formula(text))
 
     def _candidates(self) -> Iterator[str]:
-        kind = self._fields[self._key]["type"]
+        kind = self._fields[self._key].type
         keys = sorted(self._fields, key=lambda key: key not in self._survey.relevant)
         others = {key: self._fields[key] for key in keys if not _needs(self._fields, key, self._key)}
         if kind == "flag":
             yield from ("False", "True")
             for key, field in others.items():
-                yield from (key, f"not {key}") if field["type"] == "flag" else ()
-                yield from (f"{key} == {word!r}" for word in field.get("values", ()) if field["type"] == "word")
+                yield from (key, f"not {key}") if field.type == "flag" else ()
+                yield from (f"{key} == {word!r}" for word in field.values or () if field.type == "word")
         elif kind in ("size", "number"):
-            numbers = [key for key, field in others.items() if field["type"] in ("size", "number") and key != LABELS]
+            numbers = [key for key, field in others.items() if field.is_number and key != LABELS]
             yield from numbers
-            yield from (f"len({key})" for key, field in others.items() if field["type"] == "list")
+            yield from (f"len({key})" for key, field in others.items() if field.type == "list")
             widths = [key for key in numbers if not counts_modules(key)][:_MAX_OPERANDS]
             yield from (f"{factor} * {key}" for key in widths for factor in (2, 3, 4))
             yield from (f"{top} // {bottom}" for top, bottom in permutations(widths, 2))
@@ -121,14 +118,7 @@ class _Search:
             yield from (f"{one} + {other}" for one, other in permutations(widths, 2) if one < other)
 
 
-def _needs(fields: Json, key: str, other: str) -> bool:
+def _needs(fields: Fields, key: str, other: str) -> bool:
     """Whether the field ``key`` is the other one, or has a default that leads to it."""
-    formulas = [parse_formula(str(fields[key].get(aspect))) for aspect in ("default", "if_null")]
-    return key == other or any(_needs(fields, name, other) for formula in formulas for name in formula.names)
-
-
-def _as_entry(text: str) -> Any:
-    """Numbers and truth values are written as JSON has them."""
-    formula = parse_formula(text)
-    value = UNKNOWN if formula.names else formula.evaluate(lambda _: UNKNOWN)
-    return value if isinstance(value, int | float) else text
+    names = names_in(fields[key].default, fields[key].if_null)
+    return key == other or any(_needs(fields, name, other) for name in names)

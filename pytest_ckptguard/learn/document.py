@@ -1,86 +1,73 @@
-"""Prepare a contract for people: drop what it does not use, lay it out, and say what it leaves open."""
+"""Prepare a contract for people: lay it out, and say what it checks and what it leaves open."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pytest_ckptguard.checkpoints.builders.configs import Json
 from pytest_ckptguard.learn.conventions import ASSUMED_EMPTY
+from pytest_ckptguard.learn.entries import LearnedModel
+from pytest_ckptguard.learn.seen_sizes import TERM
 from pytest_ckptguard.support.text import counted
-from pytest_ckptguard.validator.contract_format import Model, parse_model
-from pytest_ckptguard.validator.formula import Formula
+from pytest_ckptguard.validator.contract_format import PROPOSED_SECTIONS
 
-_ORDER = [key for key in Model.__annotations__ if key != "name"]
 _SHOWN = 4
 
 
-def tidied(model: Json) -> Json:
-    """The model without empty keys, and without the fields and terms that check nothing."""
-    parsed = parse_model(model)
-    used = {
-        name for name, field in parsed.fields.items() if field.min is not None or field.closed or field.length.names
-    }
-    pending = [*used, *(name for formula in _formulas(parsed) for name in formula.names)]
-    while pending:
-        name = pending.pop()
-        used.add(name)
-        field = parsed.fields.get(name)
-        formulas = [field.default, field.if_null, field.length] if field else [parsed.terms.get(name)]
-        pending += [other for formula in formulas if formula for other in formula.names if other not in used]
-    result = dict(model)
-    for section in ("fields", "terms"):
-        result[section] = {name: entry for name, entry in sorted(model.get(section, {}).items()) if name in used}
-    return {key: result[key] for key in _ORDER if result.get(key) or key == "config"}
-
-
-def unconstrained(model: Json) -> Iterator[str]:
-    """A line for each kind of thing that the model does not check."""
-    parsed = parse_model(model)
-    shapes = {role: json.dumps(entry.get("shape")) for role, entry in model.get("tensors", {}).items()}
-    pinned = [role for role, text in shapes.items() if "seen_sizes" in text]
-    stacks = {role[: role.rindex("}") + 1] for role in shapes if "}" in role}
-    assumed = [key for key in parsed.assumes if key not in ASSUMED_EMPTY]
+def unconstrained(learned: LearnedModel) -> Iterator[str]:
+    """A line for each kind of thing that the model does not check, even with its proposals accepted."""
+    model = learned.guessed
+    tensors = model.tensors
+    pinned = [role for role, entry in tensors.items() if any(TERM in size for size in entry.sizes)]
+    stacks = {role[: role.rindex("}") + 1] for role in tensors if "}" in role}
     kinds = {
         "shapes that are not fully known": [
-            role for role, text in shapes.items() if ("null" in text or "unknown" in text) and role not in pinned
+            role
+            for role, entry in tensors.items()
+            if role not in pinned and (entry.shape is None or not all(entry.shape) or "unknown" in "".join(entry.sizes))
         ],
         "shapes that are known only for the sizes that were seen": pinned,
         "shapes with several possible formulas": [
-            role for role, entry in parsed.tensors.items() if any(len(sizes) > 1 for sizes in entry.shape or ())
+            role for role, entry in tensors.items() if any(len(axis) > 1 for axis in entry.shape or ())
         ],
         "tensors that are not always demanded": [
-            role for role, entry in parsed.tensors.items() if not entry.required or "unknown" in entry.when.text
+            role for role, entry in tensors.items() if not entry.required or "unknown" in (entry.when or "")
         ],
-        "lists that no field counts": sorted(stacks - parsed.counts.keys()),
-        "fields that must keep a known value for any tensor to be checked": assumed,
+        "lists that no field counts": sorted(stacks - model.counts.keys()),
+        "fields that must keep a known value for any tensor to be checked": [
+            key for key in model.assumes if key not in ASSUMED_EMPTY
+        ],
     }
-    for kind, names in kinds.items():
-        if names:
-            more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
-            yield f"{kind}: {', '.join(names[:_SHOWN])}{more}"
+    yield from (f"{kind}: {some_of(names)}" for kind, names in kinds.items() if names)
+
+
+def some_of(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
+    return ", ".join(names[:_SHOWN]) + more
+
+
+def count_proposals(document: Json) -> int:
+    proposed = [model.get("proposed", {}) for model in document["models"].values()]
+    return sum(len(each.get(section, ())) for each in proposed for section in PROPOSED_SECTIONS)
 
 
 def summary(document: Json) -> str:
-    return counted(sum(len(model.get("tensors", ())) for model in document["models"].values()), "role")
+    roles = counted(sum(len(model.get("tensors", ())) for model in document["models"].values()), "role")
+    proposals = count_proposals(document)
+    return f"{roles} and {counted(proposals, 'proposal')}" if proposals else roles
 
 
 def rendered(document: Json) -> str:
     """JSON with one line for each field and each tensor, so that a diff shows what changed."""
-    return _render(document, 0) + "\n"
+    return _render(document, 0, 4) + "\n"
 
 
-def _render(value: Any, depth: int) -> str:
-    if not isinstance(value, dict) or not value or depth > 3:
+def _render(value: Any, depth: int, levels: int) -> str:
+    if not isinstance(value, dict) or not value or not levels:
         return json.dumps(value)
     indent = "  " * (depth + 1)
-    lines = [f"{indent}{json.dumps(key)}: {_render(item, depth + 1)}" for key, item in value.items()]
+    lines = [
+        f"{indent}{json.dumps(key)}: {_render(item, depth + 1, levels - (depth != 2 or key != 'proposed'))}"
+        for key, item in value.items()
+    ]
     return "{\n" + ",\n".join(lines) + f"\n{indent[2:]}}}"
-
-
-def _formulas(model: Model) -> Iterator[Formula]:
-    yield from model.rules
-    yield from model.counts.values()
-    for role in model.tensors.values():
-        yield role.when
-        yield from role.tied_to.values()
-        yield from (formula for sizes in role.shape or () for formula in sizes)

@@ -8,7 +8,7 @@ from math import log
 from operator import and_, or_
 from typing import NamedTuple
 
-from pytest_ckptguard.checkpoints.builders.configs import Json
+from pytest_ckptguard.learn.entries import Fields
 from pytest_ckptguard.learn.rows import Observations, Row
 from pytest_ckptguard.validator.contract_format import INDICES
 from pytest_ckptguard.validator.formula import UNKNOWN
@@ -27,27 +27,27 @@ class Test(NamedTuple):
     possible: int  # those too in which it is unknown
 
 
-def candidate_tests(fields: Json, keys: Iterable[str], depth: int) -> Iterator[tuple[str, str]]:
+def candidate_tests(fields: Fields, keys: Iterable[str], depth: int) -> Iterator[tuple[str, str]]:
     """The simple conditions on these fields and on ``depth`` indices, each with its negation, the plainest first."""
     keys = [key for key in sorted(keys) if key in fields]
-    numbers = [key for key in keys if fields[key]["type"] in ("size", "number")]
+    numbers = [key for key in keys if fields[key].is_number]
     indices = INDICES[:depth]
     for key in keys:
         field = fields[key]
-        if field["type"] == "flag":
+        if field.type == "flag":
             yield key, f"not {key}"
-        elif field["type"] == "word":
-            yield from ((f"{key} == {word!r}", f"{key} != {word!r}") for word in field.get("values", ()))
-        elif field["type"] == "list" and indices and "values" in field:
-            yield from ((f"{key}[i] == {word!r}", f"{key}[i] != {word!r}") for word in field["values"])
-            for words in map(list, combinations(field["values"][:10], 2)):
+        elif field.type == "word":
+            yield from ((f"{key} == {word!r}", f"{key} != {word!r}") for word in field.values or ())
+        elif field.type == "list" and indices and field.values is not None:
+            yield from ((f"{key}[i] == {word!r}", f"{key}[i] != {word!r}") for word in field.values)
+            for words in map(list, combinations(field.values[:10], 2)):
                 yield f"{key}[i] in {words!r}", f"{key}[i] not in {words!r}"
-        elif field["type"] == "list" and indices:
+        elif field.type == "list" and indices:
             yield f"i in {key}", f"i not in {key}"
             yield f"{key}[i] > 0", f"{key}[i] <= 0"
             yield f"i < len({key}) - 1", f"i >= len({key}) - 1"
     for key in numbers:
-        if fields[key].get("if_null") == "None":
+        if fields[key].if_null == "None":
             yield f"{key} is None", f"{key} is not None"
             yield from ((f"{key} == {value}", f"{key} != {value}") for value in (1, 2))
         yield f"{key} > 0", f"{key} <= 0"

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pytest_ckptguard.checkpoints.builders.configs import Json
+from pytest_ckptguard.learn.entries import Fields
 from pytest_ckptguard.learn.fit_conditions import candidate_tests, evaluate_tests
 from pytest_ckptguard.learn.rows import Observations, Row
 from pytest_ckptguard.validator.contract_format import INDICES
@@ -28,7 +28,7 @@ class _Term(NamedTuple):
     values: Any  # one for each point
 
 
-def fit_size(observations: Observations, rows: Sequence[Row], fields: Json, causes: Iterable[str]) -> str | None:
+def fit_size(observations: Observations, rows: Sequence[Row], fields: Fields, causes: Iterable[str]) -> str | None:
     """A formula in the fields ``causes`` that is wrong in no row, or None. It may be unknown in some rows."""
     keys = [key for key in fields if key in causes]
     for key in keys:
@@ -50,15 +50,15 @@ def fit_size(observations: Observations, rows: Sequence[Row], fields: Json, caus
     return " else ".join([*branches, "unknown"]) if branches else None
 
 
-def _factors(observations: Observations, rows: Sequence[Row], fields: Json, keys: list[str], depth: int) -> list[str]:
+def _factors(observations: Observations, rows: Sequence[Row], fields: Fields, keys: list[str], depth: int) -> list[str]:
     factors = [f"{_POWERS}[i]"] if depth else []
     for key in keys:
-        if fields[key]["type"] in ("size", "number"):
+        if fields[key].is_number:
             factors.append(key)
-        elif fields[key]["type"] == "list":
+        elif fields[key].type == "list":
             factors += [f"len({key})", f"{_POWERS}[len({key}) - 1]"]
-            if "values" not in fields[key]:
-                places = [*INDICES[:depth], *(["i - 1", "i + 1"] if depth else []), "0", "-1", "1", "2"]
+            if fields[key].values is None:
+                places = [*INDICES[:depth], *(["i - 1", "i + 1"] if depth else []), "0", "-1", "1", "2", "3"]
                 factors += [f"{key}[{place}]" for place in places]
     return [factor for factor in factors if len(set(observations.evaluate(factor, rows))) > 1 or factor in keys]
 
@@ -177,8 +177,3 @@ def _as_text(weighted: list[tuple[int, _Term]]) -> str:
             product = product[1:-1]
         parts.append(f"{'-' if weight < 0 else '+'} {product}")
     return " ".join(parts).removeprefix("+ ") or "0"
-
-
-def as_entry(text: str | None) -> str | int | None:
-    """A formula as a contract holds it: a constant is a JSON number."""
-    return int(text) if text and text.isdigit() else text

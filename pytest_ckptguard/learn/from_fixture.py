@@ -8,13 +8,13 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from pytest_ckptguard.errors import CheckpointError
 from pytest_ckptguard.formats.checkpoint import Checkpoint
+from pytest_ckptguard.support.tied_pytest import tied_pytest
 
 _FOLDERS = "CKPTGUARD_LEARN_FOLDERS"  # a JSON object: the folder for each family that is wanted
 _FIXTURE = "valid_checkpoint"
@@ -42,16 +42,17 @@ class FixtureCheckpoints:
 
     def _run_pytest(self) -> str:
         options = ["-p", "ckptguard", "-p", __name__, "--setup-only", "--ckptguard-mode=normal", "-qq", "--tb=line"]
-        return subprocess.run(
-            [sys.executable, "-m", "pytest", *options],
+        with tied_pytest(
+            options,
             cwd=self._root,
             env={**os.environ, _FOLDERS: json.dumps(self._folders), "PYTHONIOENCODING": "utf-8"},
-            stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             encoding="utf-8",
             errors="replace",
-        ).stdout
+        ) as process:
+            output: str = process.communicate()[0]
+        return output
 
 
 def pytest_collection_modifyitems(items: list[Any]) -> None:

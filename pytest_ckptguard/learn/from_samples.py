@@ -1,15 +1,13 @@
-"""Learn a model from checkpoints alone: for GGUF, for a project's own architecture, or without transformers."""
+"""Guess a model from checkpoints alone. A few checkpoints prove nothing, so all of this becomes proposals."""
 
 import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 from pytest_ckptguard.checkpoints.builders.configs import (
     LAYER_COUNTS,
     Json,
     counts_modules,
-    flattened,
     is_size,
     keys_of,
     per_layer_keys,
@@ -21,12 +19,14 @@ from pytest_ckptguard.checkpoints.model import config_fields as table
 from pytest_ckptguard.checkpoints.model.config_sizes import GGUF_TOKENS
 from pytest_ckptguard.checkpoints.model.tensor_names import ADAPTER, EMBEDDING, HEAD
 from pytest_ckptguard.learn.conventions import ASSUMED_EMPTY, usual_fields, usual_rules
+from pytest_ckptguard.learn.entries import Axis, Draft, FieldEntry, Fields, TensorEntry, names_in
 from pytest_ckptguard.learn.fit_conditions import candidate_tests, fit_condition
 from pytest_ckptguard.learn.plausible_sizes import plausible_sizes
 from pytest_ckptguard.learn.rows import Observations, Row
+from pytest_ckptguard.learn.seen_sizes import for_seen_sizes, seen_size
 from pytest_ckptguard.validator.contract_config import ABSENT, stated
-from pytest_ckptguard.validator.contract_format import GGUF_METADATA, parse_model, stacks_of
-from pytest_ckptguard.validator.formula import UNKNOWN, parse_formula
+from pytest_ckptguard.validator.contract_format import GGUF_METADATA, stacks_of
+from pytest_ckptguard.validator.formula import parse_formula
 
 _TIE = re.compile(r"(^|[._])(tie|tied|tying)([._]|$)")
 # Options that are known to leave the shapes alone. Any other is assumed to stay as the samples have it.
@@ -39,54 +39,44 @@ _COUNT_WORDS = re.compile(r"layer|block|depth|expert|stage")
 _PARTS = {"enc": "enc", "dec": "dec", "vis": "vis|image|img|vit", "audio": "audio|speech", "text": "text|language"}
 
 
-def learn_samples(samples: Sequence[Sample]) -> Json:
+def learn_samples(samples: Sequence[Sample]) -> Draft:
     """A model that states only what these samples, which share a ``model_type``, give good grounds for."""
     first = samples[0]
     fields = usual_fields(samples)
     rules = [rule for rule in usual_rules(first, fields) if all(rule in usual_rules(each, fields) for each in samples)]
     classes = [name for each in samples for name in _classes(each)]
-    model: Json = {
-        "model_types": [first.config["model_type"]] if isinstance(first.config.get("model_type"), str) else [],
-        "architectures": list(dict.fromkeys(classes)),
-        "assumes": _assumptions(samples),
-        "fields": fields,
-        "rules": [_unless_head_size(rule, fields) for rule in rules if _may_hold(rule, first)],
-        "prefix": _common_prefix(first),
-        "optional": [],
-        "counts": {},
-        "tensors": {},
-    }
-    samples = [each.with_prefix(model["prefix"], _common_prefix(each)) for each in samples]
+    model = Draft(
+        model_types=model_types_of(first),
+        architectures=list(dict.fromkeys(classes)),
+        assumes=_assumptions(samples),
+        fields=fields,
+        rules=[_unless_head_size(rule, fields) for rule in rules if _may_hold(rule, first)],
+        prefix=_common_prefix(first),
+    )
+    samples = [each.with_prefix(model.prefix, _common_prefix(each)) for each in samples]
     add_roles(model, samples, list(dict.fromkeys(role for each in samples for role in each.roles)))
     _add_heads(model, samples)
     return model
 
 
-def add_roles(model: Json, samples: Sequence[Sample], roles: Sequence[str]) -> None:
+def model_types_of(sample: Sample) -> list[str]:
+    model_type = sample.config.get("model_type")
+    return [model_type] if isinstance(model_type, str) else []
+
+
+def add_roles(model: Draft, samples: Sequence[Sample], roles: Sequence[str]) -> None:
     """Describe these roles of the samples in the model."""
     if not roles:
         return
     _add_fields(model, samples)
-    observations = Observations(parse_model({"fields": model["fields"]}), samples)
-    known = {stack for role in model["tensors"] for stack in stacks_of(role)}
+    observations = Observations(Draft(fields=model.fields).parsed(), samples)
+    known = {stack for role in model.tensors for stack in stacks_of(role)}
     stacks = [stack for stack in dict.fromkeys(s for role in roles for s in stacks_of(role)) if stack not in known]
-    model["counts"].update(_counts(observations, stacks, model["fields"]))
+    model.counts.update(_counts(observations, stacks, model.fields))
     for role in roles:
         shape = [_size(observations, role, axis, model) for axis in range(observations.rank(role))]
-        presence = _presence(observations, role, model)
-        model["tensors"][role] = {"shape": None if observations.has_other_ranks(role) else shape, **presence}
-
-
-def add_seen_sizes(model: Json, samples: Sequence[Sample]) -> None:
-    """Where an axis has no formula, give it at least the size that it has in each of these samples."""
-    observations = Observations(parse_model({"fields": model["fields"]}), samples)
-    for role, entry in model["tensors"].items():
-        if not entry["shape"] or observations.rank(role) != len(entry["shape"]):
-            continue
-        for axis, size in enumerate(entry["shape"]):
-            rows = observations.sizes(role, axis)
-            if size is None and not rows[0].numbers:
-                entry["shape"][axis] = _for_seen_sizes(observations, {row.sample: row.seen for row in rows}, model)
+        when, required = _presence(observations, role, model)
+        model.tensors[role] = TensorEntry(None if observations.has_other_ranks(role) else shape, when, required)
 
 
 def _may_hold(rule: str, sample: Sample) -> bool:
@@ -96,13 +86,13 @@ def _may_hold(rule: str, sample: Sample) -> bool:
     return not is_about_hidden or not any(_OWN_HEAD_SIZE.search(key) for key in own)
 
 
-def _unless_head_size(rule: str, fields: Json) -> str:
+def _unless_head_size(rule: str, fields: Fields) -> str:
     """Nor need they in another checkpoint that states a head size."""
     scope = scope_of(parse_formula(rule).names[0], table.HIDDEN)
     if scope is None:
         return rule
     aliases = [scope + name for name in table.HEAD_SIZE.names]
-    fields[f"{scope}stated_head_size"] = {"type": "number", "aliases": aliases, "default": 0}
+    fields[f"{scope}stated_head_size"] = FieldEntry("number", aliases=aliases, default="0")
     return f"{rule} or {scope}stated_head_size > 0"
 
 
@@ -133,24 +123,24 @@ def _assumptions(samples: Sequence[Sample]) -> Json:
     return assumes if samples[0].config_name in (None, GGUF_METADATA) else assumes | ASSUMED_EMPTY
 
 
-def _is_bias_flag(key: str, value: Any) -> bool:
+def _is_bias_flag(key: str, value: object) -> bool:
     return "bias" in key and type(value) is bool
 
 
-def _add_fields(model: Json, samples: Sequence[Sample]) -> None:
+def _add_fields(model: Draft, samples: Sequence[Sample]) -> None:
     """Declare every field that a formula might use. Those that none does are dropped before the contract is written."""
-    fields = model["fields"]
-    aliases = {alias for field in fields.values() for alias in field.get("aliases", ())}
+    fields = model.fields
+    aliases = {alias for field in fields.values() for alias in field.aliases}
     for each in samples:
         for key, value in each.flat.items():
             if type(value) in (int, bool) and key not in aliases:
-                fields.setdefault(key, {"type": "flag" if type(value) is bool else "number"})
+                fields.setdefault(key, FieldEntry("flag" if type(value) is bool else "number"))
         for key in per_layer_keys(each.flat):
             if isinstance(each.flat[key][0], str):
-                field = fields.setdefault(key, {"type": "list"})
-                field["values"] = list(dict.fromkeys([*field.get("values", ()), *map(str, each.flat[key])]))
+                field = fields.setdefault(key, FieldEntry("list"))
+                field.values = list(dict.fromkeys([*(field.values or ()), *map(str, each.flat[key])]))
         if stated(each.config, GGUF_TOKENS) is not ABSENT:
-            fields[GGUF_TOKENS] = {"type": "list"}
+            fields[GGUF_TOKENS] = FieldEntry("list")
     flat, is_gguf = samples[0].flat, samples[0].config_name == GGUF_METADATA
     for heads in keys_of(flat, table.HEADS):
         scope = scope_of(heads, table.HEADS) or ""
@@ -158,21 +148,22 @@ def _add_fields(model: Json, samples: Sequence[Sample]) -> None:
         if not hidden or not is_size(flat[heads]):
             continue
         implied = {table.KV_HEADS: heads, table.HEAD_SIZE: f"{hidden} / {heads}"}
-        for field, default in implied.items():
+        for size, default in implied.items():
             # Another checkpoint may well state what these leave to the usual default.
-            key = next(iter(keys_of(fields, field, scope=scope)), scope + field.names[-1 if is_gguf else 0])
+            key = next(iter(keys_of(fields, size, scope=scope)), scope + size.names[-1 if is_gguf else 0])
             if any(each.flat.get(key) is None for each in samples):
-                fields.setdefault(key, {"type": "number"}).setdefault("default", default)
+                entry = fields.setdefault(key, FieldEntry("number"))
+                entry.default = entry.default or default
         for key in keys_of(flat, table.FEED_FORWARD, scope=scope):
             if flat[key] is None:
-                fields.setdefault(key, {"type": "number"})
+                fields.setdefault(key, FieldEntry("number"))
 
 
-def _counts(observations: Observations, stacks: list[str], fields: Json) -> Json:
+def _counts(observations: Observations, stacks: list[str], fields: Fields) -> dict[str, str]:
     """The field that counts each list. One that fits several lists goes to the one that it names, or the largest."""
-    numbers = [key for key, field in fields.items() if field["type"] in ("size", "number")]
+    numbers = [key for key, field in fields.items() if field.is_number]
     sizes = Counter(stack for role in observations.roles() for stack in stacks_of(role)[-1:])
-    counts: Json = {}
+    counts: dict[str, str] = {}
     for stack in sorted(stacks, key=lambda stack: -sizes[stack]):
         rows = observations.counts(stack)
         seen = [row.seen for row in rows]
@@ -192,103 +183,70 @@ def _counts(observations: Observations, stacks: list[str], fields: Json) -> Json
     return counts
 
 
-def _mark_as_size(fields: Json, key: str) -> None:
+def _mark_as_size(fields: Fields, key: str) -> None:
     """A field that alone sizes or counts something is a whole number, though 0 and -1 may have a meaning."""
-    if fields[key]["type"] == "number":
-        fields[key] = {**fields[key], "type": "size", "min": fields[key].get("min", -1)}
+    field = fields[key]
+    if field.type == "number":
+        field.type, field.min = "size", -1 if field.min is None else field.min
 
 
 def _part_of(name: str) -> str | None:
     return next((part for part in reversed(_PARTS) if re.search(rf"(^|[._])({_PARTS[part]})", name)), None)
 
 
-def _size(observations: Observations, role: str, axis: int, model: Json) -> Any:
+def _size(observations: Observations, role: str, axis: int, model: Draft) -> Axis:
     rows = observations.sizes(role, axis)
-    if rows[0].numbers or not observations.samples[0].flat:
+    if rows[0].numbers:
         return _size_by_layer(observations, rows, model)
-    sizes = plausible_sizes(observations, rows, role, model)
-    used = dict.fromkeys(name for size in sizes for name in parse_formula(str(size)).names)
+    sizes = plausible_sizes(observations, rows, role, model) if observations.samples[0].flat else []
+    used = dict.fromkeys(names_in(*sizes))
     for key in used if len(sizes) == 1 else keys_of(used, *table.SIZES):
-        _mark_as_size(model["fields"], key)
-    if sizes:
-        return sizes[0] if len(sizes) == 1 else sizes
-    if ADAPTER.search(role):
-        return None  # it depends on the model that is adapted, which the config does not describe
-    return _for_seen_sizes(observations, {row.sample: row.seen for row in rows}, model)
+        _mark_as_size(model.fields, key)
+    # An adapter's other sizes are those of the model that it adapts, which the config does not describe.
+    return sizes if sizes or ADAPTER.search(role) else seen_size(observations, rows, model, _HARMLESS)
 
 
-def _size_by_layer(observations: Observations, rows: Sequence[Row], model: Json) -> str | None:
+def _size_by_layer(observations: Observations, rows: Sequence[Row], model: Draft) -> Axis:
     """A size that differs from layer to layer: an entry of a list in the config, or else as it was seen."""
-    if not rows[0].numbers:
-        return None
     for key, value in observations.samples[rows[0].sample].flat.items():
         lists = [observations.samples[row.sample].flat.get(key) for row in rows]
         entries = [each[row.numbers[0] :][:1] for each, row in zip(lists, rows, strict=True) if isinstance(each, list)]
         if isinstance(value, list) and entries == [[row.seen] for row in rows]:
-            model["fields"][key] = {**model["fields"].get(key, {}), "type": "list"}
-            model.get("assumes", {}).pop(key, None)
-            return f"{key}[i]"
-    by_sample: dict[int, dict[int, int]] = {}
-    for row in rows:
-        if by_sample.setdefault(row.sample, {}).setdefault(row.numbers[0], row.seen) != row.seen:
-            return None
-    lists_seen = {number: [sizes.get(n, 0) for n in range(max(sizes) + 1)] for number, sizes in by_sample.items()}
-    return _for_seen_sizes(observations, {number: f"{sizes}[i]" for number, sizes in lists_seen.items()}, model)
+            model.fields.setdefault(key, FieldEntry("list")).type = "list"
+            model.assumes.pop(key, None)
+            return [f"{key}[i]"]
+    return seen_size(observations, rows, model, _HARMLESS)
 
 
-def _for_seen_sizes(observations: Observations, results: dict[int, Any], model: Json) -> str | None:
-    """A formula that has each result only for the very sizes of its sample, and is unknown for any others."""
-    branches: dict[str, Any] = {}
-    for number, result in results.items():
-        values = {key: observations.values[number].get(key) for key in observations.values[number].model.fields}
-        flat = observations.samples[number].flat
-        values = {key: value for key, value in values.items() if key in flat or value is not UNKNOWN}
-        sizes = {key: value for key, value in values.items() if _is_literal(value) and not _HARMLESS.search(key)}
-        sizes = {key: value for key, value in sizes.items() if key in flattened(sizes) and key != "num_labels"}
-        if not any(map(is_size, sizes.values())):
-            return None
-        test = " and ".join(f"{key} == {value!r}" for key, value in sizes.items())
-        terms = model.setdefault("terms", {})
-        name = next((name for name, text in terms.items() if text == test), f"seen_sizes_{len(terms) + 1}")
-        terms[name] = test
-        if branches.setdefault(name, result) != result:
-            return None
-    return " else ".join([*(f"{result} if {name}" for name, result in branches.items()), "unknown"])
-
-
-def _is_literal(value: Any) -> bool:
-    return all(map(_is_literal, value)) if isinstance(value, list) else type(value) in (int, float, bool, str)
-
-
-def _presence(observations: Observations, role: str, model: Json) -> Json:
-    """The keys ``when`` and ``required`` of a role, where it needs them."""
-    fields, samples = model["fields"], observations.samples
-    rows = observations.presence(role, model["counts"])
-    flags = [key for key, field in fields.items() if field["type"] == "flag"]
+def _presence(observations: Observations, role: str, model: Draft) -> tuple[str | None, bool]:
+    """A role's ``when`` and ``required``."""
+    fields, samples = model.fields, observations.samples
+    rows = observations.presence(role, model.counts)
+    flags = [key for key, field in fields.items() if field.type == "flag"]
     if all(row.seen for row in rows):
         switches = {key: {each.flat.get(key) for each in samples} - {None} for key in flags if "bias" in key}
         tests = [key if True in seen else f"not {key}" for key, seen in switches.items() if len(seen) == 1]
         when = " and ".join(tests) if role.endswith("bias") else ""
-        return {"when": when} if when else {}
-    lists = [key for key, field in fields.items() if field["type"] == "list" and "values" in field]
+        return when or None, True
+    lists = [key for key, field in fields.items() if field.type == "list" and field.values is not None]
     pairs = [pair for pair in candidate_tests(fields, flags + lists, len(stacks_of(role))) if "i ==" not in pair[0]]
     if stacks_of(role):
         pairs += [(f"i >= {key}", f"i < {key}") for key in fields if "dense" in key and key not in flags + lists]
     condition = fit_condition(observations, rows, pairs)
     if condition and "unknown" not in condition and (stacks_of(role) or "bias" in role):
-        return {"when": condition}
+        return condition, True
     if len(stacks_of(role)) != 1 or not all(role in each.roles for each in samples):
-        return {"required": False}
+        return None, False
     layers = {number: f"i in {sorted(n for (n,) in each.roles[role])}" for number, each in enumerate(samples)}
-    return {"when": _for_seen_sizes(observations, layers, model) or "unknown"}
+    return for_seen_sizes(observations, layers, model, _HARMLESS) or "unknown", True
 
 
-def _add_heads(model: Json, samples: Sequence[Sample]) -> None:
+def _add_heads(model: Draft, samples: Sequence[Sample]) -> None:
     """Let an output head be tied to the embedding, and let another class lack a task head or a pooler."""
-    tensors, fields, prefix = model["tensors"], model["fields"], model["prefix"]
+    tensors, fields, prefix = model.tensors, model.fields, model.prefix
     outside = [role for role in tensors if not stacks_of(role)]
     heads = [role for role in outside if HEAD.search(role) and not EMBEDDING.search(role)]
-    flags = [key for key, field in fields.items() if field["type"] == "flag" and _TIE.search(key)]
+    flags = [key for key, field in fields.items() if field.type == "flag" and _TIE.search(key)]
     for head in heads:
         holder = next(each for each in samples if head in each.roles)
         for embedding in (role for role in outside if EMBEDDING.search(role)):
@@ -297,19 +255,19 @@ def _add_heads(model: Json, samples: Sequence[Sample]) -> None:
             # Leaving the head out is how a GGUF file says that it is tied.
             is_always = holder.config_name == GGUF_METADATA or ((head, embedding) in holder.ties and not flags)
             if not flags and not is_always:
-                fields["tie_word_embeddings"] = {"type": "flag", "default": False}
-            condition = is_always or " or ".join(flags or ["tie_word_embeddings"])
-            tensors[head].setdefault("tied_to", {})[embedding] = condition
+                fields["tie_word_embeddings"] = FieldEntry("flag", default="False")
+            condition = "True" if is_always else " or ".join(flags or ["tie_word_embeddings"])
+            tensors[head].tied_to[embedding] = condition
             lacking = [each for each in samples if head not in each.roles]
             if is_always or all(any(each.flat.get(flag) for flag in flags) for each in lacking):
-                tensors[head].pop("required", None)
+                tensors[head].required = True
             if holder.config_name != GGUF_METADATA:
-                tensors[embedding].setdefault("tied_to", {})[head] = condition
+                tensors[embedding].tied_to[head] = condition
     task_heads = [role for role in outside if role in heads or not role.startswith(prefix)]
     modules = Counter(role.partition(".")[0] + "." for role in task_heads if not role.startswith(prefix))
     poolers = {role[: role.index("pooler.")] + "pooler." for role in outside if "pooler." in role}
-    model["optional"] = sorted({module for module, count in modules.items() if count > 1} | poolers)
-    for role in task_heads if model["architectures"] else ():
-        fields["architectures"] = {"type": "list", "default": "['']"}
+    model.optional = [[each] for each in sorted({module for module, count in modules.items() if count > 1} | poolers)]
+    for role in task_heads if model.architectures else ():
+        fields["architectures"] = FieldEntry("list", default="['']")
         classes = dict.fromkeys([*_classes(each), ""][0] for each in samples if role in each.roles)
-        tensors[role].setdefault("when", f"architectures[0] in {list(classes)!r}")
+        tensors[role].when = tensors[role].when or f"architectures[0] in {list(classes)!r}"

@@ -8,12 +8,12 @@ for the very sizes that were seen.
 import re
 from collections.abc import Iterator, Sequence
 from itertools import combinations, permutations
-from typing import Any
 
-from pytest_ckptguard.checkpoints.builders.configs import LAYER_COUNTS, Json, is_size, keys_of, scope_of
+from pytest_ckptguard.checkpoints.builders.configs import LAYER_COUNTS, Config, is_size, keys_of, scope_of
 from pytest_ckptguard.checkpoints.model import config_fields as table
 from pytest_ckptguard.checkpoints.model.config_sizes import GGUF_TOKENS
 from pytest_ckptguard.checkpoints.model.tensor_names import ADAPTER
+from pytest_ckptguard.learn.entries import Axis, Draft, Fields
 from pytest_ckptguard.learn.rows import Observations, Row
 
 _SMALL = 8  # up to here, a size is as likely to be a constant of the code as a field that happens to equal it
@@ -21,16 +21,16 @@ _LARGEST_CONSTANT = 4  # a larger size that no field equals may well be a sum of
 _FUSED = re.compile(r"qkv|c_attn|query_key_value|in_proj|w_pack", re.IGNORECASE)
 
 
-def plausible_sizes(observations: Observations, rows: Sequence[Row], role: str, model: Json) -> list[Any]:
+def plausible_sizes(observations: Observations, rows: Sequence[Row], role: str, model: Draft) -> Axis:
     """The formulas of which one is taken to hold in any valid model. The list is empty if the rows show too little."""
     seen = [row.seen for row in rows]
     flat = observations.samples[rows[0].sample].flat
-    fields = model["fields"]
-    numbers = [key for key in fields if fields[key]["type"] in ("size", "number") and key not in model["assumes"]]
+    fields = model.fields
+    numbers = [key for key in fields if fields[key].is_number and key not in model.assumes]
     numbers = [key for key in numbers if not key.endswith("stated_head_size")]
     numbers = [key for key in numbers if scope_of(key, *LAYER_COUNTS) is None and not isinstance(flat.get(key), float)]
 
-    def fitting(texts: Iterator[str] | list[str]) -> list[Any]:
+    def fitting(texts: Iterator[str] | list[str]) -> list[str]:
         return [text for text in dict.fromkeys(texts) if observations.evaluate(text, rows) == seen]
 
     has_varied = len(set(seen)) > 1
@@ -42,19 +42,19 @@ def plausible_sizes(observations: Observations, rows: Sequence[Row], role: str, 
     if named:
         # A count of heads is no evidence against a constant, as the name of an embedding or of a kernel is.
         is_doubtful = is_small and all(keys_of({text: 0}, table.HEADS, table.KV_HEADS) for text in named)
-        return named + ([] if is_small else unnamed) + [seen[0]] * is_doubtful
+        return named + ([] if is_small else unnamed) + [str(seen[0])] * is_doubtful
     bare = fitting(numbers)
     if has_varied:
         return bare or fitting(_products(numbers)) or fitting(_sums(numbers))
     if is_small and (bare or seen[0] <= _LARGEST_CONSTANT):
         simple = [text for text in fitting(_products(numbers)) if seen[0] > 1 and not re.search(r"\+|/ 2|\*.*\*", text)]
-        return [seen[0], *bare, *simple]
+        return [str(seen[0]), *bare, *simple]
     large = [key for key in numbers if is_size(flat.get(key)) and flat[key] > _SMALL]
     multiples = [f"{factor} * {key}" for key in large for factor in (2, 3, 4)]
     return bare and bare + fitting([*multiples, *(f"{one} * {other}" for one, other in combinations(numbers, 2))])
 
 
-def _named_formulas(role: str, numbers: list[str], fields: Json, flat: Json) -> Iterator[str]:
+def _named_formulas(role: str, numbers: list[str], fields: Fields, flat: Config) -> Iterator[str]:
     """The formulas that tensors of such a name usually have."""
 
     def keys(field: table.Field) -> list[str]:

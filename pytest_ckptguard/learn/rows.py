@@ -69,7 +69,7 @@ class Observations:
         ]
         return _merged(rows)
 
-    def presence(self, role: str, counts: dict[str, Any]) -> tuple[Row, ...]:
+    def presence(self, role: str, counts: dict[str, str]) -> tuple[Row, ...]:
         """For each place at which the checker will look for the role, whether it is there."""
         rows = []
         for number, sample in enumerate(self.samples):
@@ -81,13 +81,13 @@ class Observations:
     def _shapes(self, role: str) -> Iterator[Shape]:
         return (shape for sample in self.samples for shape in sample.roles.get(role, {}).values())
 
-    def _places(self, sample: int, stacks: list[str], outer: Numbers, counts: dict[str, Any]) -> Iterator[Numbers]:
+    def _places(self, sample: int, stacks: list[str], outer: Numbers, counts: dict[str, str]) -> Iterator[Numbers]:
         if len(outer) == len(stacks):
             yield outer
             return
         stack = stacks[len(outer)]
         stored = self.samples[sample].counts.get(stack, {}).get(outer, 0)
-        count = self.evaluate(str(counts[stack]), [Row(sample, outer, 0)])[0] if stack in counts else None
+        count = self.evaluate(counts[stack], [Row(sample, outer, 0)])[0] if stack in counts else None
         for number in range(min(count, stored + 16) if type(count) is int else stored):
             yield from self._places(sample, stacks, (*outer, number), counts)
 

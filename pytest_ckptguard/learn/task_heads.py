@@ -2,77 +2,79 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from dataclasses import replace
 
 from pytest_ckptguard.checkpoints.builders import variations
-from pytest_ckptguard.checkpoints.builders.architecture import Architecture
-from pytest_ckptguard.checkpoints.builders.configs import Config, Json, changed
+from pytest_ckptguard.checkpoints.builders.builder import Builder
+from pytest_ckptguard.checkpoints.builders.configs import Config, changed
 from pytest_ckptguard.checkpoints.builders.samples import Sample, split_name
 from pytest_ckptguard.checkpoints.model.tensor_names import HEAD
+from pytest_ckptguard.learn.entries import Axis, Draft, FieldEntry, TensorEntry
 from pytest_ckptguard.learn.rows import Observations
-from pytest_ckptguard.learn.survey import LABELS, Survey
-from pytest_ckptguard.validator.contract_format import parse_model, stacks_of
+from pytest_ckptguard.learn.survey.random_configs import random_samples
+from pytest_ckptguard.learn.survey.record import LABELS, Survey
+from pytest_ckptguard.validator.contract_format import stacks_of
 from pytest_ckptguard.validator.contract_tensors import find_prefix
 
 _RANDOM_CONFIGS = 2
 _LARGEST_CONSTANT = 4
 
 
-def choose_prefix(architecture: Architecture, config: Config) -> str:
+def choose_prefix(builder: Builder, config: Config) -> str:
     """What the body's names begin with in a class with a head. A bare model is told to put it before its own."""
     small = changed(config, variations.shrunk(config))
-    small = small if architecture.build(small) else config
-    if architecture.build(small) is None:
+    small = small if builder.build(small) else config
+    if builder.build(small) is None:
         return ""
-    prefix = architecture.body_prefix(small)
+    prefix = builder.body_prefix(small)
     if prefix is None:
-        prefixes = (other.body_prefix(small) for other in architecture.relatives() if other.build(small))
-        architecture.prefix = prefix = next(filter(None, prefixes), "")
+        prefixes = (other.body_prefix(small) for other in builder.relatives() if other.build(small))
+        builder.prefix = prefix = next(filter(None, prefixes), "")
     return prefix
 
 
 def sample_relatives(survey: Survey) -> list[Sample]:
     """A few models of each other class, among which every flag is both true and false."""
-    flags = [key for key, kind in survey.types.items() if kind == "flag"]
+    flags = survey.keys("flag")
     samples = []
-    for relative in survey.architecture.relatives():
+    for relative in survey.builder.relatives():
         first = relative.build(survey.base.config)
         if first is None:
             continue
         flips = [{key: not survey.base.flat.get(key)} for key in flags]
         flipped = relative.build(changed(survey.base.config, {key: not survey.base.flat.get(key) for key in flags}))
         others = [flipped] if flipped else [relative.build(changed(survey.base.config, flip)) for flip in flips]
-        samples += [first, *filter(None, others), *survey.random_samples(_RANDOM_CONFIGS, relative)]
-        survey.architecture.builds += relative.builds
+        samples += [first, *filter(None, others), *random_samples(survey, _RANDOM_CONFIGS, relative)]
+        survey.builder.builds += relative.builds
     return samples
 
 
-def add_task_heads(model: Json, survey: Survey, relatives: Sequence[Sample]) -> None:
+def add_task_heads(model: Draft, survey: Survey, relatives: Sequence[Sample]) -> None:
     """Add the tensors that only other classes have, and make those optional that another class lacks."""
-    tensors, own = model["tensors"], survey.architecture.name
+    tensors, own = model.tensors, survey.builder.name
     by_class: dict[str, list[Sample]] = defaultdict(list)
     for sample in relatives:
         by_class[sample.config["architectures"][0]].append(sample)
-    model["architectures"] += by_class
-    model["fields"].setdefault(LABELS, {"type": "number"})
-    model["fields"]["architectures"] = {"type": "list"}
-    parsed = parse_model(model)
-    heads: dict[str, dict[str, Json]] = defaultdict(dict)  # the entry of each role, by class
+    model.architectures += by_class
+    model.fields.setdefault(LABELS, FieldEntry("number"))
+    model.fields["architectures"] = FieldEntry("list")
+    parsed = model.parsed()
+    heads: dict[str, dict[str, TensorEntry]] = defaultdict(dict)  # the entry of each role, by class
     lacking: set[str] = set()
     for role in tensors:
-        if not role.startswith(model["prefix"]) or (not model["prefix"] and HEAD.search(role)):
+        if not role.startswith(model.prefix) or (not model.prefix and HEAD.search(role)):
             heads[role][own] = tensors[role]
     body = [role for role in survey.base.roles if role not in heads]
     for name, stored in by_class.items():
         stored_prefix = find_prefix(parsed, stored[0].weights.tensors)[0]
-        samples = [sample.with_prefix(model["prefix"], stored_prefix) for sample in stored]
+        samples = [sample.with_prefix(model.prefix, stored_prefix) for sample in stored]
         lacking.update(_lacking_modules(body, samples[0].roles.keys()))
         observations = Observations(parsed, samples)
         for role in samples[0].roles:
             if stacks_of(role) or (role in tensors and role not in heads):
                 continue
             entry = _head_entry(observations, role, model)
-            if model["prefix"] and role.startswith(model["prefix"]):  # such as a pooler
+            if model.prefix and role.startswith(model.prefix):  # such as a pooler
                 tensors[role] = entry
                 lacking.update(_lacking_modules([role], body))
             else:
@@ -81,26 +83,26 @@ def add_task_heads(model: Json, survey: Survey, relatives: Sequence[Sample]) -> 
         tensors.pop(role, None)
         tensors[role] = _for_classes(entries)
     groups = _optional_heads(heads, [*survey.samples, *relatives])
-    model["optional"] = sorted(lacking) + [group if len(group) > 1 else group[0] for group in groups]
+    model.optional = [[module] for module in sorted(lacking)] + groups
 
 
-def add_ties(model: Json, samples: Sequence[Sample]) -> None:
+def add_ties(model: Draft, samples: Sequence[Sample]) -> None:
     """Let a tensor be absent where one that it is tied to is stored."""
-    tensors, prefix = model["tensors"], model["prefix"]
-    flags = [key for key, field in model["fields"].items() if field["type"] == "flag" and "tie" in key]
+    tensors, prefix = model.tensors, model.prefix
+    flags = [key for key, field in model.fields.items() if field.type == "flag" and "tie" in key]
     for one, other in sorted({pair for sample in samples for pair in sample.ties}):
         role, numbers = split_name(one)
         if role not in tensors:
             continue
         if numbers or split_name(other)[1]:
-            tensors[role]["required"] = False
+            tensors[role].required = False
         elif other in tensors:
             tied = [sample for sample in samples if (one, other) in sample.ties]
             deciding = flags if all(any(map(sample.flat.get, flags)) for sample in tied) else []
             # The flag was always about the output head; older versions tied all other copies whatever it said.
             heads = [not name.startswith(prefix) if prefix else bool(HEAD.search(name)) for name in (one, other)]
-            condition = " or ".join(deciding) if deciding and heads[0] != heads[1] else True
-            tensors[role].setdefault("tied_to", {})[other] = condition
+            condition = " or ".join(deciding) if deciding and heads[0] != heads[1] else "True"
+            tensors[role].tied_to[other] = condition
 
 
 def _lacking_modules(roles: list[str], present: Collection[str]) -> Iterator[str]:
@@ -112,7 +114,7 @@ def _lacking_modules(roles: list[str], present: Collection[str]) -> Iterator[str
             yield next((module for module in modules if not any(name.startswith(module) for name in present)), role)
 
 
-def _optional_heads(heads: dict[str, dict[str, Json]], samples: Sequence[Sample]) -> list[list[str]]:
+def _optional_heads(heads: dict[str, dict[str, TensorEntry]], samples: Sequence[Sample]) -> list[list[str]]:
     """The modules of each class's head, since published models often lack the head of the class that they name.
 
     A head that may be stored as a single tensor is left out: without that tensor, it is damaged as often as absent.
@@ -122,69 +124,61 @@ def _optional_heads(heads: dict[str, dict[str, Json]], samples: Sequence[Sample]
     for name in {name for entries in heads.values() for name in entries}:
         roles = [role for role, entries in heads.items() if name in entries]
         modules = {"".join(role.partition(".")[:2]) for role in roles}
-        if sum(role not in tied and "when" not in heads[role][name] for role in roles) > 1:
+        if sum(role not in tied and not heads[role][name].when for role in roles) > 1:
             groups.add(frozenset(modules))
         else:
             needed |= modules
     return sorted(sorted(group) for group in {group - needed for group in groups} if group)
 
 
-def _head_entry(observations: Observations, role: str, model: Json) -> Json:
+def _head_entry(observations: Observations, role: str, model: Draft) -> TensorEntry:
     """With so few samples, an axis gets only a field, or a formula that another tensor already has."""
-    known = [size for entry in model["tensors"].values() for size in entry["shape"] or () if isinstance(size, str)]
+    known = [size for entry in model.tensors.values() for size in entry.sizes if not size.isdigit()]
     candidates = [text for text in dict.fromkeys([LABELS, *known]) if "[" not in text and "i " not in text]
-    shape: list[Any] = []
+    shape: list[Axis] = []
     for axis in range(observations.rank(role)):
         rows = observations.sizes(role, axis)
         seen = [row.seen for row in rows]
         fitting = [text for text in candidates if observations.evaluate(text, rows) == seen]
         if len(rows) < len(observations.samples) or len(rows) < 3:
-            shape.append(None)
+            shape.append([])
         elif len(set(seen)) > 1:
             fitting.sort(key=len)  # a head takes the plain size, of which attention has rounded forms
-            is_plain = fitting and all(fitting[0] in text for text in fitting)
-            shape.append(fitting[0] if is_plain else fitting or None)
+            shape.append(fitting[:1] if all(fitting[0] in text for text in fitting) else fitting)
         else:
-            shape.append(seen[0] if seen[0] <= _LARGEST_CONSTANT and not fitting else None)
-    entry: Json = {"shape": None if observations.has_other_ranks(role) else shape}
-    is_always_there = all(role in sample.roles for sample in observations.samples)
-    if not is_always_there or any(role in sample.dispensable for sample in observations.samples):
-        entry["required"] = False
-    return entry
+            shape.append([str(seen[0])] if seen[0] <= _LARGEST_CONSTANT and not fitting else [])
+    is_needed = all(role in sample.roles and role not in sample.dispensable for sample in observations.samples)
+    return TensorEntry(None if observations.has_other_ranks(role) else shape, required=is_needed)
 
 
-def _for_classes(entries: dict[str, Json]) -> Json:
+def _for_classes(entries: dict[str, TensorEntry]) -> TensorEntry:
     """One entry for a role that several classes have. The first class is the one that was surveyed, if it has it."""
     first = next(iter(entries.values()))
-    merged = dict(first)
-    shapes = {name: entry["shape"] for name, entry in entries.items()}
-    if None in shapes.values() or len({len(shape) for shape in shapes.values()}) > 1:
-        entries = {name: entry for name, entry in entries.items() if entry["shape"] == first["shape"]}
+    merged = replace(first)
+    shapes = {name: entry.shape for name, entry in entries.items() if entry.shape is not None}
+    if len(shapes) < len(entries) or len({len(shape) for shape in shapes.values()}) > 1:
+        entries = {name: entry for name, entry in entries.items() if entry.shape == first.shape}
     else:
-        merged["shape"] = [
-            _by_class(dict(zip(shapes, sizes, strict=True))) for sizes in zip(*shapes.values(), strict=True)
-        ]
-    if not first.get("when"):
+        merged.shape = [_by_class(dict(zip(shapes, axes, strict=True))) for axes in zip(*shapes.values(), strict=True)]
+    if first.when:
+        merged.when = f"{_is_class(list(entries)[:1])} and ({first.when})"
+    else:
         # A class that may lack the tensor must not make it optional for the others.
-        demanding = [name for name, entry in entries.items() if entry.get("required", True)]
-        if demanding:
-            merged.pop("required", None)
-        classes = _is_class(demanding or list(entries))
-    else:
-        classes = _is_class(list(entries)[:1])
-    merged["when"] = f"{classes} and ({first['when']})" if first.get("when") else classes
+        demanding = [name for name, entry in entries.items() if entry.required]
+        merged.required = bool(demanding)
+        merged.when = _is_class(demanding or list(entries))
     return merged
 
 
-def _by_class(sizes: dict[str, Any]) -> Any:
+def _by_class(axes: dict[str, Axis]) -> Axis:
     classes: dict[str, list[str]] = defaultdict(list)
-    for name, size in sizes.items():
-        classes[str(size) if isinstance(size, str | int) else "unknown"].append(name)
+    for name, axis in axes.items():
+        classes[axis[0] if len(axis) == 1 else "unknown"].append(name)
     if len(classes) == 1:
-        return next(iter(sizes.values()))
+        return next(iter(axes.values()))
     *rare, usual = sorted(classes, key=lambda text: len(classes[text]))
     texts = {text: f"({text})" if " if " in text else text for text in classes}
-    return " else ".join([*(f"{texts[text]} if {_is_class(classes[text])}" for text in rare), texts[usual]])
+    return [" else ".join([*(f"{texts[text]} if {_is_class(classes[text])}" for text in rare), texts[usual]])]
 
 
 def _is_class(names: list[str]) -> str:

@@ -1,14 +1,14 @@
 """Add checks of the config's values that shape no tensor: activations, RoPE settings, epsilons and active experts."""
 
-import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from pytest_ckptguard.checkpoints.builders.architecture import Architecture
-from pytest_ckptguard.checkpoints.builders.configs import Json, is_size, keys_of
+from pytest_ckptguard.checkpoints.builders.configs import is_size, keys_of
 from pytest_ckptguard.checkpoints.builders.samples import Sample
 from pytest_ckptguard.checkpoints.model import config_fields as table
+from pytest_ckptguard.learn.entries import Draft, FieldEntry
 
 _ACTIVATION = re.compile(r"(^|[._])(act|act_fn|activation|activation_function|activation_fn)$")
 _NOT_NEGATIVE = re.compile(r"(rope_theta|freq_base|norm\w*_eps(ilon)?|rope\w*(\.\w+)?\.factor)$")
@@ -22,54 +22,54 @@ _GGUF_ROPE_TYPE = "rope.scaling.type"
 _GGUF_ROPE_TYPES = ["none", "linear", "yarn", "longrope"]
 
 
-def add_number_checks(model: Json, samples: Sequence[Sample]) -> None:
+def add_number_checks(model: Draft, samples: Sequence[Sample]) -> None:
     """What holds for any model, by the usual names of its fields."""
-    fields, rules = model["fields"], model["rules"]
+    fields, rules = model.fields, model.rules
     for sample in samples:
         values = dict(_leaves(sample.config))
         for key, value in values.items():
             if _NOT_NEGATIVE.search(key) and type(value) in (int, float) and value > 0:
-                fields.setdefault(key, {"type": "number"}).setdefault("min", 0)
+                field = fields.setdefault(key, FieldEntry("number"))
+                field.min = 0 if field.min is None else field.min
             elif key == _GGUF_ROPE_TYPE and value in _GGUF_ROPE_TYPES:
-                fields[key] = {"type": "word", "values": list(_GGUF_ROPE_TYPES), "closed": True}
+                fields[key] = FieldEntry("word", values=list(_GGUF_ROPE_TYPES), closed=True)
             elif _ROPE_SETTING.match(key) and key.endswith("type") and value in _NEED_A_FACTOR:
                 factor = f"{key.rpartition('.')[0]}.factor"
-                fields.setdefault(key, {"type": "word"})
-                fields[factor] = {"type": "number", "min": 0, "default": "None"}
+                fields.setdefault(key, FieldEntry("word"))
+                fields[factor] = FieldEntry("number", min=0, default="None")
                 rules.append(f"{key} not in {_NEED_A_FACTOR!r} or {factor} is not None")
             elif _ACTIVE_EXPERTS.search(key) and is_size(value):
                 for experts in keys_of(fields, table.EXPERTS, scope=key[: key.rfind(".") + 1])[:1]:
-                    fields.setdefault(key, {"type": "number"})
+                    fields.setdefault(key, FieldEntry("number"))
                     rules.append(f"{key} <= {experts} or {experts} <= 0")
-    model["rules"] = list(dict.fromkeys(rules))
+    model.rules = list(dict.fromkeys(rules))
 
 
-def add_word_checks(model: Json, sample: Sample, architecture: Architecture) -> None:
+def add_word_checks(model: Draft, sample: Sample, architecture: Architecture) -> None:
     """Refuse an activation, a kind of layer or a kind of RoPE that transformers does not have."""
-    fields = model["fields"]
+    fields = model.fields
+    shaping = {name for entry in model.tensors.values() for name in entry.names}
     values = dict(_leaves(sample.config))
     for key, value in values.items():
         if _ACTIVATION.search(key) and value in architecture.activations:
             # Where the word decides which tensors there are, the gated ones count only if they were tried.
-            others = () if key in json.dumps(model["tensors"]) else _OTHER_ACTIVATIONS
-            words = sorted({*architecture.activations, *others, *fields.get(key, {}).get("values", ())})
-            fields[key] = {**fields.get(key, {}), "type": "word", "values": words, "closed": True}
+            others = () if key in shaping else _OTHER_ACTIVATIONS
+            field = fields.setdefault(key, FieldEntry("word"))
+            field.values = sorted({*architecture.activations, *others, *(field.values or ())})
+            field.type, field.closed = "word", True
     for key in keys_of(fields, *table.PER_LAYER):
-        if (
-            isinstance(sample.flat.get(key), list)
-            and "values" in fields[key]
-            and key not in json.dumps(model["tensors"])
-        ):
-            fields[key]["values"] = list(dict.fromkeys([*fields[key]["values"], *architecture.all_layer_kinds]))
+        tried = fields[key].values
+        if isinstance(sample.flat.get(key), list) and tried is not None and key not in shaping:
+            fields[key].values = list(dict.fromkeys([*tried, *architecture.all_layer_kinds]))
     kinds = [*architecture.rope_types, *_OTHER_ROPE_TYPES]
     for scope in dict.fromkeys(match[1] for match in map(_ROPE_SETTING.match, values) if match):
         spellings = [
             f"{scope}{block}.{key}" for block in ("rope_parameters", "rope_scaling") for key in ("rope_type", "type")
         ]
-        fields[spellings[0]] = {"type": "word", "aliases": spellings[1:], "values": list(kinds), "closed": True}
+        fields[spellings[0]] = FieldEntry("word", aliases=spellings[1:], values=list(kinds), closed=True)
     for key in values:
         if _ROPE_SETTING.match(key) and re.search(r"rope_parameters\.\w+\.rope_type$", key):
-            fields[key] = {"type": "word", "values": list(kinds), "closed": True}
+            fields[key] = FieldEntry("word", values=list(kinds), closed=True)
 
 
 def _leaves(config: Mapping[str, Any], parent: str = "") -> Iterator[tuple[str, Any]]:

@@ -136,6 +136,13 @@ def _errors(key: str, value: Any) -> tuple[str, ...]:
     return names
 
 
+def _function(key: str, value: Any) -> str:
+    module, _, function = (part.strip() for part in _text(key, value).partition(":"))
+    if module.endswith(".py") or not all(name.isidentifier() for name in f"{module}.{function}".split(".")):
+        raise _wrong(key, "MODULE:FUNCTION, such as 'zoo.models:build'", value)
+    return f"{module}:{function}"
+
+
 def _verdicts(key: str, value: Any) -> tuple[str, ...]:
     verdicts = _texts(key, value)
     allowed = (*BAD_VERDICTS, *OPTIONAL_VERDICTS)
@@ -177,6 +184,7 @@ FAMILY_KEYS: Mapping[str, Parser] = {
     "skip": _reason,
     "parts": _some_paths,
     "references": _templates,
+    "builder": _function,
 }
 KEYS: Mapping[str, Parser] = {
     "boundary": _some_paths,
@@ -198,4 +206,5 @@ KEYS: Mapping[str, Parser] = {
     "parts": _some_paths,
     "references": _templates,
     "contracts": _template,
+    "builder": _function,
 }

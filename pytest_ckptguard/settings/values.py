@@ -19,6 +19,7 @@ class FamilySettings(NamedTuple):
     skip: str | None = None
     parts: tuple[str, ...] | None = None
     references: tuple[str, ...] | None = None
+    builder: str | None = None
 
 
 class Settings(NamedTuple):
@@ -45,6 +46,7 @@ class Settings(NamedTuple):
     parts: tuple[str, ...] = ()
     references: tuple[str, ...] = ()
     contracts: str = "contracts/{family}.json"
+    builder: str | None = None
 
     @property
     def failing_verdicts(self) -> tuple[str, ...]:
@@ -69,6 +71,9 @@ class Settings(NamedTuple):
 
     def parts_for(self, family: str) -> tuple[str, ...]:
         return self.family(family).parts or self.parts
+
+    def builder_for(self, family: str) -> str | None:
+        return self.family(family).builder or self.builder
 
     def contract_path(self, family: str) -> Path:
         return self.root / self.contracts.replace("{family}", family)

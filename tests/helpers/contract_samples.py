@@ -31,9 +31,9 @@ def refusal(contract, config, shapes):
     return str(caught.value)
 
 
-def learned_from(*models, use_transformers=False):
+def learned_from(*models, use_transformers=False, builder=None):
     samples = [sample for model in models for sample in samples_of("a sample", info_of(*model), None)]
-    return Learner(use_transformers).learn(samples)
+    return Learner(use_transformers).learn(samples, builder)
 
 
 def without(mapping, *beginnings):

@@ -10,6 +10,7 @@ import pytest
 from contract_samples import learned_from, refusal, unchecked, without
 
 from pytest_ckptguard.formats.from_transformers import save_tiny_model
+from pytest_ckptguard.learn.edits import accept
 from pytest_ckptguard.validator import validate
 from pytest_ckptguard.validator.contract import as_contract
 
@@ -90,9 +91,11 @@ def test_a_known_class_under_another_type_and_other_names_is_learned():
 
     contract = learned_from(repackaged(), use_transformers=True).document
     config, shapes = repackaged(n_embd=48, n_inner=None, n_layer=1)
-    assert unchecked(contract, config, shapes) == set()
-    for name in ("speech.gate.weight", "speech.lm.h.0.attn.c_attn.bias"):
-        assert f"{name} is missing" in refusal(contract, config, without(shapes, name))
+    proved, guessed = "speech.lm.h.0.attn.c_attn.bias", "speech.gate.weight"
+    assert unchecked(contract, config, shapes) == {guessed}
+    assert f"{proved} is missing" in refusal(contract, config, without(shapes, proved))
+    assert unchecked(contract, config, without(shapes, guessed)) == {None}
+    assert f"{guessed} is missing" in refusal(accept(contract).document, config, without(shapes, guessed))
     assert "50257" not in json.dumps(contract), "the defaults of transformers' own type do not hold for another"
 
 

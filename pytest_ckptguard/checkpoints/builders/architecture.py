@@ -1,4 +1,4 @@
-"""Ask transformers which tensors it saves for a config. Models are built on the meta device, so they hold no data."""
+"""The builder that asks transformers. Models are built on the meta device, so they hold no data."""
 
 import copy
 import importlib
@@ -10,14 +10,14 @@ from contextlib import suppress
 from functools import cache, cached_property
 from typing import Any
 
+from pytest_ckptguard.checkpoints.builders import code_words
 from pytest_ckptguard.checkpoints.builders.builder import Builder, Tensors, tensors_of
 from pytest_ckptguard.checkpoints.builders.configs import Config
 from pytest_ckptguard.checkpoints.builders.samples import Sample
 from pytest_ckptguard.validator.contract_config import ABSENT
 
-_QUOTED_WORD = re.compile(r"""["']([\w*-]+)["']""")
-_READ_ATTRIBUTE = re.compile(r"""(?:getattr|hasattr)\(\s*(?:self\.)?config,\s*["']([a-z]\w*)["']""")
-_READ_ARGUMENT = re.compile(r"""kwargs\.(?:pop|get)\(\s*["']([a-z]\w*)["']""")
+# torch has had two ways to store a weight as a length and a direction, and loads both.
+_WEIGHT_NORM = {".parametrizations.weight.original0": ".weight_g", ".parametrizations.weight.original1": ".weight_v"}
 
 
 def find_architecture(sample: Sample) -> "Architecture | None":
@@ -47,7 +47,7 @@ def find_architecture(sample: Sample) -> "Architecture | None":
 
 
 class Architecture(Builder):
-    """One model class of transformers. Whatever it raises for a config only means that the config is not valid."""
+    """One model class of transformers."""
 
     def __init__(self, model_class: Any) -> None:
         self.model_class = model_class
@@ -55,17 +55,24 @@ class Architecture(Builder):
         self.model_type: str = model_class.config_class.model_type
         self.base_prefix = f"{model_class.base_model_prefix}."
 
-    def relatives(self) -> list["Architecture"]:
-        """The other classes that take the same config: the bare model, and the models with other task heads."""
-        module = inspect.getmodule(self.model_class)
-        classes: list[Any] = [getattr(module, name, None) for name in getattr(module, "__all__", ())]
-        return [
-            Architecture(other)
-            for other in classes
-            if getattr(other, "config_class", None) is self.model_class.config_class
-            and other is not self.model_class
-            and "pretrainedmodel" not in other.__name__.lower()
-        ]
+    def parsed(self, config: Config) -> Any:
+        """transformers' object for the config. Raises anything if it is not valid."""
+        ignored = ("model_type", "architectures", "auto_map", "quantization_config")
+        fields = _with_floats(copy.deepcopy({key: value for key, value in config.items() if key not in ignored}))
+        return self.model_class.config_class(**fields)
+
+    def model(self, config: Config, device: str = "meta") -> Any:
+        """The model, with its ties made and its weights not initialised. Raises anything if the config is not valid."""
+        import torch
+
+        parsed = self.parsed(config)
+        home = "transformers.modeling_utils" if is_before_version_5() else "transformers.initialization"
+        with torch.device(device):
+            # Even with no data, drawing the weights would take half of the time.
+            with importlib.import_module(home).no_init_weights():
+                model = self.model_class(parsed)
+            model.tie_weights()
+        return model
 
     def tensors(self, config: Config) -> Tensors:
         model = self.model(config)
@@ -77,8 +84,18 @@ class Architecture(Builder):
     def identity(self) -> Config:
         return {"architectures": [self.name]}
 
+    def relatives(self) -> list["Architecture"]:
+        module = inspect.getmodule(self.model_class)
+        classes: list[Any] = [getattr(module, name, None) for name in getattr(module, "__all__", ())]
+        return [
+            Architecture(other)
+            for other in classes
+            if getattr(other, "config_class", None) is self.model_class.config_class
+            and other is not self.model_class
+            and "pretrainedmodel" not in other.__name__.lower()
+        ]
+
     def body_prefix(self, config: Config) -> str | None:
-        """What the saved names of the bare model begin with inside this class; None if this is the bare model."""
         model = self.model(config)
         body = {name: tensor for name, tensor in model.state_dict().items() if name.startswith(self.base_prefix)}
         if not body:
@@ -86,17 +103,27 @@ class Architecture(Builder):
         firsts = {name.partition(".")[0] for name in saved_state(model, body)}
         return f"{firsts.pop()}." if len(firsts) == 1 else ""
 
+    def other_names(self, config: Config) -> list[dict[str, str]]:
+        """The names as they were first published, and as they are in memory, which is what ``torch.save`` writes."""
+        model = self.model(config)
+        state = model.state_dict()  # with an object of its own for each name of a tied tensor
+        saved = saved_state(model, state)
+        namings = []
+        for other in (_published_state(model, state), state):
+            names = {id(tensor): name for name, tensor in other.items()}
+            namings.append({name: names[id(tensor)] for name, tensor in saved.items() if id(tensor) in names})
+        return namings + [{name: _with_other_norm(other) for name, other in naming.items()} for naming in namings]
+
     def saved_config(self, config: Config) -> Config | None:
-        """The config as transformers would write it, with every default filled in."""
         try:
-            written: Config = json.loads(self.parsed(config).to_json_string(use_diff=False))
+            parsed = self.parsed(config)
+            written: Config = json.loads(parsed.to_json_string(use_diff=False))
         except Exception as error:
             self.last_error = f"{type(error).__name__}: {error}"
             return None
-        return written
+        return _without_general_fields(written, parsed, config) if is_before_version_5() else written
 
     def value_in_effect(self, config: Config, key: str) -> Any:
-        """The value that transformers gives a field: None if it has none, and ABSENT if it refuses the config."""
         try:
             value = self.parsed(config)
         except Exception:
@@ -106,36 +133,30 @@ class Architecture(Builder):
         return list(value) if isinstance(value, tuple) else value
 
     def declares_default(self, config: Config, key: str) -> bool:
-        """Whether the config's class has a value for the field, so that it is not worked out from others."""
         scope, _, name = key.rpartition(".")
-        parts = dict(self._parts(self.parsed(config)))
-        return type(getattr(type(parts.get(scope and f"{scope}.")), name, None)) in (int, float, bool)
+        owner = type(dict(self._parts(config)).get(scope and f"{scope}."))
+        parameter = inspect.signature(owner).parameters.get(name) if is_before_version_5() else None
+        return type(parameter.default if parameter else getattr(owner, name, None)) in (int, float, bool)
 
     def aliases(self, config: Config) -> dict[str, str]:
-        """The other names of fields, each with the name under which the field is saved."""
         return {
             scope + alias: scope + name
-            for scope, part in self._parts(self.parsed(config))
+            for scope, part in self._parts(config)
             for alias, name in type(part).attribute_map.items()
         }
 
     def undeclared_keys(self, config: Config) -> list[str]:
-        """The keys that the code looks for though the config's class does not have them, such as older names."""
         keys = []
-        for scope, part in self._parts(self.parsed(config)):
-            config_source, model_source = _sources(type(part).__module__)
-            names = _READ_ARGUMENT.findall(config_source) + _READ_ATTRIBUTE.findall(model_source)
-            keys += [scope + name for name in names if not hasattr(part, name)]
+        for scope, part in self._parts(config):
+            config_file, model_file = _files(type(part))
+            names = code_words.keyword_keys(config_file) + code_words.attribute_keys(model_file)
+            keys += [scope + name for name in names if name[:1].islower() and not hasattr(part, name)]
         return list(dict.fromkeys(keys))
 
     def words_near(self, config: Config, name: str) -> list[str]:
-        """The quoted words on the lines of the code that mention a name. They are likely values of that field."""
-        sources = [source for _, part in self._parts(self.parsed(config)) for source in _sources(type(part).__module__)]
-        lines = [line for source in sources for line in source.splitlines() if name in line]
-        return list(dict.fromkeys(word for line in lines for word in _QUOTED_WORD.findall(line) if word != name))
+        return code_words.words_near([file for _, part in self._parts(config) for file in _files(type(part))], name)
 
     def layer_kinds(self, config: Config) -> list[str]:
-        """The kinds of layer that the code of this model names, with their older names."""
         module = importlib.import_module("transformers.configuration_utils")
         quoted = set(self.words_near(config, ""))
         kinds = [kind for kind in self.all_layer_kinds if kind in quoted]
@@ -151,38 +172,70 @@ class Architecture(Builder):
 
     @cached_property
     def rope_types(self) -> list[str]:
-        return ["default", *sorted(importlib.import_module("transformers.modeling_rope_utils").ROPE_INIT_FUNCTIONS)]
+        known = importlib.import_module("transformers.modeling_rope_utils").ROPE_INIT_FUNCTIONS
+        return ["default", *sorted(known.keys() - {"default"})]
 
-    def parsed(self, config: Config) -> Any:
-        ignored = ("model_type", "architectures", "auto_map", "quantization_config")
-        fields = _with_floats(copy.deepcopy({key: value for key, value in config.items() if key not in ignored}))
-        return self.model_class.config_class(**fields)
+    def _parts(self, config: Config) -> Iterator[tuple[str, Any]]:
+        return _nested_configs(self.parsed(config), "")
 
-    def model(self, config: Config, device: str = "meta") -> Any:
-        import torch
-        from transformers.initialization import no_init_weights
 
-        parsed = self.parsed(config)
-        with torch.device(device):
-            with no_init_weights():  # even with no data, drawing the weights would take half of the time
-                model = self.model_class(parsed)
-            model.tie_weights()
-        return model
+@cache
+def is_before_version_5() -> bool:
+    """Whether the installed transformers is a version 4, which keeps tensors in memory as they are published."""
+    import transformers
 
-    def _parts(self, parsed: Any, scope: str = "") -> Iterator[tuple[str, Any]]:
-        yield scope, parsed
-        for name in getattr(parsed, "sub_configs", {}):
-            part = getattr(parsed, name, None)
-            if hasattr(part, "attribute_map"):
-                yield from self._parts(part, f"{scope}{name}.")
+    return int(transformers.__version__.partition(".")[0]) < 5
 
 
 def saved_state(model: Any, state: dict[str, Any]) -> dict[str, Any]:
     """Undo the renaming and fusing that transformers does when it loads, as ``save_pretrained`` does."""
-    from transformers.core_model_loading import revert_weight_conversion
+    if not is_before_version_5():
+        from transformers.core_model_loading import revert_weight_conversion
 
-    reverted: dict[str, Any] = revert_weight_conversion(model, state)
-    return reverted
+        reverted: dict[str, Any] = revert_weight_conversion(model, state)
+        return reverted
+    # Version 4 only moves the parts of a model of text and images. It maps patterns of old beginnings to new ones.
+    moves = {new: re.sub(r"\(.*\)", "", old.lstrip("^")) for old, new in model._checkpoint_conversion_mapping.items()}
+
+    def moved(name: str) -> str:
+        return next((re.sub(new, old, name) for new, old in moves.items() if re.search(new, name)), name)
+
+    return {moved(name): tensor for name, tensor in state.items()}
+
+
+def _published_state(model: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """As ``saved_state``, with the prefixes that transformers drops when it loads, and then does not save again."""
+    if not is_before_version_5():
+        from transformers.conversion_mapping import get_model_conversion_mapping
+
+        model._weight_conversions = get_model_conversion_mapping(model, add_legacy=False)
+    return saved_state(model, state)
+
+
+def _with_other_norm(name: str) -> str:
+    ending = next((ending for ending in _WEIGHT_NORM if name.endswith(ending)), None)
+    return name.removesuffix(ending) + _WEIGHT_NORM[ending] if ending else name
+
+
+def _without_general_fields(written: Config, parsed: Any, given: Config) -> Config:
+    """Version 4 gives every config some fifty settings of generation and of the runtime. They are not worth a trial."""
+    import transformers
+
+    general = transformers.PretrainedConfig().to_dict().keys() - inspect.signature(type(parsed)).parameters.keys()
+    general -= {"tie_word_embeddings", "is_decoder", "add_cross_attention", "model_type", *given}
+    fields = {key: value for key, value in written.items() if key not in general}
+    for name in getattr(parsed, "sub_configs", {}):
+        if isinstance(fields.get(name), dict):
+            fields[name] = _without_general_fields(fields[name], getattr(parsed, name), given.get(name) or {})
+    return fields
+
+
+def _nested_configs(parsed: Any, scope: str) -> Iterator[tuple[str, Any]]:
+    yield scope, parsed
+    for name in getattr(parsed, "sub_configs", {}):
+        part = getattr(parsed, name, None)
+        if hasattr(part, "attribute_map"):
+            yield from _nested_configs(part, f"{scope}{name}.")
 
 
 def _with_floats(value: Any) -> Any:
@@ -194,14 +247,8 @@ def _with_floats(value: Any) -> Any:
     return float(value["__float__"]) if "__float__" in value else {key: _with_floats(value[key]) for key in value}
 
 
-@cache
-def _sources(config_module: str) -> tuple[str, str]:
-    """The code of a config's module and of its model's module."""
-    return _source(config_module), _source(config_module.replace(".configuration_", ".modeling_"))
-
-
-def _source(module: str) -> str:
-    try:
-        return inspect.getsource(importlib.import_module(module))
-    except Exception:  # there is no such module, or it needs a library that is not installed
-        return ""
+def _files(config_class: type) -> tuple[str, str]:
+    """The source file of a config's class, and that of its model, which need not exist."""
+    file = inspect.getfile(config_class)
+    folder, _, rest = file.rpartition("configuration_")
+    return file, f"{folder}modeling_{rest}"

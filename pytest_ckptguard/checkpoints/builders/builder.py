@@ -39,7 +39,7 @@ class Builder(Protocol):
         self.builds += 1
         try:
             shapes, ties, dispensable = self.tensors(config)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             self.last_error = f"{type(error).__name__}: {error}"
             return None
         infos = {self.prefix + name: TensorInfo(_FILE, "float32", shape, 0, 0) for name, shape in shapes.items()}

@@ -16,10 +16,10 @@ HEAD_COUNTS = (table.HEADS, table.ENCODER_HEADS, table.DECODER_HEADS)
 # Keys that describe the text, the training or the file, and never the tensors.
 _INCIDENTAL = re.compile(
     r"(^|\.)(architectures|auto_map|id2label|label2id|task_specific_params|\w*quantization\w*|general|tokenizer|split)"
-    r"(\.|$)|(token_id|token_index|token_ids|tokens|_token|dtype|_version|name_or_path|use_cache|problem_type)$"
+    r"(\.|$)|(token_id|token_index|token_ids|(suppress|special|new)_tokens|_token|dtype|_version|name_or_path|use_cache|problem_type)$"
     r"|(stage_names|out_indices)$"
     r"|(^|\.)(output_(attentions|hidden_states|router_logits|past)|return_dict|chunk_size_feed_forward)$"
-    r"|dropout|pdrop|layerdrop|eps(ilon)?$|initializer|init_std|loss_coef|rope_theta|freq_base"
+    r"|dropout|pdrop|layerdrop|(?<!st)eps(ilon)?$|initializer|init_std|loss_coef|rope_theta|freq_base"
 )
 _COUNTING = re.compile(r"(num|n)_\w*(layers?|experts|blocks|stages|groups)$|layers$|depths?$|(block|expert)_count$")
 _RESERVED = {"i", "j", "k", "unknown", "true", "false", "null"}

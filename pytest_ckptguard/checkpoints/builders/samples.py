@@ -3,28 +3,32 @@
 import posixpath
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 
-from pytest_ckptguard.checkpoints.builders.configs import Config, Json, flattened
+from pytest_ckptguard.checkpoints.builders.configs import Config, flattened
 from pytest_ckptguard.checkpoints.model.tensor_names import EMBEDDING, HEAD, is_buffer, place_of
 from pytest_ckptguard.checkpoints.snapshots import is_snapshot, read_snapshot
 from pytest_ckptguard.errors import CheckpointError
 from pytest_ckptguard.validator import CheckpointInfo, MalformedCheckpoint, Unchecked, Weights, validate
-from pytest_ckptguard.validator.contract import MODEL_CONFIGS, gguf_config, violations
+from pytest_ckptguard.validator.contract import gguf_config, violations
 from pytest_ckptguard.validator.contract_config import ConfigValues, Violation
-from pytest_ckptguard.validator.contract_format import GGUF_METADATA, INDICES, Model, parse_model, stacks_of
+from pytest_ckptguard.validator.contract_format import GGUF_METADATA, INDICES, Model, stacks_of
 from pytest_ckptguard.validator.contract_tensors import TensorCheck
+from pytest_ckptguard.validator.names import MODEL_CONFIGS
 
 Shape = tuple[int, ...]
 Numbers = tuple[int, ...]
 _COMPARED_BYTES = 4096
+# The stages of a U-Net or an autoencoder are each of a kind of their own, so each has roles of its own.
+_STAGES = ("down_blocks.", "up_blocks.")
 
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """One valid model: a checkpoint, a snapshot, or what transformers built."""
+    """One valid model: a checkpoint, a snapshot, or what a builder built."""
 
     source: str
     config: Config
@@ -65,24 +69,23 @@ class Sample:
         """The same model with another beginning to the names of its body."""
         if new == old:
             return self
-        tensors = {
-            new + name.removeprefix(old) if name.startswith(old) else name: tensor
-            for name, tensor in self.weights.tensors.items()
-        }
+        return self.with_names(lambda name: new + name.removeprefix(old) if name.startswith(old) else name)
+
+    def with_names(self, rename: Callable[[str], str]) -> "Sample":
+        tensors = {rename(name): tensor for name, tensor in self.weights.tensors.items()}
         return replace(self, weights=replace(self.weights, tensors=tensors))
 
     def values(self, model: Model) -> ConfigValues:
         return ConfigValues(model, self.config, self.config_name or self.source)
 
-    def judged_by(self, model: Json | Model) -> tuple[list[Violation], list[Unchecked]]:
+    def judged_by(self, model: Model) -> tuple[list[Violation], list[Unchecked]]:
         """What a model of a contract holds against this sample, and what it cannot judge."""
         unchecked: list[Unchecked] = []
-        parsed = model if isinstance(model, Model) else parse_model(model)
-        return list(violations(self.values(parsed), self.weights, unchecked)), unchecked
+        return list(violations(self.values(model), self.weights, unchecked)), unchecked
 
-    def unknown_roles(self, model: Json) -> list[str]:
+    def unknown_roles(self, model: Model) -> list[str]:
         """The roles of this sample that a model of a contract does not describe."""
-        check = TensorCheck(self.values(parse_model(model)), self.weights)
+        check = TensorCheck(self.values(model), self.weights)
         check.claim()
         patterns = {split_name(name)[0] for name in check.unknown}
         return [pattern for pattern in self.roles if pattern in patterns]
@@ -92,11 +95,14 @@ class Sample:
 def split_name(name: str) -> tuple[str, Numbers]:
     """A name as a contract writes it, such as "h.{i}.mlp.weight", and its numbers; "" if it cannot be written."""
     place = place_of(name)
-    if re.search(r"[*{}]", name) or len(place.numbers) > len(INDICES):
+    role, numbers = place.role, place.numbers
+    if place.stack and place.stack.endswith(_STAGES):
+        role, numbers = role.replace("*", str(numbers[0]), 1), numbers[1:]
+    if re.search(r"[*{}]", name) or len(numbers) > len(INDICES):
         return "", ()
-    if place.role.replace("*", "{}").format(*place.numbers) != name:
+    if role.replace("*", "{}").format(*numbers) != name:
         return name, ()  # its numbers are padded with zeros
-    return place.role.replace("*", "{{{}}}").format(*INDICES), place.numbers
+    return role.replace("*", "{{{}}}").format(*INDICES), numbers
 
 
 def read_samples(path: Path, source: str) -> tuple[CheckpointInfo, list[Sample]]:
