@@ -28,5 +28,5 @@ def verdicts(scratch, loader, group, only=(), errors=(ValueError,), valid=None, 
     loads = Loads(loader, workspace, scratch, ExceptionReader(project, errors, settings.strict_errors))
     runner = CaseRunner(loads, LoaderFacts(), group)
     parts = runner.find_parts(settings.parts_for("default"))
-    selection = CaseSelection(workspace, parts, settings, "default", group, only=only)
+    selection = CaseSelection(loads.workspace, parts, settings, "default", group, only=only)
     return {each.case.id: each.judgement for each in runner.run(selection.plan, selection.cases()[0])}

@@ -47,6 +47,8 @@ def judge(case: Case, outcome: Outcome, evidence: Evidence) -> Judgement:
         return Judgement(Verdict.SKIPPED, detail=outcome.detail)
     if isinstance(expected, MustLoad) and expected.is_real_size and (why := _why_too_large(outcome)):
         return Judgement(Verdict.SKIPPED, detail=why)
+    if isinstance(expected, MustLoad) and (why := _why_incomplete(expected, outcome)):
+        return Judgement(Verdict.SKIPPED, detail=why)
     if outcome.ending in ("crashed", "over-memory", "hung"):
         return Judgement(Verdict.HUNG if outcome.ending == "hung" else Verdict.CRASHED, detail=outcome.detail)
     if isinstance(expected, MustRefuse):
@@ -70,6 +72,13 @@ def _why_too_large(outcome: Outcome) -> str:
         return f"the load passed {_LIMITS[outcome.ending]}; raise it to check this model"
     if any(error.is_out_of_memory for error in outcome.errors):
         return "the machine has too little memory for this model, whatever `memory-limit` is"
+    return ""
+
+
+def _why_incomplete(expected: MustLoad, outcome: Outcome) -> str:
+    for name in expected.lacks:
+        if any(re.search(rf"(?<![\w.-]){re.escape(name)}(?!\w|\.\w)", error.message) for error in outcome.errors):
+            return f"the loader asks for {name}, which the snapshot left out; see `ckptguard snapshot --include`"
     return ""
 
 

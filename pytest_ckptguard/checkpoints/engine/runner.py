@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from pytest_ckptguard.checkpoints.engine.digest import Digest, digest, drain
 from pytest_ckptguard.checkpoints.engine.judge import SHOWS_NOTHING, Evidence, Judgement, is_compared, judge
+from pytest_ckptguard.checkpoints.engine.large_files import workspace_for
 from pytest_ckptguard.checkpoints.engine.loads import Loads, NotJudged
 from pytest_ckptguard.checkpoints.engine.outcome import CONTROL, Outcome
 from pytest_ckptguard.checkpoints.engine.probes import Probe, Probes
@@ -15,6 +16,7 @@ from pytest_ckptguard.checkpoints.engine.read_sites import ReadSites
 from pytest_ckptguard.checkpoints.engine.same_model import member_with
 from pytest_ckptguard.checkpoints.faults.case import (
     Case,
+    MustLoad,
     MustMatch,
     Plan,
     Restatement,
@@ -47,6 +49,7 @@ class LoaderFacts:
     """What earlier loads have shown of one loader on one checkpoint. The items of a test and family share it."""
 
     probes: dict[Probe, Outcome] = field(default_factory=dict)
+    workspace: CaseWorkspace | None = None  # the view of the checkpoint that suits this loader
     parts: Discovery | None = None
     read_sites: dict[bool, ReadSites] = field(default_factory=dict)  # by whether the control is in another form
     result: Digest | None = None  # of the control, once two loads have been compared
@@ -64,7 +67,7 @@ class CaseRunner:
 
     def __init__(self, loads: Loads, facts: LoaderFacts, group: str) -> None:
         self._loads = loads
-        self._workspace = loads.workspace
+        self._workspace = loads.workspace = facts.workspace = facts.workspace or workspace_for(loads)
         self._facts = facts
         self._compared = group_named(group).compared
         self._read_control = partial(digest, with_summaries=self._compared is Compared.BY_NUMBERS)
@@ -201,6 +204,11 @@ class CaseRunner:
                     "unbuilt", detail=f"the loader does not take the checkpoint that it is made from ({why})"
                 )
         outcome = self._loads.once(case.id, case.write, case, expected)
+        stand_in = case.expected.stand_in if isinstance(case.expected, MustLoad) else None
+        if stand_in and outcome.ending in ("raised", "crashed"):
+            other = self._loads.once(f"the stand-in for {case.id}", stand_in.write)
+            if other.ending in ("raised", "crashed"):
+                return Outcome("unbuilt", detail=stand_in.why)
         if is_first and outcome.returned:
             self._first_accepted[key] = case, outcome
         return outcome

@@ -38,11 +38,20 @@ class MustRefuse:
     may_be_used: bool = False  # it may load after all, if the result is not that of its control
 
 
+class StandIn(NamedTuple):
+    """The family's own checkpoint, less what a case lacks. A loader that needs any of that is not judged by it."""
+
+    write: Writer
+    why: str  # the case is skipped with this reason
+
+
 @dataclass(frozen=True)
 class MustLoad:
     """The checkpoint is a valid one of another model, so its result is not compared."""
 
     is_real_size: bool = False  # it may rightly need more time and memory than the limits give
+    lacks: tuple[str, ...] = ()  # files that the real model has and this copy has not
+    stand_in: StandIn | None = None
 
 
 @dataclass(frozen=True)

@@ -2,24 +2,25 @@
 
 import shutil
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from pytest_ckptguard.checkpoints.faults.case import (
-    Case,
-    Fault,
-    MustLoad,
-    Subject,
-    WholeSection,
-)
+from pytest_ckptguard.checkpoints.faults.case import Case, Fault, MustLoad, StandIn, Subject, WholeSection
 from pytest_ckptguard.checkpoints.faults.groups import REFERENCES_GROUP as GROUP
+from pytest_ckptguard.checkpoints.parts.part import Kind
 from pytest_ckptguard.checkpoints.snapshots import Snapshot, is_snapshot, read_snapshot
+from pytest_ckptguard.checkpoints.snapshots.chosen_files import is_tokenizer
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace
+from pytest_ckptguard.checkpoints.workspace.source import copy_files
 from pytest_ckptguard.errors import CannotBuild, CheckpointError
-from pytest_ckptguard.formats.layout import list_folder, make_folders
-from pytest_ckptguard.validator import CheckpointInfo, MalformedCheckpoint, names, validate
+from pytest_ckptguard.formats.content import Changes, Entry, zeros
+from pytest_ckptguard.formats.layout import list_folder
+from pytest_ckptguard.support.text import shortened
+from pytest_ckptguard.validator import CheckpointInfo, MalformedCheckpoint, validate
 
 LOAD = Fault("load", "a checkpoint or a snapshot that the setting `references` matches")
+_REMEDY = "record the files that it needs with `ckptguard snapshot --include`, or make the real model the reference"
 
 
 def cases(subject: Subject) -> Iterator[Case]:
@@ -30,11 +31,44 @@ def cases(subject: Subject) -> Iterator[Case]:
             snapshot = read_snapshot(path)
             description = f"the snapshot {path.name} of {snapshot.source}, at its true size and filled with zeros"
             write = partial(_write_snapshot, workspace, snapshot)
+            expected = _expected_of(snapshot, subject)
             _require_valid(snapshot)
         else:
             description = f"a copy of the reference {path.name}"
             write = partial(_write_copy, workspace, path, _read(path))
-        yield Case(GROUP, LOAD.name, name, description, write, MustLoad(is_real_size=True))
+            expected = MustLoad(is_real_size=True)
+        yield Case(GROUP, LOAD.name, name, description, write, expected)
+
+
+def _expected_of(snapshot: Snapshot, subject: Subject) -> MustLoad:
+    """A snapshot has no values and lacks files, so a loader that needs either is not judged by it.
+
+    The family's own files never fill the holes, since no real model has the tokenizer of another.
+    """
+    folders = tuple(name for name in snapshot.left_out if name.endswith("/"))
+    lacks_tokenizer = any(map(is_tokenizer, snapshot.left_out))  # its files may have other names than the family's
+    absent = [
+        name
+        for name in subject.workspace.layout.names
+        if name not in snapshot.files
+        and (name in snapshot.left_out or name.startswith(folders) or (lacks_tokenizer and is_tokenizer(name)))
+    ]
+
+    def changes() -> Changes:
+        entries: dict[str, Entry] = {}
+        for layout in (part.layout for part in subject.parts if Kind.TENSORS in part.kind):
+            tensors = layout.format.tensors
+            zeroed = {name: replace(each, content=partial(zeros, each.nbytes)) for name, each in tensors.items()}
+            entries |= layout.with_tensors(zeroed) if zeroed else {}
+        return entries | dict.fromkeys(absent)
+
+    without = f" and without {shortened(', '.join(absent), 200)}" if absent else ""
+    why = (
+        f"the loader also refuses the family's own checkpoint when that is filled with zeros{without}, "
+        f"as this snapshot is; {_REMEDY}"
+    )
+    lacks = tuple(name for name in snapshot.left_out if name not in folders)
+    return MustLoad(is_real_size=True, lacks=lacks, stand_in=StandIn(subject.workspace.writer(changes), why))
 
 
 def _require_valid(snapshot: Snapshot) -> None:
@@ -56,12 +90,6 @@ def _read(path: Path) -> CheckpointInfo:
 def _write_snapshot(workspace: CaseWorkspace, snapshot: Snapshot, folder: Path) -> Path:
     root = workspace.root_in(folder)
     snapshot.write(root)
-    # A snapshot has no tokenizer, and a loader may need one, so the family's own stands in.
-    for name in snapshot.left_out:
-        holds_weights = names.preference(Path(name).name) not in (None, names.Preference.UNKNOWN)
-        if name in workspace.layout.names and not holds_weights and not (root / name).exists():
-            (root / name).parent.mkdir(parents=True, exist_ok=True)
-            workspace.link(name, root / name)
     return _loader_path(workspace, root, snapshot.weights[0])
 
 
@@ -83,10 +111,7 @@ def _write_copy(workspace: CaseWorkspace, path: Path, info: CheckpointInfo, fold
                 f"a copy of the reference {path} would take {size >> 20:,} MiB, over half of the free room in "
                 f"{folder}; use a snapshot of it, from `ckptguard snapshot`"
             )
-        for name in files:
-            (root / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source / name, root / name)
-        make_folders(root, empty_folders)
+        copy_files(source, root, files, empty_folders)
     except OSError as error:
         raise CannotBuild(f"the reference {path} cannot be copied: {error}") from None
     return _loader_path(workspace, root, first.file if first else path.name)
