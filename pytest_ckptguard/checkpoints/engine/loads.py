@@ -67,20 +67,21 @@ class Loads:
     errors: dict[str, BaseException] = field(default_factory=dict)  # by load, if the monitor keeps them
     has_tried: bool = False  # the loader has been given something other than a control
 
-    def control(self, name: str, write: Writer, read: Callable[[object], Digest] = digest) -> tuple[Outcome, Digest]:
+    def control(
+        self, name: str, write: Writer, read: Callable[[object], Digest] = digest, expected: Digest | None = None
+    ) -> tuple[Outcome, Digest]:
         """Load a valid checkpoint, even if an earlier worker did, unless it killed that worker."""
         earlier = self.monitor.earlier_loads.get(name)
         if earlier and earlier.ending in ("crashed", "over-memory", "hung"):
             return earlier, Digest()
         layout = self.workspace.layout
         size = sum((layout.root / file).stat().st_size for file in layout.names)
-        return self._load(name, write, None, read, None, size)
+        return self._load(name, write, None, read, expected, size)
 
     def once(self, name: str, write: Writer, case: Case | None = None, expected: Digest | None = None) -> Outcome:
         """Load a checkpoint unless an earlier worker did, and compare its result with ``expected``."""
         if name in self.monitor.earlier_loads:
             return self.monitor.earlier_loads[name]
-        self.has_tried = True
         if expected is None or expected.value is None:
             return self._load(name, write, case, drain, None)[0]
         is_restated = _restatement_of(case) is not None
@@ -101,6 +102,7 @@ class Loads:
                 path = write(folder)
             except CannotBuild as error:
                 return Outcome("unbuilt", detail=str(error).replace(str(folder), "")), found
+            self.has_tried |= control_size is None
             with self.monitor.watching(name, self.progress, control_size):
                 try:
                     with self.trace(case, path):
@@ -117,7 +119,10 @@ class Loads:
                         self.errors[name] = error
                     outcome = self.exceptions.outcome_of(error, case, folder)
                 else:
-                    outcome = Outcome("returned", comparison=_compared(found, expected, _restatement_of(case)))
+                    comparison = _compared(found, expected, _restatement_of(case))
+                    if control_size is not None:
+                        comparison = comparison._replace(why_unknown=found.why_unread)
+                    outcome = Outcome("returned", comparison=comparison)
             self.monitor.ended(name, outcome)
             return outcome, found
 

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from time import monotonic  # by name, since a test may patch the module
 from typing import NamedTuple
 
+from pytest_ckptguard.checkpoints.engine.comparison import Comparison
 from pytest_ckptguard.checkpoints.engine.digest import Digest, digest, drain
 from pytest_ckptguard.checkpoints.engine.judge import SHOWS_NOTHING, Evidence, Judgement, is_compared, judge
 from pytest_ckptguard.checkpoints.engine.large_files import workspace_for
@@ -53,8 +54,8 @@ class LoaderFacts:
     parts: Discovery | None = None
     read_sites: dict[bool, ReadSites] = field(default_factory=dict)  # by whether the control is in another form
     result: Digest | None = None  # of the control, once two loads have been compared
-    # The control's first result, by the reader. None where each item has fixtures, and so a loader, of its own.
-    controls: dict[Compared, Digest] | None = None
+    # The control's first result, by whether it has summaries. None where each item has fixtures of its own.
+    controls: dict[bool, Digest] | None = None
 
 
 class CaseRunner:
@@ -69,10 +70,11 @@ class CaseRunner:
         self._loads = loads
         self._workspace = loads.workspace = facts.workspace = facts.workspace or workspace_for(loads)
         self._facts = facts
-        self._compared = group_named(group).compared
-        self._read_control = partial(digest, with_summaries=self._compared is Compared.BY_NUMBERS)
+        self._has_summaries = group_named(group).compared is Compared.BY_NUMBERS
+        self._read_control = partial(digest, with_summaries=self._has_summaries)
         self._probes = Probes(loads, facts.probes, lambda: self._expected)
         self._own_controls: dict[Writer, tuple[Outcome, Digest]] = {}
+        self._control_names: dict[Writer | None, str] = {}  # the same in every worker
         self._first_accepted: dict[tuple[str, str], tuple[Case, Outcome]] = {}  # by part and tensor
         self._outcomes: dict[str, Outcome] = {}  # by case
         self._sharded: Digest | None = None  # the resharded control's result, for a loader that ignores the index
@@ -110,7 +112,9 @@ class CaseRunner:
         unused = {
             key
             for key, (case, outcome) in self._first_accepted.items()
-            if outcome.comparison.is_same and self._probes.is_unused(case.view or self._workspace, key[1])
+            if outcome.comparison.is_same
+            and self._loads.monitor.takes(f"the use of {key}")
+            and self._probes.is_unused(case.view or self._workspace, key[1])
         }
         cases = [case.needing_evidence(False) if self._demands_target(case) else case for case in cases]
         absent = {case.id: self._absent_message(case, plan) for case in cases}
@@ -155,9 +159,9 @@ class CaseRunner:
     @cached_property
     def _expected(self) -> Digest:
         known = {} if self._facts.controls is None else self._facts.controls
-        if self._compared not in known:
-            known[self._compared] = self._control(self._workspace.write, self._read_control)
-        return known[self._compared]
+        if self._has_summaries not in known:
+            known[self._has_summaries] = self._control(self._workspace.write, self._read_control)
+        return known[self._has_summaries]
 
     def _control(self, write: Writer, read: Callable[[object], Digest], is_last: bool = False) -> Digest:
         outcome, found = self._loads.control(CONTROL, write, read)
@@ -177,6 +181,7 @@ class CaseRunner:
     def _load_cases(self, cases: Sequence[Case]) -> list[Case]:
         """Load the cases that no other worker takes, and return them."""
         monitor, began = self._loads.monitor, monotonic()
+        self._control_names = {case.control: f"the control of {case.id}" for case in reversed(cases)}
         for done, case in enumerate(cases):
             if monitor.takes(case.id):
                 self._loads.progress = _progress(done, len(cases), monotonic() - began)
@@ -189,10 +194,7 @@ class CaseRunner:
         is_first = case.tensor is not None and key not in self._first_accepted
         expected = (self._sharded or self._expected) if is_first or is_compared(case) else None
         if case.control:
-            if case.control not in self._own_controls:
-                name = f"the control of {case.id}"
-                self._own_controls[case.control] = self._loads.control(name, case.control, self._read_control)
-            control, expected = self._own_controls[case.control]
+            control, expected = self._own_control(case, case.control)
             if not control.returned:
                 # A form that is refused is declined, whatever its control does. Only a load needs the comparison.
                 if not case.refusal:
@@ -213,9 +215,18 @@ class CaseRunner:
             self._first_accepted[key] = case, outcome
         return outcome
 
+    def _own_control(self, case: Case, write: Writer) -> tuple[Outcome, Digest]:
+        """Load the checkpoint that the case is made from, unless another worker has loaded both."""
+        name, earlier = self._control_names[write], self._loads.monitor.earlier_loads
+        if name in earlier and case.id in earlier:
+            return earlier[name], Digest()
+        if write not in self._own_controls:
+            self._own_controls[write] = self._loads.control(name, write, self._read_control, self._expected)
+        return self._own_controls[write]
+
     def _why_own_control_is_blind(self, case: Case) -> str:
-        found = self._own_controls[case.control][1] if case.control else Digest()
-        return found.why_unread or (SHOWS_NOTHING if found.value == self._expected.value else "")
+        found = self._own_control(case, case.control)[0].comparison if case.control else Comparison()
+        return found.why_unknown or (SHOWS_NOTHING if found.is_same else "")
 
     def _absent_message(self, case: Case, plan: Plan) -> str | None:
         """Return what the loader says when the file that this case damages is absent."""
@@ -234,7 +245,8 @@ class CaseRunner:
         case = Case(group, RESHARDED, "", description, plan.control, MustMatch(Restatement("names")))
         outcome = self._loads.once(case.id, case.write, case, self._expected)
         if not outcome.returned:
-            self._control(self._workspace.write, drain)
+            if self._loads.has_tried:
+                self._control(self._workspace.write, drain)
             raise FormNotTaken(f"{plan.why_optional} ({outcome.errors[0].name if outcome.errors else outcome.ending})")
         if outcome.comparison.is_same is False and self.control_result().value:
             return JudgedCase(case, outcome, judge(case, outcome, Evidence()))

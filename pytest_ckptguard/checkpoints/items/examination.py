@@ -44,9 +44,10 @@ class Examination:
         """Run the item's cases, or do the smaller job that the parent asks for."""
         run, spec = self._run, self._spec
         if request.only_control:
-            trace = self._start_trace()
+            trace = self._start_trace() if request.is_traced else None
             result = self._runner.control_result()
-            return Findings(control_digest=result.value, suspects=trace.asserts_with_effects(self._item.path))
+            suspects = trace.asserts_with_effects(self._item.path) if trace else ()
+            return Findings(control_digest=result.value, why_no_digest=result.why_unread, suspects=suspects)
 
         discovery = self._runner.find_parts(run.settings.parts_for(spec.family))
         selection = self._selection(discovery)

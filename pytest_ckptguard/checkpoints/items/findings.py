@@ -12,6 +12,7 @@ class CheckpointRequest(NamedTuple):
 
     recorded_cases: Sequence[str] = ()  # the ids that the baseline has for it
     only_control: bool = False
+    is_traced: bool = True  # that control, to find the asserts that have side effects
     only_count: bool = False  # of the cases
     # Given to workers that run the item side by side: a folder in which each notes the cases that it takes. They only
     # load. The worker that then runs the item in earnest is handed their outcomes, and judges.
