@@ -245,7 +245,7 @@ def test_a_fault_given_as_the_valid_checkpoint_is_a_clear_error(sample, tmp_path
 @pytest.mark.parametrize("sample", ["safetensors", "ftw", "gguf", "npz"])
 def test_the_smallest_checkpoints_get_only_cases_that_are_right(sample, tensors, tmp_path):
     if sample == "npz" and not tensors:
-        pytest.skip("an archive with no member is in no format")
+        tensors = {"one": (1,)}  # an archive with no member is in no format
     draft = Checkpoint.read(make(sample, tmp_path).parent)
     draft.tensors = Checkpoint.synthetic(tensors=tensors).tensors
     stored = Layout.read(draft.write(tmp_path / "small")).format

@@ -20,11 +20,6 @@ ARCHITECTURES = (
 # Cases that transformers loads: the pattern, the architectures, and why it is transformers that is wrong.
 TRANSFORMERS_IS_WRONG = (
     (
-        "config/duplicate-key:*",
-        ARCHITECTURES,
-        "Python's json keeps the last value in silence; a reader that keeps the first builds another model",
-    ),
-    (
         "config/negative:n_head*",
         ("gpt2", "distilbert"),
         "it checks only that the count divides the hidden size, and the model then fails in its first forward pass",
@@ -56,6 +51,11 @@ def test_it_refuses_every_default_tensor_and_config_case(architecture, copy, tmp
     assert isinstance(outcome(copy, copy.write, load_strictly, tmp_path), dict)
     cases = cases_of(copy, "tensor-shape", "tensor-missing", "config")
     assert len(cases) > 80
+    if architecture != "llama":  # it compares whole shapes, so one wrong shape shows that it needs the tensor
+        one_of_each = {case.role: case for case in cases.values() if case.group == "tensor-shape"}
+        cases = {
+            key: case for key, case in cases.items() if case.group != "tensor-shape" or case is one_of_each[case.role]
+        }
     patterns = [pattern for pattern, architectures, _ in TRANSFORMERS_IS_WRONG if architecture in architectures]
     excused = {case for case in cases for pattern in patterns if fnmatchcase(case, pattern)}
     assert len(excused) == len(patterns)
@@ -63,8 +63,12 @@ def test_it_refuses_every_default_tensor_and_config_case(architecture, copy, tmp
     assert accepted(copy, cases.values(), load_strictly, tmp_path) - excused == set()
 
 
-def test_it_loads_every_valid_variant_unchanged(copy, tmp_path):
+def test_it_loads_every_valid_variant_unchanged(architecture, copy, tmp_path):
     expected = outcome(copy, copy.write, load_strictly, tmp_path)
     assert isinstance(expected, dict)
-    for case_id, result in outcomes(copy, cases_of(copy, "valid").values(), load_strictly, tmp_path).items():
+    # Only the variants of the config's text differ between architectures.
+    cases = [
+        case for case in cases_of(copy, "valid").values() if architecture == "llama" or case.target == "config.json"
+    ]
+    for case_id, result in outcomes(copy, cases, load_strictly, tmp_path).items():
         assert result == expected, case_id

@@ -67,7 +67,16 @@ def test_the_metadata_of_a_gguf_file_is_its_config(tmp_path):
         return outcome(copy, case.write, lambda path: gguf.GGUFReader(path).fields[case.target].contents(), tmp_path)
 
     found = {(case.target, case.fault): stated(case) for case in plan(copy, "config").cases}
-    assert [value for (key, _), value in found.items() if key == "llama.block_count"] == [3, 1, 0, -2, "2", True]
+    assert [value for (key, _), value in found.items() if key == "llama.block_count"] == [
+        3,
+        1,
+        0,
+        -2,
+        "2",
+        True,
+        4,
+        2.5,
+    ]
     assert found["llama.embedding_length", "plus-one"] == 17
     assert found["llama.attention.head_count", "too-long"] == [4, 2, 2]
 

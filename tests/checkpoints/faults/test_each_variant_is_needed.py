@@ -325,7 +325,19 @@ ASSUMPTIONS = {
     },
     "onnx-inline": {"external-data": lambda path: all(proto.raw_data for proto in initializers(path))},
 }
-ALSO_CAUGHT_BY_OTHERS = {}
+# Another variant catches every reader that one of these does. They stay, as they show a cause in its plainest form.
+MILDER = {
+    "decoder": "config-exponents config-key-order config-unknown-key download-files linked-folder odd-path "
+    "unrelated-files",
+    "safetensors": "data-order extra-metadata header-padded header-whitespace",
+    "ftw": "empty-last",
+    "gguf": "alignment-4096 alignment-64 alignment-64-padded array-types data-gaps extra-metadata header-aligned",
+    "npz": "fortran-order header-key-order header-v2",
+    "torch": "not-contiguous rezipped shared-storage",
+    "dcp": "two-ranks",
+    "nemo-gzip": "gzip-streams pax-headers yaml-comments yaml-flow-style yaml-key-order yaml-unknown-key",
+    "onnx": "data-checksum data-inline data-keys-absent data-mixed data-page-aligned data-unaligned",
+}
 
 
 def of_tensors(holds):
@@ -450,12 +462,14 @@ def test_every_variant_and_every_form_of_a_container_has_its_careless_reader():
 
 
 @pytest.mark.parametrize("name", ASSUMPTIONS)
-def test_each_variant_catches_a_reader_that_the_others_miss(sample, name, tmp_path):
+def test_each_variant_catches_its_reader_and_only_the_milder_ones_have_a_stand_in(sample, name, tmp_path):
     found = assumptions_broken(sample(name), ASSUMPTIONS[name], ("valid", "forms"), tmp_path)
     assert [case for case, broken in found.items() if fault_of(case) not in broken] == []
-    shared = {each for case, broken in found.items() for each in broken - {fault_of(case)}}
-    print(name, {each: [fault_of(c) for c, b in found.items() if each in b and each != fault_of(c)] for each in shared})
-    assert shared <= set(ALSO_CAUGHT_BY_OTHERS.get(name, "").split())
+    # A form stands in for nothing, since a loader may decline it.
+    variants = {fault_of(case): broken for case, broken in found.items() if case.startswith("valid/")}
+    caught = {fault_of(case): broken for case, broken in found.items()}
+    milder = {one for one in caught for other in variants.keys() - {one} if caught[one] <= variants[other]}
+    assert milder <= set(MILDER.get(name, "").split()), " ".join(sorted(milder))
 
 
 @pytest.mark.parametrize("name", ["plain", *OWN_CONTENTS])

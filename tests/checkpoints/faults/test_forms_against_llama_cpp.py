@@ -39,6 +39,8 @@ def test_llama_cpp_generates_the_same_or_declines(quantised, tmp_path, monkeypat
             result = outcome(copy, case.write, generated, tmp_path)
             found[case.id] = "declined" if isinstance(result, Exception) else "same" if result == expected else "other"
     assert "other" not in found.values()
+    lenient = ("bool-2", "key-not-ascii", "key-too-long", *(["no-quantization-version"] if quantised else []))
+    assert {found[f"forms/{name}"] for name in lenient} == {"same"}
     assert {found[f"forms/{name}"] for name in ("padded-heads:doubled", "rope-factors", "per-layer-counts")} == {"same"}
     if not quantised:  # the text shows a change to the attention
         assert found["forms/kv-heads:ungrouped"] == "same"

@@ -5,18 +5,27 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 import pytest
-from case_runner import cases_of, copy_of, outcome
+from case_runner import cases_of, copy_of, may_be_unbuilt, outcome
 
 from pytest_ckptguard import Checkpoint
-from pytest_ckptguard.checkpoints.builders.transformers_source import DERIVED, base_model_prefix, config_defaults
+from pytest_ckptguard.checkpoints.builders.transformers_source import DERIVED, source_of
 from pytest_ckptguard.checkpoints.faults.catalogue import plan
 from pytest_ckptguard.checkpoints.parts.discovery import discover
+from pytest_ckptguard.errors import CannotBuild
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 TOKENS = [[3, 4, 5, 6, 7, 8]]
-DECLINED = {"forms/index-metadata:absent", "forms/other-name:stem", "forms/config-bom"}
+DECLINED = {
+    "forms/index-metadata:absent",
+    "forms/other-name:stem",
+    "forms/config-bom",
+    "forms/no-index",
+    "forms/stale-index:shards",
+}
+# It takes these for weights that are missing, and only warns.
+NOT_ITS_NAMES = {"forms/language-prefix"}
 
 
 def output_of(model):
@@ -35,10 +44,13 @@ def compared(copy, cases, loader, tmp_path):
     """By id: "same", "other", or "declined"."""
     controls, found = {}, {}
     for case in cases:
+        result = outcome(copy, case.write, loader, tmp_path)
+        if isinstance(result, CannotBuild):
+            assert may_be_unbuilt(case.id, result)
+            continue
         control = case.control or copy.write
         if control not in controls:
             controls[control] = outcome(copy, control, loader, tmp_path)
-        result = outcome(copy, case.write, loader, tmp_path)
         assert isinstance(controls[control], list), case.id
         if isinstance(result, Exception):
             found[case.id] = "declined"
@@ -58,6 +70,7 @@ def compared(copy, cases, loader, tmp_path):
             {"forms/overlay", "forms/tie:head-omitted", "forms/default-null:num_key_value_heads", "valid/glob-path"},
         ),
         ("gemma2", "forms/*tie*", {"forms/tie:embedding-omitted", "forms/default-omitted:tie_word_embeddings"}),
+        ("mixtral", "forms/default-*", {"forms/default-omitted:rope_theta"}),
         ("gpt2", "forms/common-names", {"forms/common-names"}),
         ("qwen2", "forms/[uy]*", {"forms/unused-window", "forms/yarn-defaults"}),
         ("mistral", "forms/*[-:]heads*", {"forms/padded-heads:uneven", "forms/kv-heads:ungrouped"}),
@@ -76,11 +89,11 @@ def test_transformers_computes_the_same_or_declines(architecture, pattern, some,
     chosen = [case for case in cases if fnmatchcase(case.id, pattern)]
     found = compared(copy, chosen, load, tmp_path)
     assert some <= found.keys()
-    for case in ("valid/linked-folder", "forms/sharded:linked"):  # links may be refused here
-        assert found.pop(case, None) != "other"
     # Llama's config demands that the heads divide the hidden size.
     declined = DECLINED | ({"forms/padded-heads:uneven"} if architecture == "llama" else set())
-    expected = dict.fromkeys(declined & found.keys(), "declined") | {c.id: "other" for c in chosen if c.replaces}
+    expected = dict.fromkeys(declined & found.keys(), "declined") | {
+        case.id: "other" for case in chosen if case.expected.replaces or case.id in NOT_ITS_NAMES
+    }
     assert {case: verdict for case, verdict in found.items() if verdict != "same"} == expected
 
 
@@ -131,7 +144,7 @@ def test_no_fault_of_the_values_leaves_the_model_as_it_was(tmp_path):
 
 
 def test_the_defaults_that_are_read_from_the_source_are_those_of_transformers():
-    known = {name: config_defaults(name) for name in transformers.CONFIG_MAPPING.keys() if config_defaults(name)}  # noqa: SIM118
+    known = {name: source_of(name).defaults for name in transformers.CONFIG_MAPPING.keys() if source_of(name).defaults}  # noqa: SIM118
     assert len(known) > 200
     assert known["llama"].keys() >= {"head_dim", "num_key_value_heads", "rope_theta", "tie_word_embeddings"}
     wrong, unbuilt = [], []
@@ -145,7 +158,7 @@ def test_the_defaults_that_are_read_from_the_source_are_those_of_transformers():
             if default == DERIVED:
                 heads = config.num_attention_heads
                 default = config.hidden_size // heads if key == "head_dim" else heads
-            if (config.rope_parameters.get(key) if key == "rope_theta" else getattr(config, key)) != default:
+            if (getattr(config, "rope_parameters", None) or {}).get(key, getattr(config, key, None)) != default:
                 wrong.append((name, key))
     assert (wrong, len(unbuilt) < 20) == ([], True)
 
@@ -153,7 +166,7 @@ def test_the_defaults_that_are_read_from_the_source_are_those_of_transformers():
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "bert", "distilbert", "vit", "bart", "gpt_neox"])
 def test_the_prefix_that_is_read_from_the_source_is_that_of_transformers(model_type):
     model = transformers.MODEL_MAPPING[transformers.CONFIG_MAPPING[model_type]]
-    assert base_model_prefix(model_type) == model.base_model_prefix
+    assert source_of(model_type).prefix == model.base_model_prefix
 
 
 def test_peft_computes_the_same_for_every_form_of_an_adapter(tmp_path):
@@ -234,5 +247,6 @@ def test_diffusers_computes_the_same_for_every_form_of_an_adapter(tmp_path):
 
 @pytest.mark.parametrize(("model_type", "is_offered"), [("qwen2", True), ("stablelm", False)])
 def test_heads_are_padded_only_for_a_model_that_reads_its_head_size(model_type, is_offered, tmp_path):
-    cases = cases_of(copy_of(Checkpoint.from_transformers(model_type), tmp_path), "forms")
-    assert ("forms/padded-heads:doubled" in cases) == is_offered
+    copy = copy_of(Checkpoint.from_transformers(model_type), tmp_path)
+    found = compared(copy, [cases_of(copy, "forms")["forms/padded-heads:doubled"]], load, tmp_path)
+    assert list(found.values()) == ["same"] * is_offered

@@ -5,6 +5,8 @@ import pytest
 from case_runner import cases_of, copy_of
 from engine_runs import verdicts
 
+from pytest_ckptguard.formats.gguf.rules import LENIENT_FORMS
+
 gguf = pytest.importorskip("gguf")
 
 
@@ -97,3 +99,10 @@ def test_what_both_reference_readers_take_is_no_case(tmp_path):
     assert [case for case in live if "count-low:" in case or "vocab_size" in case] == [
         "header/key-count-low:model.gguf"
     ]
+
+
+def test_what_only_the_specification_forbids_is_the_same_model_to_the_gguf_package(tmp_path):
+    (tmp_path / "work").mkdir()
+    only = [f"forms/{rule.name}" for rule in LENIENT_FORMS]
+    found = verdicts(tmp_path / "work", loader(), "forms", only, valid=write_model(tmp_path))
+    assert [judgement.verdict for judgement in found.values()] == ["loaded"] * 5  # this model is not quantised

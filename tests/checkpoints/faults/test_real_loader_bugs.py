@@ -267,3 +267,14 @@ def test_a_form_is_declined_even_if_its_own_control_is_refused_too(models, tmp_p
 
     found = run(models, tmp_path, "plain", load, "forms", only=["forms/rope-theta:*"])
     assert found == {"forms/rope-theta:top-level": "skipped", "forms/rope-theta:rope_parameters": "declined"}
+
+
+@pytest.mark.parametrize("model", ["large", "sharded", "peft", "kohya"])
+def test_a_form_says_what_it_changed_in_this_checkpoint(models, tmp_path, model):
+    summaries = {form.summary for form in faults_of("forms")}
+    cases = cases_of(copy_of(models[model], tmp_path), "forms").values()
+    assert [case.id for case in cases if case.description in summaries] == []
+    if model == "large":
+        described = {case.id: case.description.partition(": ")[2] for case in cases}
+        assert described["forms/activation-alias"] == 'hidden_act is "swish", not "silu"'
+        assert described["forms/value-head"] == "v_head.summary.weight is added"

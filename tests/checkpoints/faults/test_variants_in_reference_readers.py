@@ -52,8 +52,6 @@ def test_a_variant_or_a_form_of_the_container_holds_the_same_tensors(sample, nam
     own_forms = {rule.name for rule, _ in copy.layout.format.edits("forms")}
     cases = cases_of(copy, "valid", "forms").values()
     chosen = [case for case in cases if case.group == "valid" or case.fault in own_forms]
-    if name == "gguf":  # this sample's reader opens every name that ends so
-        chosen = [case for case in chosen if case.fault != "system-files"]
     expected = outcome(copy, copy.write, read, tmp_path)
     for case, found in outcomes(copy, chosen, read, tmp_path).items():
         is_declined = any(fnmatchcase(case, pattern) for pattern in DECLINED.get(name, ()))
