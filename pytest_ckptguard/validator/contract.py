@@ -237,10 +237,10 @@ def _refuse(results: list[_Result]) -> None:
 
 def _joined(weights: Weights, others: list[Weights]) -> tuple[Weights, list[Weights]]:
     """One set of the weights and of those others that add only new names, and those others."""
-    tensors, taken = dict(weights.tensors), []
+    tensors, taken = dict(weights.tensors.items()), []
     for other in others:
         if other.tensors and _are_read_together(weights, other) and tensors.keys().isdisjoint(other.tensors):
-            tensors.update(other.tensors)
+            tensors.update(other.tensors.items())
             taken.append(other)
     files = tuple(file for each in (weights, *taken) for file in each.files)
     return replace(weights, files=files, tensors=tensors), taken

@@ -20,6 +20,7 @@ from .contract_stand_ins import StandIns, module_of
 from .errors import shortened, shown
 from .formula import UNKNOWN, Formula, truth
 from .info import TensorInfo, Unchecked, Weights
+from .tensor_table import outlines_of
 
 _OLD_ENDINGS = {".weight": ".gamma", ".bias": ".beta"}
 _LONGEST_GAP = 32  # after so many absent members in a row, a list is taken to have ended
@@ -79,8 +80,9 @@ class TensorCheck:
     def __init__(self, values: ConfigValues, weights: Weights) -> None:
         self._values, self._model, self._weights = values, values.model, weights
         is_folded = weights.format != "gguf" and not describes_parts(self._model.tensors)
-        self._quantised = QuantisedWeights(weights.tensors if is_folded else {}, values.config)
-        self._tensors = self._quantised.folded() if is_folded else weights.tensors
+        self._stored = outlines_of(weights.tensors)
+        self._quantised = QuantisedWeights(self._stored if is_folded else {}, values.config)
+        self._tensors = self._quantised.folded() if is_folded else self._stored
         self._prefix = find_prefix(self._model, self._tensors)[0]
         self._outer = outer_prefix(self._model.prefix, self._prefix)
         self.unknown = dict(self._tensors)  # those that no role has claimed
@@ -437,7 +439,7 @@ class TensorCheck:
         self.doubts.append(f"{shortened(name)} cannot be judged: {reason}")
 
     def _pass_over(self, name: str, reason: str) -> None:
-        tensor = self._weights.tensors.get(name) or self._tensors.get(name)
+        tensor = self._stored.get(name) or self._tensors.get(name)
         self.unchecked.append(Unchecked(tensor.file if tensor else self._weights.file, reason, name))
 
 

@@ -2,9 +2,11 @@
 
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, repeat
+from itertools import accumulate
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -12,6 +14,7 @@ from .errors import MalformedCheckpoint, shortened, shown
 from .files import CUT_SHORT, HEAD_SIZE, HEADER_LIMIT, format_by_content, opened, refuse_zeros
 from .info import TensorInfo
 from .json_text import Json, may_repeat_keys, parse_object, refuse_repeats
+from .tensor_table import TensorTable
 
 METADATA = "__metadata__"
 # For each of the format's codes, the name in ``TensorInfo.dtype`` and the bits of one element.
@@ -44,7 +47,7 @@ class Header:
 
     text: str
     metadata: dict[str, str] | None
-    tensors: dict[str, TensorInfo]  # in the order of their data
+    tensors: Mapping[str, TensorInfo]  # in the order of their data
     data_start: int
 
     @cached_property
@@ -98,30 +101,29 @@ def _usual_header(text: str, file: str, data_start: int, size: int) -> Header | 
     try:
         document = parse_object(rest, file)
         metadata = _metadata(document, file)
-        described: dict[str, tuple[Any, ...]] = {kind: _usual_kind(kind) for kind in set(kinds)}
+        described = {kind: _usual_kind(kind, file, data_start) for kind in set(kinds)}
     except (KeyError, TypeError, ValueError):
         return None
     if document.keys() - {METADATA} != {""} or document[""] != 0 or "\\ud" in rest.lower():
         return None
-    dtypes, shapes, lengths = ([described[kind][column] for kind in kinds] for column in range(3))
-    positions = [*map(repr, accumulate(lengths, initial=0))]
+    alike = [*map(described.__getitem__, kinds)]
+    positions = [*map(repr, accumulate(map(attrgetter("nbytes"), alike), initial=0))]
     if begins != positions[:-1] or ends != positions[1:] or data_start + int(ends[-1]) != size:
         return None
-    rows = zip(repeat(file), dtypes, shapes, accumulate(lengths, initial=data_start), lengths)
-    tensors = dict(zip(names, map(_new_tuple, repeat(TensorInfo), rows), strict=True))
-    return (
-        Header(text, metadata, tensors, data_start) if len(tensors) == len(names) and METADATA not in tensors else None
-    )
+    outlines = dict(zip(names, alike, strict=True))
+    if len(outlines) < len(names) or METADATA in outlines:
+        return None
+    return Header(text, metadata, TensorTable(outlines), data_start)
 
 
-def _usual_kind(text: str) -> tuple[str, tuple[int, ...], int]:
-    """The dtype, the shape and the bytes of a tensor, from text such as ``"F32","shape":[2,3``."""
+def _usual_kind(text: str, file: str, data_start: int) -> TensorInfo:
+    """The outline of a tensor, from text such as ``"F32","shape":[2,3``."""
     entry = parse_object(f'{{"dtype":{text}]}}', "an entry")
     dtype, bits = DTYPES[entry["dtype"]]
     length, odd_bits = divmod(_element_count(entry["shape"]) * bits, 8)
     if odd_bits or len(entry) != 2:
         raise ValueError("the entry is not a usual one")
-    return dtype, tuple(entry["shape"]), length
+    return TensorInfo(file, dtype, tuple(entry["shape"]), data_start, length)
 
 
 def _header_bytes(stream: BinaryIO, size: int, name: str) -> bytes:
