@@ -142,11 +142,11 @@ def write_gguf(folder, **options):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return min(folder.glob("*.gguf"))
+    return min(folder.glob("[!.]*.gguf"))
 
 
 def read_gguf(file):
-    readers = map(pytest.importorskip("gguf").GGUFReader, sorted(file.parent.glob("*.gguf")))
+    readers = map(pytest.importorskip("gguf").GGUFReader, sorted(file.parent.glob("[!.]*.gguf")))
     return {tensor.name: np.array(tensor.data) for reader in readers for tensor in reader.tensors}
 
 

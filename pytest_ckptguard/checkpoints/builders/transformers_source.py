@@ -66,7 +66,7 @@ class ModelSource:
         defaults = {key: stated[key] for key in (*PLAIN_FIELDS, "rope_theta") if key in stated and not given[key]}
         for key, formula in _DERIVATIONS.items():
             spellings = ({formula}, {f"{key} or {formula}"}, {f"{key} if {key} is not None else {formula}"})
-            if stated.get(key, "") is None and given[key] in spellings:
+            if stated.get(key, "") is None and given[key] in spellings and self.mentions(f"self.{key} = "):
                 defaults[key] = DERIVED
         methods = (node for node in config_class.body if isinstance(node, ast.FunctionDef))
         if stated.get("rope_parameters", "") is None and not any("rope" in ast.unparse(node) for node in methods):

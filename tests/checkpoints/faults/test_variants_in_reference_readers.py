@@ -89,6 +89,9 @@ def test_other_contents_are_read_as_they_were_written(sample, name, tmp_path):
             return checked_readers.read_ftw(checked_readers.checks(), path / "freetoken_weight.json")
 
     cases = cases_of(copy, "contents").values()
+    if name == "gguf":  # the package follows llama.cpp's newest types late
+        known = pytest.importorskip("gguf").GGMLQuantizationType.__members__
+        cases = [case for case in cases if case.fault != "quantised" or case.target in known]
     assert len(cases) > 25
     both = outcomes(copy, cases, lambda path: (set(read(path)), set(Layout.read(path).format.tensors)), tmp_path)
     for case, found in both.items():
