@@ -110,14 +110,16 @@ def check_tar(stream: BinaryIO, size: int, name: str) -> None:
     weights = [member for member in members if _NEMO_WEIGHTS in member.name and not member.isdir()]
     if not weights and any(member.name.endswith("model_config.yaml") for member in members):
         raise MalformedCheckpoint(f"{name} holds no file of weights, such as {_NEMO_WEIGHTS}.ckpt", is_absent=True)
-    for member in weights:
-        if member.isfile() and member.name.rpartition("/")[2] == f"{_NEMO_WEIGHTS}.ckpt":
-            stream.seek(member.offset_data)
-            head = stream.read(min(HEAD_SIZE, member.size))
-            place = f"{name}: {shortened(member.name)}"
-            refuse_stand_in(place, head)
-            if head.startswith(ZIP):
-                _require_zip_end(stream, member.offset_data + member.size, place)
+    file = next(
+        (each for each in weights if each.isfile() and f"/{each.name}".endswith(f"/{_NEMO_WEIGHTS}.ckpt")), None
+    )
+    if file:
+        stream.seek(file.offset_data)
+        head = stream.read(min(HEAD_SIZE, file.size))
+        place = f"{name}: {shortened(file.name)}"
+        refuse_stand_in(place, head)
+        if head.startswith(ZIP):
+            _require_zip_end(stream, file.offset_data + file.size, place)
 
 
 def _tar_members(stream: BinaryIO, size: int, name: str) -> list[tarfile.TarInfo] | None:

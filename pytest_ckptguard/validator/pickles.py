@@ -7,8 +7,9 @@ overflow the C stack, and it takes some classes from a registry that the whole p
 import pickletools
 from typing import Any, NamedTuple
 
-from .files import BoundedStream
+from .files import BoundedStream, PastLimit
 
+OPCODE_LIMIT = 4_000_000  # a tensor takes about 30, and one of a single byte can make an object
 _VALUES = {
     *("INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT", "NONE"),
     *("STRING", "BINSTRING", "SHORT_BINSTRING", "UNICODE", "BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8"),
@@ -68,10 +69,12 @@ class Pickle(NamedTuple):
 
 
 def read_pickle(stream: BoundedStream) -> Pickle:
-    """Read one pickle, and leave the stream at its end. Raises BadPickle, and whatever the stream raises."""
+    """Read one pickle, and leave the stream at its end. Raises BadPickle, PastEnd or PastLimit."""
     machine = _Machine()
     try:
-        for opcode, argument, _ in pickletools.genops(stream):  # type: ignore[arg-type]
+        for count, (opcode, argument, _) in enumerate(pickletools.genops(stream)):  # type: ignore[arg-type]
+            if count > OPCODE_LIMIT:
+                raise PastLimit
             machine.step(opcode.name, argument)
         root = machine.stack.pop()
     except (ValueError, LookupError, AttributeError, DeprecationWarning) as error:

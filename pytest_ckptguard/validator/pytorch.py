@@ -65,6 +65,8 @@ def parse_zip(archive: Zip, name: str) -> Tensors | None:
         saved = _read(BoundedStream(io.BytesIO(data), len(data)), f"{name}: {PICKLE}")
     except PastEnd:
         raise MalformedCheckpoint(f"{name}: {PICKLE} is a pickle that lacks its end") from None
+    except PastLimit:
+        return None
     offsets = {}
     for storage in _storages(saved):
         record = f"{top}/data/{storage.key}"

@@ -1,12 +1,19 @@
 """What the fuzzer and the property test share: for each parser, a valid checkpoint and the files of it to replace."""
 
+import gzip
 import io
 import json
+import os
+import pickle
+import struct
 import tarfile
+from collections import OrderedDict
 from pathlib import Path
+from types import SimpleNamespace
 
 import format_samples
 import numpy as np
+import pytest
 
 from pytest_ckptguard.validator import MalformedCheckpoint, validate
 
@@ -41,15 +48,43 @@ def _gguf(folder):
     return sorted(folder.iterdir())
 
 
+def _pytorch(folder):
+    """No checksum guards the pickle in the zip file, and the older format begins with its pickles."""
+    torch = pytest.importorskip("torch")
+    base = torch.ones(2, 3)
+    root = {"model": OrderedDict(a=base, b=base[1], c=torch.nn.Parameter(base)), "rest": [(1.5, {2}), b"x", None]}
+    torch.save(root | {"d": base.to(torch.float8_e5m2)}, folder / "zip.pt")
+    for protocol in (1, 2, 4):
+        torch.save(root, folder / f"old-{protocol}.pt", pickle_protocol=protocol, _use_new_zipfile_serialization=False)
+    return sorted(folder.iterdir())
+
+
+def _onnx(folder):
+    onnx = pytest.importorskip("onnx")
+    tensors = [onnx.numpy_helper.from_array(array, name) for name, array in _small().items()]
+    graph = onnx.helper.make_graph(
+        [onnx.helper.make_node("Constant", [], ["d"], value=tensors[1])], "", [], [], tensors
+    )
+    onnx.save(onnx.helper.make_model(graph), folder / "model.onnx", save_as_external_data=True, size_threshold=50)
+    return [folder / "model.onnx"]
+
+
 def _other_formats(folder):
     np.savez(folder / "model.npz", **_small())
+    np.savez_compressed(folder / "packed.npz", **_small())
     np.save(folder / "model.npy", np.ones(3))
     with tarfile.open(folder / "model.nemo", "w") as archive:
-        member = tarfile.TarInfo("weights")
+        member = tarfile.TarInfo("long/" * 25 + "model_weights.ckpt")
         member.size = 3
         archive.addfile(member, io.BytesIO(b"abc"))
-    (folder / "model.onnx").write_bytes(b"\x08\x09\x3a\x03abc")
+    os.truncate(folder / "model.nemo", 2560)
+    (folder / "packed.nemo").write_bytes(gzip.compress((folder / "model.nemo").read_bytes(), 0, mtime=0))
+    (folder / "model.msgpack").write_bytes(b"\x82\xa1a\xc4\x03abc\xa1b\xdc\x00\x01\xcd\x01\x02")
+    (folder / "model.tflite").write_bytes(struct.pack("<I4s8HiII", 24, b"TFL3", 14, 8, 0, 0, 0, 0, 4, 0, 16, 4, 0))
     (folder / "model.h5").write_bytes(b"\x89HDF\r\n\x1a\n\x02\x08\x08".ljust(64, b"\0"))
+    (folder / "__0_0.distcp").write_bytes(b"\0\1")
+    place = SimpleNamespace(relative_path="__0_0.distcp", offset=0, length=2)
+    (folder / ".metadata").write_bytes(pickle.dumps(SimpleNamespace(storage_data={(1,): place})))
     return sorted(folder.iterdir())
 
 
@@ -57,6 +92,8 @@ def _other_formats(folder):
 TARGETS = {
     "gguf": _gguf,
     "ftw": lambda folder: [format_samples.write_ftw(folder)],
+    "pytorch": _pytorch,
+    "onnx": _onnx,
     "other": _other_formats,
     "config": _configs,
     "safetensors": lambda folder: [format_samples.write_safetensors(folder, _small())],
@@ -65,11 +102,12 @@ TARGETS = {
 
 
 def outcome(folder: Path, file: Path, data: bytes, strict: bool) -> str | None:
-    """Validate ``folder`` with ``data`` in place of ``file``. Returns the message of a refusal."""
+    """Validate the checkpoint with ``data`` in place of ``file``. Returns the message of a refusal."""
     valid = file.read_bytes()
     file.write_bytes(data)
     try:
-        validate(folder, strict=strict)
+        # In the folder, a whole copy would stand in for a file of weights, and would be read for nothing.
+        validate(folder if file.suffix == ".json" else file, strict=strict)
     except MalformedCheckpoint as error:
         return str(error)
     finally:

@@ -1,6 +1,6 @@
 """Fuzz one of the validator's parsers with atheris. Any error but MalformedCheckpoint is a finding.
 
-    python tests/validator/fuzz_parsers.py {safetensors,index,ftw,gguf,config,other} [libFuzzer's options]
+    python tests/validator/fuzz_parsers.py {safetensors,index,ftw,gguf,pytorch,onnx,config,other} [libFuzzer's options]
 
 It runs for ten minutes, unless -max_total_time says otherwise, and writes a failing input to the working folder.
 """
@@ -8,6 +8,7 @@ It runs for ten minutes, unless -max_total_time says otherwise, and writes a fai
 import random
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 import atheris
@@ -42,6 +43,7 @@ def main(target, *options):
         if data:
             outcome(folder, files[data[0] // 2 % len(files)], data[1:], strict=bool(data[0] % 2))
 
+    warnings.simplefilter("error")
     atheris.Setup([sys.argv[0], *DEFAULTS, *options, str(corpus)], try_input, custom_mutator=mutate)
     atheris.Fuzz()
 

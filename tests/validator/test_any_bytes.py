@@ -20,7 +20,9 @@ def damaged(data, chance):
     odd = with_odd_json(data, chance) if chance.random() < 0.6 else None
     if odd:
         return odd
-    at = chance.randrange(min(len(data), 700))
+    at = (
+        chance.choice((1, 1, -1)) * chance.randrange(min(len(data), 700)) % len(data)
+    )  # a zip file is read from its end
     pieces = (chance.randbytes(chance.randint(1, 3)), struct.pack("<Q", chance.choice(EXTREMES)))
     piece = chance.choice(pieces)
     return chance.choice((data[:at], data[:at] + piece + data[at:], data[:at] + piece + data[at + len(piece) :]))
