@@ -148,7 +148,7 @@ class FolderWeights:
             return
         weights.files += (file,)
         if weights.format != OTHER:
-            weights.tensors = part.tensors | weights.tensors
+            weights.tensors = {**part.tensors, **weights.tensors}
         self.findings.tolerate(weights.file, error, "some loaders need no index")
 
     def choose(self, only_gguf: bool = False) -> None:

@@ -9,6 +9,7 @@ from . import names
 from .errors import MalformedCheckpoint, shortened
 from .gguf import ARCHITECTURE
 from .info import TensorInfo, Weights
+from .tensor_table import outlines_of
 
 _LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_layers")
 _FEWEST_TENSORS = 10  # of a model of several layers, even if they share or stack their weights
@@ -58,7 +59,7 @@ def _size(config: Mapping[str, Any], keys: tuple[str, ...]) -> int:
 
 def ungathered(weights: Weights) -> str | None:
     """Why some weights seem to have been saved without their values. Refuses them if no matrix has any."""
-    empty = [name for name, tensor in weights.tensors.items() if not tensor.nbytes]
+    empty = [name for name, tensor in outlines_of(weights.tensors).items() if not tensor.nbytes]
     empty = [name for name in empty if name.endswith("weight") and weights.tensors[name].shape == (0,)]
     if len(empty) < 2 and not any(map(_EMBEDDING.search, empty)):
         return None

@@ -1,5 +1,6 @@
 """What ``validate`` returns. A file is always named by its path inside the checkpoint, with forward slashes."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -30,7 +31,7 @@ class Weights:
     file: str  # the one that a loader opens first
     format: str  # "safetensors", "gguf", "ftw", "pytorch", "npz" or "npy"; "other" where the tensors cannot be listed
     files: tuple[str, ...]  # all of them, ``file`` first
-    tensors: dict[str, TensorInfo] = field(default_factory=dict)
+    tensors: Mapping[str, TensorInfo] = field(default_factory=dict)
     metadata: dict[str, Any] = field(default_factory=dict)  # that of the header or the index; for GGUF, the config
     is_main: bool = True  # False for a spare, such as pytorch_model.bin beside model.safetensors
     is_held: bool = False  # whether its tensors were held to a contract
@@ -51,6 +52,6 @@ class CheckpointInfo:
         return "unchecked" if any(each.is_main for each in self.unchecked) else "valid"
 
     @property
-    def tensors(self) -> dict[str, TensorInfo]:
+    def tensors(self) -> Mapping[str, TensorInfo]:
         """The tensors of the first set of weights, which is the only one in most checkpoints."""
         return next(iter(self.weights.values())).tensors if self.weights else {}

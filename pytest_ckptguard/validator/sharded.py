@@ -10,6 +10,7 @@ from .errors import MalformedCheckpoint, shortened, shown
 from .info import TensorInfo, Weights
 from .json_text import Json, may_repeat_keys, parse_object, read_json_bytes
 from .names import NUMBERED_NAME, SHARD_NAME, needs_config
+from .tensor_table import joined_tables
 from .weights import OTHER, read_file
 
 WEIGHT_MAP = "weight_map"
@@ -104,8 +105,11 @@ def read_series(root: Path, files: list[str], strict: bool) -> Weights:
 
 def merged_tensors(
     weight_map: Mapping[str, str], held: Mapping[str, Mapping[str, TensorInfo]]
-) -> dict[str, TensorInfo]:
+) -> Mapping[str, TensorInfo]:
     """The tensors of all shards. An overlay holds a name twice on purpose, and the index says which one counts."""
+    table = joined_tables(list(held.values()))
+    if table is not None:
+        return table
     tensors: dict[str, TensorInfo] = {}
     for of_shard in held.values():
         tensors.update(of_shard)
@@ -146,7 +150,7 @@ def _first_absent(files: list[str]) -> str | None:
     return f"{files[0][: first.start('number')]}{absent:0{len(first['number'])}d}{files[0][first.end('number') :]}"
 
 
-def _joined(name: str, parts: list[Weights], tensors: dict[str, TensorInfo]) -> Weights:
+def _joined(name: str, parts: list[Weights], tensors: Mapping[str, TensorInfo]) -> Weights:
     files = tuple(dict.fromkeys((name, *(file for part in parts for file in part.files))))
     if any(part.format == OTHER for part in parts):
         return Weights(name, OTHER, files)
