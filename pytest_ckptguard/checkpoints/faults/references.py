@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,13 +15,12 @@ from pytest_ckptguard.checkpoints.snapshots.chosen_files import is_tokenizer
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace
 from pytest_ckptguard.checkpoints.workspace.source import copy_files
 from pytest_ckptguard.errors import CannotBuild, CheckpointError
-from pytest_ckptguard.formats.content import Changes, Entry, zeros
+from pytest_ckptguard.formats.content import Entry, zeros
 from pytest_ckptguard.formats.layout import list_folder
 from pytest_ckptguard.support.text import shortened
 from pytest_ckptguard.validator import CheckpointInfo, MalformedCheckpoint, validate
 
 LOAD = Fault("load", "a checkpoint or a snapshot that the setting `references` matches")
-_REMEDY = "record the files that it needs with `ckptguard snapshot --include`, or make the real model the reference"
 
 
 def cases(subject: Subject) -> Iterator[Case]:
@@ -54,21 +54,27 @@ def _expected_of(snapshot: Snapshot, subject: Subject) -> MustLoad:
         and (name in snapshot.left_out or name.startswith(folders) or (lacks_tokenizer and is_tokenizer(name)))
     ]
 
-    def changes() -> Changes:
-        entries: dict[str, Entry] = {}
-        for layout in (part.layout for part in subject.parts if Kind.TENSORS in part.kind):
-            tensors = layout.format.tensors
-            zeroed = {name: replace(each, content=partial(zeros, each.nbytes)) for name, each in tensors.items()}
-            entries |= layout.with_tensors(zeroed) if zeroed else {}
-        return entries | dict.fromkeys(absent)
-
     without = f" and without {shortened(', '.join(absent), 200)}" if absent else ""
     why = (
-        f"the loader also refuses the family's own checkpoint when that is filled with zeros{without}, "
-        f"as this snapshot is; {_REMEDY}"
+        f"the loader also refuses the family's own checkpoint when that is filled with zeros{without}, as this "
+        "snapshot is; record the files that it needs with `ckptguard snapshot --include`, or use the real model"
     )
     lacks = tuple(name for name in snapshot.left_out if name not in folders)
-    return MustLoad(is_real_size=True, lacks=lacks, stand_in=StandIn(subject.workspace.writer(changes), why))
+    return MustLoad(is_real_size=True, lacks=lacks, stand_in=StandIn(partial(_write_stand_in, subject, absent), why))
+
+
+def _write_stand_in(subject: Subject, absent: list[str], folder: Path) -> Path:
+    """Write the family's own checkpoint as a snapshot would have it: filled with zeros, and without ``absent``."""
+    changes: dict[str, Entry] = {}
+    for layout in (part.layout for part in subject.parts if Kind.TENSORS in part.kind):
+        tensors = layout.format.tensors
+        zeroed = {name: replace(each, content=partial(zeros, each.nbytes)) for name, each in tensors.items()}
+        changes |= layout.with_tensors(zeroed) if zeroed else {}
+    path = subject.workspace.write(folder, changes | dict.fromkeys(absent))
+    for emptied in sorted({parent for name in absent for parent in Path(name).parents[:-1]}, reverse=True):
+        with suppress(OSError):  # it has other files
+            (subject.workspace.root_in(folder) / emptied).rmdir()
+    return path
 
 
 def _require_valid(snapshot: Snapshot) -> None:

@@ -109,3 +109,18 @@ def test_a_loader_is_not_accused_of_what_a_snapshot_lacks(loader, files, flags, 
     [judgement] = verdicts(tmp_path, loader, "references", valid=tiny, references=(str(snapshot),)).values()
     assert judgement.verdict == verdict
     assert reason is None or reason in judgement.detail
+
+
+def test_a_refusal_stays_a_gap_where_the_loader_does_without_a_folder_that_was_left_out(tmp_path):
+    def load(path):
+        if (path / "tokenizer").exists():
+            (path / "tokenizer" / "words.txt").read_text()
+        takes_only_tiny_models(path)
+
+    big, tiny = model(tmp_path / "big", 5000), model(tmp_path / "tiny", 37)
+    for folder in (big / "tokenizer", tiny / "tokenizer"):
+        folder.mkdir()
+        (folder / "words.txt").write_text("word")
+    references = (str(snapshot_of(big, tmp_path)),)
+    [judgement] = verdicts(tmp_path, load, "references", valid=tiny, references=references).values()
+    assert judgement.verdict == "refused"
