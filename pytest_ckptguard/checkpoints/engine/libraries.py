@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path, PurePath
 from types import FrameType, ModuleType, TracebackType
+from typing import cast
 
 from pytest_ckptguard.guard.paths import installed_name
 from pytest_ckptguard.guard.project_code import ProjectCode
@@ -25,6 +26,7 @@ _SLIPS = (LookupError, AttributeError, TypeError, ArithmeticError, NameError, Im
 _RAISE = dis.opmap["RAISE_VARARGS"]
 
 
+@cache
 def library_of(file: str) -> str | None:
     """Return the installed package that has this file, unless it is one that knows no model."""
     name = installed_name(file)
@@ -63,9 +65,8 @@ def refusal_class(error: BaseException, last_step: TracebackType) -> str | None:
         return None
     is_own_class = kind.__module__.partition(".")[0] not in sys.stdlib_module_names
     is_raised = last_step.tb_frame.f_code.co_code[last_step.tb_lasti] == _RAISE  # by a statement, and not by chance
-    if isinstance(error, _SLIPS):
-        return _importable_name(kind) if is_own_class and is_raised else None
-    return _importable_name(kind) if is_own_class or is_raised else None
+    is_meant = (is_own_class and is_raised) if isinstance(error, _SLIPS) else (is_own_class or is_raised)
+    return _importable_name(cast(type, kind)) if is_meant else None
 
 
 @cache

@@ -7,6 +7,8 @@ checkpoint's names. So a read is seen at the line that asks for it, whether Pyth
     for name in reader.keys():
         tensors[name] = reader.get_tensor(name)             # the site of every tensor...
     head = tensors["lm_head.weight"]                        # ...but this one, which has a line of its own
+
+Where the project only hands the checkpoint to an installed library that loads it, the library's lines are the sites.
 """
 
 import ast
@@ -14,12 +16,14 @@ import os
 import re
 import sys
 import threading
+import traceback
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+from pytest_ckptguard.checkpoints.engine.libraries import holds_path, library_of
 from pytest_ckptguard.checkpoints.engine.operands import Operand, Use, operands_by_line, text_of
 from pytest_ckptguard.checkpoints.faults.case import Case
 from pytest_ckptguard.guard.project_code import ProjectCode
@@ -46,15 +50,9 @@ class ReadSites:
 
     def __init__(self, project: ProjectCode) -> None:
         self.project = project
-        self.tensors: _Mentions = {}
-        self.keys: _Mentions = {}
-        self.attributes: _Mentions = {}  # a config's key, read as in `config.hidden_size`
-        self.files: _Mentions = {}
-        self.roles_at: dict[str, set[str]] = {}  # by place: the kinds of tensor that it names
-        self.functions: dict[CodeType, str] = {}  # where each begins, in the order of their calls: the body first
-        self.handovers: set[str] = set()  # the project's lines that hand the checkpoint to a library's loader
-        self._file_sizes: dict[str, int] = {}
-        self._tensor_count = 0
+        self.own = _Reads()
+        self.library = _Reads(is_library=True)
+        self.handovers: set[str] = set()  # the project's lines that hand the checkpoint to a library
 
     def recording(self, path: Path, tensor_names: Iterable[str], config_keys: Iterable[str]) -> "_Recording":
         """Return a context manager for one call of the test's body on ``path``. Several recordings add up."""
@@ -62,8 +60,9 @@ class ReadSites:
         sizes = {file.relative_to(root).as_posix(): _size(file) for file in root.rglob("*")}
         tensors = set(tensor_names)
         keys = {spelling for key in config_keys for spelling in _spellings(key)}
-        self._file_sizes |= sizes
-        self._tensor_count = max(self._tensor_count, len(tensors))
+        for reads in (self.own, self.library):
+            reads.file_sizes |= sizes
+            reads.tensor_count = max(reads.tensor_count, len(tensors))
         return _Recording(self, root, set(sizes), tensors, keys)
 
     def where(self, case: Case, site: str | None = None) -> str | None:
@@ -71,9 +70,42 @@ class ReadSites:
 
         ``site`` is the project's line at which the load died. It stands, unless it only calls a library's loader.
         """
-        if site and site not in self.handovers:
+        # A library that is asked only for a config or a tokenizer does not take the loader's place.
+        is_wrapper = self.library.functions and (self.library.has_weights or not self.own.has_weights)
+        if site and not (is_wrapper and site in self.handovers):
             return site
+        return (self.library if is_wrapper else self.own).where(case)
+
+
+class _Reads:
+    """What the lines of the project, or of the libraries that it hands the checkpoint to, have named."""
+
+    def __init__(self, is_library: bool = False) -> None:
+        self.is_library = is_library
+        self.tensors: _Mentions = {}
+        self.keys: _Mentions = {}
+        self.attributes: _Mentions = {}  # a config's key, read as in `config.hidden_size`
+        self.files: _Mentions = {}
+        self.roles_at: dict[str, set[str]] = {}  # by place: the kinds of tensor that it names
+        self.functions: dict[CodeType, str] = {}  # where each begins, in the order of their calls: the body first
+        self.file_sizes: dict[str, int] = {}
+        self.tensor_count = 0
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether some line names a tensor, or the file of the weights."""
+        return bool(self.tensors) or self._largest_file() in self.files
+
+    def where(self, case: Case) -> str | None:
         return self._tensor_site(case) or self._field_site(case) or self._file_site(case) or self._loader_site()
+
+    def add(self, mentions: _Mentions, name: str, code: CodeType, use: Use) -> None:
+        function = self.functions[code]
+        place = f"{function.rpartition(':')[0]}:{use.line}"
+        is_in_body = not self.is_library and code is next(iter(self.functions))
+        mentions.setdefault(name, {})[_Mention(place, function, is_in_body, use)] = None
+        if mentions is self.tensors:
+            self.roles_at.setdefault(place, set()).add(re.sub(r"\d+", "*", name))
 
     def _tensor_site(self, case: Case) -> str | None:
         is_missing = case.group == "tensor-missing"
@@ -88,7 +120,7 @@ class ReadSites:
                 self.tensors[name],
                 key=lambda found: (found.is_in_body, len(self.roles_at[found.place]), found.use.is_test != is_missing),
             ).place
-        if 2 * len(self.tensors) > self._tensor_count:  # the loader asks for tensors by name, and never for this one
+        if 2 * len(self.tensors) > self.tensor_count:  # the loader asks for tensors by name, and never for this one
             return Counter(next(iter(found)).function for found in self.tensors.values()).most_common(1)[0][0]
         return None
 
@@ -115,21 +147,26 @@ class ReadSites:
 
     def _damaged_file(self, case: Case) -> str:
         for name in (case.target, case.part.partition("::")[0], *(case.refusal.names if case.refusal else ())):
-            if name in self._file_sizes:
+            if name in self.file_sizes:
                 return name
-        if case.group.startswith("config") and "config.json" in self._file_sizes:
+        if case.group.startswith("config") and "config.json" in self.file_sizes:
             return "config.json"
         if case.group == "index":
-            return min((name for name in self._file_sizes if ".index." in name), default=_ROOT)
+            return min((name for name in self.file_sizes if ".index." in name), default=_ROOT)
         if case.group.startswith("tensor-") or case.group == "header":
-            return max(self._file_sizes, key=self._file_sizes.__getitem__, default=_ROOT)
+            return self._largest_file()
         return _ROOT
+
+    def _largest_file(self) -> str:
+        return max(self.file_sizes, key=self.file_sizes.__getitem__, default=_ROOT)
 
     def _loader_site(self) -> str | None:
         """Prefer the first function outside the test's file, then one in it, and last the body."""
         if not self.functions:
             return None
         body, *others = self.functions
+        if self.is_library:
+            return self.functions[body]  # the function that the project calls
         outside = [code for code in others if code.co_filename != body.co_filename]
         return self.functions[(*outside, *others, body)[0]]
 
@@ -142,12 +179,15 @@ class _Recording:
 
     def __init__(self, sites: ReadSites, root: Path, files: set[str], tensors: set[str], keys: set[str]) -> None:
         self._sites = sites
+        self._root = root
         self._roots = {os.path.join(folder, "") for folder in (root, root.resolve())}
         self._files = files
         self._tensors = tensors
         self._keys = keys
         self._operands: dict[CodeType, dict[int, list[Operand]]] = {}
-        self._steps_left = MAX_STEPS
+        self._reads: dict[CodeType, _Reads] = {}
+        self._libraries: set[str] = set()  # those that were handed the checkpoint
+        self._steps_left = {sites.own: MAX_STEPS, sites.library: MAX_STEPS}
 
     def __enter__(self) -> None:
         self._earlier = sys.gettrace(), threading.gettrace()
@@ -155,57 +195,73 @@ class _Recording:
         sys.settrace(self._on_call)
 
     def __exit__(self, *error: object) -> None:
-        self._steps_left = 0
+        self._steps_left = dict.fromkeys(self._steps_left, 0)
         threading.settrace(self._earlier[1])
         sys.settrace(self._earlier[0])
 
     def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
-        code = frame.f_code
-        path = self._sites.project.path_of(code.co_filename)
-        if path is None or code.co_name == "<module>":
-            return None
-        if code not in self._operands:
+        code, project = frame.f_code, self._sites.project
+        if code not in self._reads:
+            path = project.path_of(code.co_filename)
+            if code.co_name == "<module>" or not (path or self._is_in_loading_library(frame)):
+                return None
+            reads = self._sites.own if path else self._sites.library
+            reads.functions[code] = f"{path or project.shown(code.co_filename)}:{code.co_firstlineno}"
             self._operands[code] = operands_by_line(code)
-            self._sites.functions[code] = f"{path}:{code.co_firstlineno}"
-        if frame.f_back and frame.f_back.f_code in self._operands:
+            self._reads[code] = reads  # last, since another thread may run the same function
+        if frame.f_back and frame.f_back.f_code in self._reads:
             self._note_arguments(frame, frame.f_back)
         return self._on_line
 
+    def _is_in_loading_library(self, frame: FrameType) -> bool:
+        library = library_of(frame.f_code.co_filename)
+        if library is None or self._steps_left[self._sites.library] <= 0:
+            return False
+        if library not in self._libraries and holds_path(frame, self._root):
+            self._libraries.add(library)
+            callers = ((caller.f_code.co_filename, line) for caller, line in traceback.walk_stack(frame))
+            self._sites.handovers.add(self._sites.project.site(callers) or "")
+        return library in self._libraries
+
     def _on_line(self, frame: FrameType, event: str, argument: object) -> Any:
-        if self._steps_left <= 0:
+        reads = self._reads[frame.f_code]
+        if self._steps_left[self._sites.own] <= 0:
             sys.settrace(None)
+        elif self._steps_left[reads] <= 0:
+            frame.f_trace_lines = False
         elif event == "line":
             operands = self._operands[frame.f_code].get(frame.f_lineno, [])
-            self._steps_left -= 1 + len(operands)
+            self._steps_left[reads] -= 1 + len(operands)
             self._note(frame, operands)
         return self._on_line
 
     def _note_arguments(self, frame: FrameType, caller: FrameType) -> None:
         """A name that the caller computed, as in ``read(key_of(layer))``, shows only among the arguments."""
-        operands = self._operands[caller.f_code].get(caller.f_lineno, [])
+        reads, operands = self._reads[caller.f_code], self._operands[caller.f_code].get(caller.f_lineno, [])
         is_test = any(use.is_test for _, use in operands)
         for name in frame.f_code.co_varnames[: frame.f_code.co_argcount]:
             value = frame.f_locals.get(name)
             if type(value) is str and value in self._tensors:
-                self._add_tensor(value, caller, Use(caller.f_lineno, is_test))
+                reads.add(reads.tensors, value, caller.f_code, Use(caller.f_lineno, is_test))
 
     def _note(self, frame: FrameType, operands: Iterable[Operand]) -> None:
-        sites = self._sites
+        code = frame.f_code
+        reads = self._reads[code]
         files: dict[str, Use] = {}
         for node, use in operands:
             if isinstance(node, ast.Attribute) and node.attr in self._keys:
-                self._add(sites.attributes, node.attr, frame, use._replace(line=node.lineno))
+                reads.add(reads.attributes, node.attr, code, use._replace(line=node.lineno))
             text = text_of(node, frame) if use.line else None
             if text in self._tensors:
-                self._add_tensor(text, frame, use)
+                reads.add(reads.tensors, text, code, use)
             if text in self._keys:
-                self._add(sites.keys, text, frame, use)
+                reads.add(reads.keys, text, code, use)
             if text:
                 files.update(dict.fromkeys(self._files_named(text), use))
         if len(files) > 1:
             files.pop(_ROOT, None)  # as in `folder / "config.json"`, which reads no more than that file
         for name, use in files.items():
-            self._add(sites.files, name, frame, use)
+            reads.add(reads.files, name, code, use)
 
     def _files_named(self, text: str) -> Iterator[str]:
         if text in self._files:
@@ -213,17 +269,6 @@ class _Recording:
         for root in self._roots:
             if (text + os.sep).startswith(root):
                 yield Path(text[len(root) :]).as_posix()
-
-    def _add_tensor(self, name: str, frame: FrameType, use: Use) -> None:
-        place = self._add(self._sites.tensors, name, frame, use)
-        self._sites.roles_at.setdefault(place, set()).add(re.sub(r"\d+", "*", name))
-
-    def _add(self, mentions: _Mentions, name: str, frame: FrameType, use: Use) -> str:
-        functions = self._sites.functions
-        place = f"{self._sites.project.path_of(frame.f_code.co_filename)}:{use.line}"
-        is_in_body = frame.f_code is next(iter(functions))
-        mentions.setdefault(name, {})[_Mention(place, functions[frame.f_code], is_in_body, use)] = None
-        return place
 
 
 def _spellings(key: str) -> tuple[str, str]:

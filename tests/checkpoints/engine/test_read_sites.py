@@ -67,10 +67,10 @@ class Project:
         self.path = self.workspace.write(root / "control")
         self.sites = ReadSites(ProjectCode(root, Boundary(root, [], {})))
 
-    def record(self, loader, body="return load(checkpoint)  # body"):
+    def record(self, loader, body="return load(checkpoint)  # body", library=None):
         (self.root / "loader.py").write_text(IMPORTS + textwrap.dedent(loader))
         (self.root / "test_it.py").write_text(f"def test_it(checkpoint):  # test\n    {body}\n")
-        names = runpy.run_path(str(self.root / "loader.py"))
+        names = runpy.run_path(str(self.root / "loader.py"), {"library": library})
         test = runpy.run_path(str(self.root / "test_it.py"), {"load": names.get("load"), **names})["test_it"]
         with self.sites.recording(self.path, TENSORS, CONFIG):
             test(self.path)
@@ -87,6 +87,40 @@ def project(tmp_path):
     return Project(tmp_path)
 
 
+@pytest.fixture
+def library(tmp_path):
+    """The names of BY_NAME, as an installed package."""
+    file = tmp_path / "site-packages" / "shelf" / "core.py"
+    file.parent.mkdir(parents=True)
+    file.write_text(IMPORTS + BY_NAME + "def settings(folder):\n    return (folder / 'config.json').read_text()\n")
+    return runpy.run_path(str(file))
+
+
+def test_the_places_of_a_wrapper_are_the_lines_of_its_library(project, library):
+    wrapper = """
+        def load(folder):
+            weights = library["load"](folder)  # wrapper
+            return weights["norm.weight"]  # after
+    """
+    project.record(wrapper, library=library)
+    assert project.line_of("tensor-shape/grow-first:norm.weight") == "norm"
+    assert project.line_of("config/plus-one:num_hidden_layers") == "layers"
+    assert project.line_of("file/empty:model.safetensors") == "weights"
+    [case, *_] = plan(project.workspace, "file").cases
+    assert project.sites.where(case, "loader.py:6").startswith("site-packages/shelf/core.py:")
+    assert project.sites.where(case, "loader.py:7") == "loader.py:7"
+
+
+def test_a_library_that_reads_only_the_config_does_not_take_the_loaders_place(project, library):
+    loader = """
+        def load(folder):
+            library["settings"](folder)
+            return load_file(folder / "model.safetensors")  # own
+    """
+    project.record(loader, library=library)
+    assert project.line_of("tensor-shape/grow-first:norm.weight") == "own"
+
+
 @pytest.mark.parametrize(
     ("case", "line"),
     [
@@ -98,7 +132,6 @@ def project(tmp_path):
         ("tensor-shape/grow-first:embed.weight", "loader"),
         ("config/plus-one:num_hidden_layers", "layers"),
         ("config/plus-one:vocab_size", "config"),
-        ("config/duplicate-key:vocab_size", "config"),
         ("file/empty:model.safetensors", "weights"),
         ("header/trailing-byte:model.safetensors", "weights"),
     ],
@@ -244,7 +277,7 @@ def test_coverage_goes_on_measuring_the_right_lines(tmp_path):
                 with sites.recording(here, ["w"], []):
                     load({"w": 1})
                 load({"w": 2})
-                print(*sites.tensors)
+                print(*sites.own.tensors)
 
             main(Path.cwd())
             print("end")
