@@ -19,7 +19,7 @@ from pytest_ckptguard.guard.waivers import SPELLING
 from pytest_ckptguard.settings.locate import OWN_FILE, PYPROJECT, parse_toml
 from pytest_ckptguard.settings.parse import load_settings, read_settings
 from pytest_ckptguard.settings.values import Settings
-from pytest_ckptguard.support.files import display_path, write_atomically
+from pytest_ckptguard.support.files import bytes_if_readable, display_path, write_atomically
 from pytest_ckptguard.support.results import Finding
 from pytest_ckptguard.support.text import counted, printable
 
@@ -39,6 +39,15 @@ def load(family, checkpoint):
 @pytest.mark.valid_variants
 def test_loader(family, checkpoint):
     return load(family, checkpoint)
+
+
+# For a language model or a text encoder, this test finds a loader that silently computes another model. It compares
+# your output with that of transformers, for each option of the config. It needs pytest-ckptguard[transformers].
+#
+# @pytest.mark.valid_variants
+# def test_outputs(family, checkpoint, token_ids):
+#     model = load(family, checkpoint)
+#     return model(token_ids)  # the logits, or an encoder's last hidden state
 '''
 
 
@@ -53,16 +62,13 @@ def run(options: argparse.Namespace) -> int:
     tests = _tests_folder(root, find_pytest_config(root))
     config = find_pytest_config(tests)
     starter = tests / _starter_name(config)
-    try:
-        if settings.file:
-            print(f"Kept the settings in {display_path(settings.file, here)}.")
-        else:
-            settings = _write_settings(root, survey(root, display_path(tests, root)))
-        _write_starter(starter, root)
-        for start in (root, tests):  # `pytest` and `pytest tests` may read different files
-            _require_plugin(start, is_first=start == root)
-    except OSError as error:
-        raise SettingsError(f"{error.filename}: cannot be written: {error.strerror}") from None
+    if settings.file:
+        print(f"Kept the settings in {display_path(settings.file, here)}.")
+    else:
+        settings = _write_settings(root, survey(root, display_path(tests, root)))
+    _write_starter(starter, root)
+    for start in (root, tests):  # `pytest` and `pytest tests` may read different files
+        _require_plugin(start, is_first=start == root)
     print("\nNext:")
     for number, step in enumerate(_next_steps(settings, starter, here), 1):
         print(f"{number}. {step}")
@@ -86,7 +92,7 @@ def _write_settings(root: Path, proposal: Proposal) -> Settings:
     file = root / PYPROJECT
     extended = _extended_pyproject(file, text)
     if extended is not None:
-        write_atomically(file, extended.encode())
+        _write(file, extended)
     else:
         file = root / OWN_FILE
         _create(file, text)
@@ -110,11 +116,11 @@ def _settings_text(proposal: Proposal) -> str:
     def quoted(text: str) -> str:
         return json.dumps(text, ensure_ascii=False)
 
-    lines = ['# The code that reads checkpoints. An entry may name functions: "model.py::Model.load_*".']
+    lines = ["# The code that reads checkpoints. An entry is a function, a file, a folder or a glob."]
     if proposal.boundary:
         lines += ["boundary = [", *(f"  {quoted(entry)}," for entry in proposal.boundary), "]"]
     else:
-        lines.append('# boundary = ["src/package/loader.py"]')
+        lines.append('# boundary = ["src/package/loader.py::load"]')
     if proposal.families:
         lines += ["# The first * matches the name of a family.", f"families = {quoted(proposal.families)}"]
     lines += ["# A small valid checkpoint, file or folder.", f"checkpoints = {quoted(proposal.checkpoints)}"]
@@ -147,16 +153,25 @@ def _require_plugin(start: Path, is_first: bool) -> None:
         return
     text = config.with_plugin()
     if text is not None:
-        write_atomically(config.path, text.encode())
+        _write(config.path, text)
         print(f"Added {PLUGIN} to {KEY} in {name}.")
     else:
         print(f"warning: {name} was left alone; add {PLUGIN} to {KEY} there, or marked tests pass without the plugin.")
 
 
 def _create(file: Path, text: str) -> None:
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with open(file, "x", encoding="utf-8") as stream:
-        stream.write(text)
+    if os.path.lexists(file):
+        raise SettingsError(f"{display_path(file, Path.cwd())}: cannot be written: it is there already")
+    _write(file, text)
+
+
+def _write(file: Path, text: str) -> None:
+    """Write the file whole or not at all."""
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(file, text.encode())
+    except OSError as error:
+        raise SettingsError(f"{display_path(file, Path.cwd())}: cannot be written: {error.strerror}") from None
 
 
 def _next_steps(settings: Settings, starter: Path, here: Path) -> Iterator[str]:
@@ -164,22 +179,28 @@ def _next_steps(settings: Settings, starter: Path, here: Path) -> Iterator[str]:
         boundary = Boundary.resolve(settings)
         findings = scan_boundary(boundary).findings
         files = counted(len(boundary.files), "file")
-        yield f"Review `boundary`: it has {files}, with {counted(len(findings), 'finding')}."
+        yield f"Review `boundary`: it has code in {files}, with {counted(len(findings), 'finding')}."
         narrowing = _narrowing_asserts(findings, settings.root)
         if narrowing:
             yield _describe_narrowing(narrowing)
         if findings:
             yield "See the findings with `ckptguard check`, and turn the asserts into raises with `ckptguard fix`."
     else:
-        yield "Set `boundary` to the files that read checkpoints. Until then no source is checked."
+        yield "Set `boundary` to the functions that read checkpoints. Until then no source is checked."
     step = _checkpoint_step(settings, here)
     if step:
         hidden = ignored_suffixes(settings.root)
         if hidden:
             step += f" .gitignore hides {', '.join(hidden)}, so commit such a file with `git add -f`."
         yield step
-    if starter.is_file() and b"fill in load()" in starter.read_bytes():
+    text = bytes_if_readable(starter)
+    if b"fill in load()" in text:
         yield f"Fill in load() in {display_path(starter, here)}. Its test fails until you do."
+    if b"# def test_outputs" in text:
+        yield (
+            f"If the model takes token_ids, uncomment test_outputs in {display_path(starter, here)}, "
+            "which compares what it computes with transformers."
+        )
     yield "Run `pytest`. To record today's gaps, so that only new ones fail: `pytest --ckptguard-update-baseline`."
 
 

@@ -4,6 +4,7 @@ import glob
 import os
 import re
 from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,15 +29,17 @@ class Proposal(NamedTuple):
 def survey(root: Path, tests: str) -> Proposal:
     sources = [display_path(match.path, root) for match in sources_under(str(root))]
     sources = sorted(name for name in sources if not is_test(name))
-    readers = find_loaders(root, sources)
-    boundary, families = [], None
+    functions = find_loaders(root, sources)
+    readers = list(functions)
+    boundary: list[str] = []
+    families = None
     while group := _largest_group(readers, sources):
         pattern, members = group
-        boundary.append(pattern)
+        boundary += _entries(pattern, {name: functions[name] for name in members})
         readers = [name for name in readers if name not in members]
         if families is None and _names_families(pattern, len(members), sources):
             families = pattern
-    boundary += readers
+    boundary += (f"{name}::{function}" for name in readers for function in functions[name])
     return Proposal(sorted(boundary), families, _checkpoints(root, tests, families))
 
 
@@ -48,6 +51,17 @@ def ignored_suffixes(root: Path) -> list[str]:
     except ValueError:  # git passes over a line that pathspec refuses
         return []
     return [f"*{suffix}" for suffix in _CHECKPOINT_SUFFIXES if ignored.match_file(f"tests/model{suffix}")]
+
+
+def _entries(pattern: str, functions: Mapping[str, Sequence[str]]) -> Iterator[str]:
+    """Name a function by the glob where several of its files have it, so that the next family's is taken in too."""
+    alike = defaultdict(list)  # each family may have its own name for the class
+    for file, names in functions.items():
+        for name in names:
+            alike[re.sub(r".*\.", "*.", name)].append((file, name))
+    for selector, found in alike.items():
+        files, spellings = map(set, zip(*found, strict=True))
+        yield f"{pattern if len(files) > 1 else min(files)}::{selector if len(spellings) > 1 else min(spellings)}"
 
 
 def _groups(names: list[str]) -> dict[str, set[str]]:

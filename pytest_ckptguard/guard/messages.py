@@ -9,7 +9,7 @@ from pytest_ckptguard.support.results import Finding
 from pytest_ckptguard.support.text import printable
 
 _PROBLEMS = {
-    ASSERT: "python -O removes this assert, so a bad checkpoint would load",
+    ASSERT: "python -O removes this assert, so its check does not run there",
     DEBUG_ONLY: "this depends on whether Python runs with -O, so the two modes may not check the same things",
     STALE_WAIVER: "this waiver {detail}, so it has no effect",
     UNREADABLE: "this file was not checked, because {detail}",

@@ -1,6 +1,8 @@
+import errno
 import os
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 from guard_projects import run_command, write
@@ -38,7 +40,7 @@ def test_it_proposes_a_boundary_and_families_and_a_second_run_changes_nothing(tm
     assert run_command(tmp_path, "init").status == 0
     settings = load_settings([], tmp_path)
     assert settings.file == tmp_path / "pyproject.toml"
-    assert settings.boundary == ("src/zoo/engine.py", "src/zoo/families/*/loader.py")
+    assert settings.boundary == ("src/zoo/engine.py::load_weights", "src/zoo/families/*/loader.py::read")
     assert (settings.families, settings.checkpoints) == ("src/zoo/families/*/loader.py", "tests/data/models/{family}")
     write(tmp_path, {"tests/test_ckptguard.py": "# mine"})
     before = snapshot(tmp_path)
@@ -62,15 +64,77 @@ def test_it_proposes_a_boundary_and_families_and_a_second_run_changes_nothing(tm
 def test_it_tells_loaders_from_other_code_that_reads_files(tmp_path, name, source, is_loader):
     write(tmp_path, {"main.py": LOADER, name: source})
     run_command(tmp_path, "init")
-    assert (name in load_settings([], tmp_path).boundary) == is_loader
+    assert any(entry.startswith(name) for entry in load_settings([], tmp_path).boundary) == is_loader
+
+
+def test_it_proposes_the_functions_that_load_and_the_helpers_that_check(tmp_path):
+    source = """
+        import torch
+        def _same_shape(tensor, shape):
+            assert tensor.shape == shape
+        def _transposed(tensor):
+            return tensor.T
+        def _tensors(path):
+            def one(name):
+                return torch.load(path / name)
+            return one("a")
+        class Model:
+            def forward(self, tokens):
+                assert len(tokens) < 9
+            @classmethod
+            def from_folder(cls, path):
+                return cls._assign(_tensors(path))
+            @classmethod
+            def _assign(cls, tensor):
+                _same_shape(_transposed(tensor), (2, 3))
+        def train(path, rate):
+            assert rate > 0
+            Model.from_folder(path)
+    """
+    write(tmp_path, {"model.py": source})
+    assert "with 1 finding." in run_command(tmp_path, "init").output
+    functions = ["Model.from_folder", "_same_shape", "_tensors"]
+    assert load_settings([], tmp_path).boundary == tuple(f"model.py::{name}" for name in functions)
+
+
+def test_one_entry_takes_in_the_method_of_every_family(tmp_path):
+    method = "class {}:\n    def load_weights(self, path):\n        return open(path)\n"
+    write(tmp_path, {f"models/{name}.py": method.format(name.title()) for name in ("bert", "gpt")})
+    run_command(tmp_path, "init")
+    assert load_settings([], tmp_path).boundary == ("models/*.py::*.load_weights",)
+
+
+def test_it_offers_a_test_of_the_outputs_that_works_once_uncommented(tmp_path):
+    assert "token_ids, uncomment test_outputs" in run_command(tmp_path, "init").output
+    offer = (tmp_path / "tests/test_ckptguard.py").read_text().partition("#\n")[2]
+    names = {"pytest": Mock(**{"mark.valid_variants": lambda test: test}), "load": lambda family, checkpoint: sum}
+    exec(offer.replace("\n# ", "\n").removeprefix("# "), names)
+    assert names["test_outputs"](family="a", checkpoint=tmp_path, token_ids=[1, 2]) == 3
+
+
+@pytest.mark.parametrize(
+    ("files", "name"),
+    [
+        ({}, "ckptguard.toml"),
+        ({"pyproject.toml": "a = 1"}, "pyproject.toml"),
+        ({"ckptguard.toml": ""}, "tests/test_ckptguard.py"),
+    ],
+)
+def test_a_full_disk_is_reported_by_the_files_name_and_leaves_no_empty_file(tmp_path, monkeypatch, files, name):
+    write(tmp_path, files)
+    before = snapshot(tmp_path)
+    monkeypatch.setattr(os, "fsync", Mock(side_effect=OSError(errno.ENOSPC, "No space left on device")))
+    status, _, errors = run_command(tmp_path, "init")
+    assert (status, snapshot(tmp_path)) == (2, before)
+    assert f"{name}: cannot be written: No space left on device" in errors
 
 
 def test_it_shows_the_asserts_that_narrow_a_type_apart(tmp_path):
-    checks = "def build(x):\n    assert x is not None\n    assert isinstance(x.a, int)\n    assert x.shape == (1, 2)\n"
+    checks = "def load_weights(x):\n    assert x is not None\n    assert isinstance(x.a, int)\n    assert x.shape == (1, 2)\n"
     write(tmp_path, {"model.py": LOADER + checks})
     output = run_command(tmp_path, "init").output
     assert "with 3 findings.\n2. Of those, 2 asserts may only narrow a type" in output
-    assert "model.py::build (lines 5, 6)\n" in output
+    assert "model.py::load_weights (lines 5, 6)\n" in output
 
 
 def test_with_no_loader_it_says_that_no_source_is_checked(tmp_path):

@@ -93,7 +93,7 @@ def test_the_key_survives_a_reformat_but_not_another_condition(tmp_path):
 
 def test_a_finding_gives_the_place_the_problem_and_the_next_step(tmp_path):
     assert describe_findings(findings_in(tmp_path, "é = 1; assert é")).splitlines() == [
-        "loader.py:1:8: python -O removes this assert, so a bad checkpoint would load [assert]",
+        "loader.py:1:8: python -O removes this assert, so its check does not run there [assert]",
         "    é = 1; assert é",
         "Run `ckptguard fix`, or waive an assert with: # ckptguard: allow <reason>",
     ]
