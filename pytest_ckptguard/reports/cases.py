@@ -50,6 +50,16 @@ def is_of_program(case: CaseResult) -> bool:
     return case.error == "ProgramRefused"
 
 
+def is_option(case: CaseResult) -> bool:
+    """Tell whether the case is the family's model with one option of its config changed, or the control of those."""
+    return case.group == "options"
+
+
+def option_of(case: CaseResult) -> str:
+    """Return the ``FIELD:VALUE`` of an option's id."""
+    return case.case.removeprefix(f"{case.group}/")
+
+
 def group_order(group: str) -> tuple[int, str]:
     """Sort the catalogue's groups in its own order, and a project's own groups after them."""
     return _GROUP_RANKS.get(group, len(_GROUP_RANKS)), group

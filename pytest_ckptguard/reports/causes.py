@@ -4,29 +4,27 @@ A cause is one defect of ``remedies``, across tensors, groups and families. So a
 cause for that, whether it accepts a given tensor or trips over it by chance.
 """
 
-import builtins
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from pytest_ckptguard.reports.cases import (
-    TENSOR_GROUPS,
     case_key,
     distinct,
     example_of,
     grouped,
-    is_of_program,
     new_gaps,
 )
-from pytest_ckptguard.reports.remedies import ASSERT, RAISED_ASSERTION, Defect, defect_of
+from pytest_ckptguard.reports.remedies import ASSERT, MISSING, RAISED_ASSERTION, Defect, defect_of
 from pytest_ckptguard.reports.words import families, some_of
-from pytest_ckptguard.support.results import NORMAL, CaseResult, Run
+from pytest_ckptguard.support.results import NORMAL, CaseResult
 from pytest_ckptguard.support.text import counted
-from pytest_ckptguard.support.verdicts import Verdict
+from pytest_ckptguard.support.verdicts import Harm, Verdict
 
 MAX_ERRORS = 2  # classes of error that get a cause of their own for one defect; the rarer ones share one
-_READ_BY_VALIDATOR = (".safetensors", ".gguf", ".ftw")
+_HARMS = list(Harm)
+_STEPS_IN_A_HARM = 3
 _SIGNAL = re.compile(r"\bSIG[A-Z]+\b")
 
 
@@ -55,6 +53,15 @@ class Cause(NamedTuple):
         return distinct(self.cases)
 
     @property
+    def rank(self) -> int:
+        """The place of its gravest gap in the order of harms."""
+        return min(rank_of(verdict, self.defect) for verdict in {case.verdict for case in self.cases})
+
+    @property
+    def harm(self) -> Harm:
+        return _HARMS[self.rank // _STEPS_IN_A_HARM]
+
+    @property
     def families(self) -> list[str]:
         return sorted({case.family for case in self.cases})
 
@@ -69,32 +76,6 @@ class Cause(NamedTuple):
         normal = {case_key(case) for case in self.cases if case.mode == NORMAL}
         return [case for case in self.cases if case.mode == NORMAL or case_key(case) not in normal]
 
-    def suits_validator(self, run: Run) -> bool:
-        """Tell whether the validator would help. A program cannot call it, and a loader may be calling it already."""
-        if not self.defect.validator:
-            return False
-        served = {
-            case.family
-            for case in run.cases
-            if is_of_program(case) or (case.error == "MalformedCheckpoint" and case.group in TENSOR_GROUPS)
-        }
-        return bool(set(self.families) - served - unread_families(run))
-
-    def advice(self, run: Run) -> str:
-        """Return the remedy, without what the list says once for all causes."""
-        # A built-in class, such as KeyError, would pass any accident off as a refusal.
-        if not self.defect.fault or self.error is None or hasattr(builtins, self.error):
-            return self.defect.remedy
-        how = f"pass `--error MODULE.{self.error}`" if run.run_command else "add it to `errors`"
-        return f"{self.defect.remedy} If {self.error} is a refusal already, {how}."
-
-    def remedy(self, run: Run) -> str:
-        """Return the whole remedy, for a reader who sees this cause alone."""
-        first = "Add a reference first (`ckptguard snapshot`), so that published models go on loading."
-        if self.suits_validator(run):
-            return f"{first} Then call `{self.defect.validator}` before the load. Or by hand: {self.advice(run)}"
-        return f"{first} {self.advice(run)}"
-
     def places(self) -> list[Place]:
         """Return the lines to change, first the one with the most gaps."""
         by_line = grouped(self.telling_cases, lambda case: case.where or case.site or "")
@@ -102,14 +83,23 @@ class Cause(NamedTuple):
         return sorted(places, key=lambda place: (-len(place.cases), place.where))
 
     def example(self) -> CaseResult:
-        """Pick a case that raised nothing, which is the worst outcome, or else one with the commonest error."""
-        by_error = grouped(self.telling_cases, lambda case: case.error or "")
-        error = min(by_error, key=lambda error: (bool(error), -len(by_error[error]), error))
-        return example_of(by_error[error])
+        """Pick one of its gravest cases: one that raised nothing, or else one with the commonest error."""
+        kinds = grouped(self.telling_cases, lambda case: (rank_of(case.verdict, self.defect), case.error or ""))
+        kind = min(kinds, key=lambda kind: (kind[0], bool(kind[1]), -len(kinds[kind]), kind[1]))
+        return example_of(kinds[kind])
+
+
+def rank_of(verdict: Verdict, defect: Defect) -> int:
+    """Order gaps by harm. Within one, `changed` leads `unused`, and asserts lead missing tensors and then the rest."""
+    harm = Verdict(verdict).harm or Harm.UNCHECKED
+    step = int(verdict == Verdict.UNUSED)
+    if harm is Harm.ACCEPTED:
+        step = {ASSERT: 0, MISSING: 1}.get(defect, 2)
+    return _HARMS.index(harm) * _STEPS_IN_A_HARM + step
 
 
 def group_by_cause(cases: Iterable[CaseResult]) -> list[Cause]:
-    """Group the gaps among ``cases``, known or new. The largest cause comes first."""
+    """Group the gaps among ``cases``, known or new. The worst cause comes first."""
     gaps = [case for case in cases if case.gap]
     # What python -O does with a case that an assert stopped is that assert's doing, and no cause of its own.
     # An AssertionError that is still raised under python -O comes from no assert.
@@ -118,26 +108,20 @@ def group_by_cause(cases: Iterable[CaseResult]) -> list[Cause]:
         case_key(case): RAISED_ASSERTION for case in gaps if case.verdict == Verdict.ASSERT and case.mode != NORMAL
     }
     by_defect = grouped(gaps, lambda case: asserted.get(case_key(case)) or defect_of(case))
-    return _largest_first(cause for defect, members in by_defect.items() for cause in _causes(defect, members))
+    return _worst_first(cause for defect, members in by_defect.items() for cause in _causes(defect, members))
 
 
 def things_to_do(causes: Iterable[Cause]) -> list[Cause]:
     """Leave out the gaps that the baseline knows."""
-    return _largest_first(cause._replace(cases=new_gaps(cause.cases)) for cause in causes)
+    return _worst_first(cause._replace(cases=new_gaps(cause.cases)) for cause in causes)
 
 
-def unread_families(run: Run) -> set[str]:
-    """Return the families whose weights are in a format that the validator does not read, such as ONNX."""
-    read = {part.family for part in run.parts if part.path.endswith(_READ_BY_VALIDATOR)}
-    return {part.family for part in run.parts} - read
-
-
-def _largest_first(causes: Iterable[Cause]) -> list[Cause]:
-    return sorted((cause for cause in causes if cause.cases), key=lambda cause: (-cause.size, cause.id))
+def _worst_first(causes: Iterable[Cause]) -> list[Cause]:
+    return sorted((cause for cause in causes if cause.cases), key=lambda cause: (cause.rank, -cause.size, cause.id))
 
 
 def _causes(defect: Defect, gaps: Sequence[CaseResult]) -> Iterator[Cause]:
-    if defect.id == "crashed":
+    if defect.id == Verdict.CRASHED:
         for signal, members in grouped(gaps, _signal).items():
             title = f"the loader dies of {signal}" if signal else defect.title
             yield Cause(_id(defect, signal), title, defect, _common_error(members), members)

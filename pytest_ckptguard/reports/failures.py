@@ -1,9 +1,10 @@
 """The detail of one cause in one test item: the fault, what the loader did and where, and how to see it again."""
 
+from pytest_ckptguard.reports.advice import Adviser
 from pytest_ckptguard.reports.cases import grouped
 from pytest_ckptguard.reports.causes import Cause
 from pytest_ckptguard.reports.commands import rerun
-from pytest_ckptguard.reports.words import MEANINGS, MODE_NAMES, what_the_loader_said
+from pytest_ckptguard.reports.words import MEANINGS, MODE_NAMES, what_it_is, what_the_loader_said
 from pytest_ckptguard.support.results import Run
 from pytest_ckptguard.support.text import counted, printable
 
@@ -17,12 +18,13 @@ def describe_cause(cause: Cause, run: Run) -> str:
     rows = {
         "case": case.case + (f" (and {cause.size - 1} more with this cause)" if cause.size > 1 else ""),
         "loader": what_the_loader_said(case, MAX_SAID),
+        "diff": case.difference,
         "at": case.where or case.site,
         "files": case.kept,
-        "fix": cause.remedy(run),
+        "fix": Adviser(run).remedy(cause),
         "rerun": rerun(case, run),
     }
-    head = f"{case.description}. Under {MODE_NAMES[case.mode]}, {MEANINGS[case.verdict]}."
+    head = f"{what_it_is(case)}. Under {MODE_NAMES[case.mode]}, {MEANINGS[case.verdict]}."
     lines = [head, *(f"  {label + ':':<8}{text}" for label, text in rows.items() if text)]
     if cause.size > 1:
         lines += ["  all cases:", *_subjects(cause)]

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from pytest_ckptguard.reports.advice import Advice, first_remedies, next_command, reader_hint
+from pytest_ckptguard.reports.advice import Advice, Adviser
 from pytest_ckptguard.reports.cases import distinct
 from pytest_ckptguard.reports.causes import Cause, group_by_cause, things_to_do
 from pytest_ckptguard.reports.commands import rerun
 from pytest_ckptguard.reports.families import rank_families
+from pytest_ckptguard.reports.harms import HARM_NAMES, harm_sentences
 from pytest_ckptguard.reports.sections import Section, gaps_title, headline, sections, totals
-from pytest_ckptguard.reports.words import MEANINGS, MODE_NAMES, example_in_words
+from pytest_ckptguard.reports.words import MEANINGS, MODE_NAMES, difference_of, example_in_words
 from pytest_ckptguard.support.results import DEFAULT_FAMILY, Run
 from pytest_ckptguard.support.text import counted, printable, shortened
 
@@ -26,19 +27,23 @@ def render_markdown(run: Run) -> str:
     causes = group_by_cause(run.cases)
     to_do = things_to_do(causes)
     lines = ["## ckptguard", "", f"{headline(run)}.", ""]
+    adviser = Adviser(run)
+    if to_do:
+        lines += [*(f"- {sentence}" for sentence in harm_sentences(to_do)), ""]
     if causes:
         lines += [f"### {gaps_title(run, to_do)}", "", *_overview(causes, to_do)]
-    for advice in (reader_hint(run), *first_remedies(run, to_do)):
-        lines += _advice(advice)
     for number, cause in enumerate(to_do[:MAX_CAUSES], 1):
-        lines += _cause(number, cause, run)
+        lines += _cause(number, cause, adviser.remedy(cause), run)
+    advice = list(filter(None, (adviser.on_errors(to_do), *adviser.after_causes(to_do))))
+    if advice:
+        lines += ["### For all causes", "", *(line for each in advice for line in _advice(each))]
     if run.cases:
         counts = (_line([f"`{total.verdict}`", *total.counts, MEANINGS[total.verdict]]) for total in totals(run))
         lines += ["### Verdicts", "", _line(["verdict", *MODE_NAMES.values(), "meaning"]), "|---|--:|--:|---|"]
         lines += [*counts, "", *_families(run)]
     for section in sections(run):
         lines += _section(section)
-    lines += _advice(next_command(run, to_do))
+    lines += _advice(adviser.next_command(to_do))
     return "\n".join(lines)
 
 
@@ -49,6 +54,7 @@ def _overview(causes: Sequence[Cause], to_do: Sequence[Cause]) -> Iterator[str]:
     rows = [
         {
             "#": numbers.get(cause.id, ""),
+            "harm": HARM_NAMES[cause.harm].lower(),
             "cause": _prose(cause.title),
             "cases": f"{cause.size:,}" if cause.id in numbers else "",
             "known": f"{known[cause.id]:,}" if known[cause.id] else "",
@@ -59,10 +65,13 @@ def _overview(causes: Sequence[Cause], to_do: Sequence[Cause]) -> Iterator[str]:
     return _limited_table(rows, TABLE_BYTES, open_rows=MAX_CAUSES)
 
 
-def _cause(number: int, cause: Cause, run: Run) -> Iterator[str]:
+def _cause(number: int, cause: Cause, remedy: str, run: Run) -> Iterator[str]:
     example = cause.example()
-    yield from (f"#### {number}. {_prose(cause.title)}", "", _prose(cause.remedy(run)), "")
-    yield f"- Example: {_code(example_in_words(example))}"
+    yield from (f"#### {number}. {_prose(cause.title)}", "", _prose(remedy), "")
+    yield f"- Example: {_code(example_in_words(example), MAX_LONG_TEXT)}"
+    difference = difference_of(example)
+    if difference:
+        yield f"- Difference: {_code(difference, MAX_LONG_TEXT)}"
     if cause.families != [DEFAULT_FAMILY]:
         yield f"- Families: {_code(', '.join(cause.families), MAX_LONG_TEXT)}"
     if len(command := rerun(example, run)) <= MAX_LONG_TEXT:
@@ -95,6 +104,7 @@ def _section(section: Section) -> Iterator[str]:
         {
             "where": _code(row.place),
             "what": _code(row.text, MAX_LONG_TEXT),
+            "raised": _code(row.said),
             "detail": _code(row.detail, MAX_LONG_TEXT),
             "baseline": "known" if row.known else "",
         }

@@ -7,7 +7,7 @@ extra tensors and keys, and come in several forms.
 from typing import NamedTuple
 
 from pytest_ckptguard.checkpoints.faults.groups import BOTH_MODES, REFERENCES_GROUP, group_named
-from pytest_ckptguard.reports.cases import fault_of, has_role
+from pytest_ckptguard.reports.cases import fault_of, has_role, is_option, option_of
 from pytest_ckptguard.support.results import CaseResult
 from pytest_ckptguard.support.verdicts import Verdict
 
@@ -130,7 +130,7 @@ TOKENS = Defect(
 ASSERT = Defect(
     "assert",
     "a check is an assert, which python -O removes",
-    "Run `ckptguard fix`, which turns asserts into raises. If the assert is a library's, check before you call it.",
+    "Run `ckptguard fix`, which turns asserts into raises.",
 )
 RAISED_ASSERTION = Defect(
     "assertion-error",
@@ -147,6 +147,16 @@ CHANGED_BY_MODE = Defect(
     "the valid checkpoint loads as another model under python -O",
     "Move the side effect out of the assert or the `__debug__` branch, so that it also happens under python -O.",
 )
+CHANGED_CONTROL = Defect(
+    "changed-control",
+    "the loader computes another model than transformers, even with the family's own config",
+    "Compare the two layer by layer on the files that --ckptguard-keep saves. Until they agree, no option is judged.",
+)
+DECLINED_OPTION = Defect(
+    "declined-option",
+    "an option of the model is not supported",
+    "Support the option. If the project has chosen to refuse it, add the case to `ignore`.",
+)
 REFUSED_REFERENCE = Defect(
     "refused-reference",
     "a published model is refused",
@@ -156,46 +166,46 @@ _BY_VERDICT = {
     defect.id: defect
     for defect in (
         Defect(
-            "unused",
+            Verdict.UNUSED,
             "the loader never reads a tensor of the checkpoint",
             "Read and check the tensor if the model needs it. If it does not, add its cases to `ignore`.",
         ),
         Defect(
-            "crashed",
+            Verdict.CRASHED,
             "the loader kills its process or runs out of memory",
             "Check counts, sizes and offsets against the file before you allocate, divide or index by them.",
         ),
         Defect(
-            "hung",
+            Verdict.HUNG,
             "the loader does not finish",
             "Bound the loop by what the file holds. If the load is only slow, raise `timeout`.",
         ),
         Defect(
-            "vague",
+            Verdict.VAGUE,
             "a refusal does not say what is wrong",
             "Name the tensor, field or file in the message, or show the wrong value. Leave the condition as it is.",
         ),
         Defect(
-            "refused",
+            Verdict.REFUSED,
             "a valid checkpoint is refused",
             "Make the loader take it, since the format allows it. If the project never will, add the case to `ignore`.",
         ),
         Defect(
-            "changed",
+            Verdict.CHANGED,
             "a valid checkpoint loads as another model",
             "Make the result independent of the order, the layout and the names of the files, and read every shard.",
         ),
         Defect(
-            "declined",
+            Verdict.DECLINED,
             "a published form of the model is not supported",
             "Make the loader take this form. If the project has chosen not to, add the case to `ignore`.",
         ),
         Defect(
-            "loaded-unchecked",
+            Verdict.LOADED_UNCHECKED,
             "a valid checkpoint's result was not compared",
             "Return the loaded tensors from the test.",
         ),
-        Defect("skipped", "a case was not run", "Run the case on a machine that can build it."),
+        Defect(Verdict.SKIPPED, "a case was not run", "Run the case on a machine that can build it."),
     )
 }
 _BY_GROUP = {
@@ -228,6 +238,8 @@ def defect_of(case: CaseResult) -> Defect:
     """Say what is wrong with a loader that has this gap."""
     if case.group == BOTH_MODES:
         return CHANGED_BY_MODE
+    if is_option(case) and case.verdict in (Verdict.CHANGED, Verdict.UNUSED, Verdict.DECLINED):
+        return _option_defect(case)
     if case.verdict == Verdict.CHANGED and group_named(case.group).may_decline:
         return CHANGED_FORM
     if case.verdict == Verdict.REFUSED and case.group == REFERENCES_GROUP:
@@ -246,6 +258,18 @@ def defect_of(case: CaseResult) -> Defect:
         "Check for the fault and raise an error that names it.",
         f"a fault of the project's group {case.group}",
     )
+
+
+def _option_defect(case: CaseResult) -> Defect:
+    """Options that fail for one reason share their subject, and so their cause."""
+    if case.verdict == Verdict.DECLINED:
+        return DECLINED_OPTION
+    if option_of(case) == "control":
+        return CHANGED_CONTROL
+    remedy = "Support the option, or refuse it with an error that names it."
+    if case.verdict == Verdict.UNUSED:
+        return Defect(f"unused-option/{case.subject}", f"the tensors that `{case.subject}` adds are not used", remedy)
+    return Defect(f"changed-option/{case.subject}", f"`{case.subject}` is ignored or computed wrongly", remedy)
 
 
 def _config_defect(case: CaseResult) -> Defect:

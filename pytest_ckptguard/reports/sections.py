@@ -1,20 +1,31 @@
 """What a run found besides its causes, as the totals and titled lists that every report shows."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from pytest_ckptguard.reports.cases import distinct, fault_of, grouped, is_of_program, mode_differences, new_gaps
+from pytest_ckptguard.guard.rules import ASSERT, DEBUG_ONLY
+from pytest_ckptguard.reports.cases import (
+    distinct,
+    example_of,
+    fault_of,
+    grouped,
+    is_of_program,
+    is_option,
+    mode_differences,
+    new_gaps,
+    option_of,
+)
 from pytest_ckptguard.reports.causes import Cause
-from pytest_ckptguard.reports.words import MAX_NAMES, MEANINGS, MODE_NAMES, families, some_of
-from pytest_ckptguard.support.results import MODES, CaseResult, Check, ItemResult, Run
+from pytest_ckptguard.reports.words import MAX_NAMES, MEANINGS, MODE_NAMES, families, in_one_line, some_of, what_it_is
+from pytest_ckptguard.support.results import MODES, CaseResult, Check, Finding, ItemResult, Run
 from pytest_ckptguard.support.text import counted
 from pytest_ckptguard.support.verdicts import BAD_VERDICTS, GOOD_VERDICTS, OPTIONAL_VERDICTS, Verdict
 
 VERDICTS = (*GOOD_VERDICTS, *BAD_VERDICTS, *OPTIONAL_VERDICTS)
 RULE_MEANINGS = {
-    "assert": "python -O removes this assert",
-    "debug-only": "this branch differs under python -O",
+    ASSERT: "python -O removes this assert",
+    DEBUG_ONLY: "this branch differs under python -O",
 }
 
 
@@ -33,6 +44,7 @@ class Row(NamedTuple):
     text: str
     detail: str = ""  # shown where there is room: a statement, or the names that ``place`` only counts
     known: bool = False  # the baseline has it, so the terminal leaves it out
+    said: str = ""  # what the loader raised
 
 
 class Section(NamedTuple):
@@ -41,6 +53,7 @@ class Section(NamedTuple):
     title: str
     rows: Sequence[Row] = ()
     terminal_rows: int = 5  # the most that the terminal shows
+    is_essential: bool = False  # the terminal cuts it last, where it is short of room
 
 
 def headline(run: Run) -> str:
@@ -77,18 +90,19 @@ def gaps_title(run: Run, to_do: Sequence[Cause]) -> str:
 def sections(run: Run) -> list[Section]:
     """Return the sections that have something to say. They end with what was not checked."""
     return [
-        *_if_any("Problems", _problems(run)),
+        *_if_any("Problems", _problems(run), is_essential=True),
         *_guard(run),
         *_differences(run),
-        *_declined(run),
+        *_declined(run, "form", fault_of, lambda case: not is_option(case)),
+        *_declined(run, "option", option_of, is_option),
         *_coverage(run),
-        *_if_any("Not checked", _unchecked(run), terminal_rows=12),
+        *_if_any("Not checked", _unchecked(run), terminal_rows=12, is_essential=True),
     ]
 
 
-def _if_any(title: str, rows: Iterable[Row], terminal_rows: int = 5) -> list[Section]:
+def _if_any(title: str, rows: Iterable[Row], terminal_rows: int = 5, is_essential: bool = False) -> list[Section]:
     rows = list(rows)
-    return [Section(title, rows, terminal_rows)] if rows else []
+    return [Section(title, rows, terminal_rows, is_essential)] if rows else []
 
 
 def _about(names: Iterable[str], text: str) -> Row:
@@ -121,20 +135,28 @@ def _guard(run: Run) -> Iterator[Section]:
         return
     rules = Counter(finding.rule for finding in run.guard)
     files = counted(len({finding.path for finding in run.guard}), "file")
-    if rules.keys() == {"assert"}:
+    if rules.keys() == {ASSERT}:
         amount = f"{counted(len(run.guard), 'assert')} in {files}"
     else:
         kinds = ", ".join(f"{count:,} {rule}" for rule, count in rules.most_common())
         amount = f"{counted(len(run.guard), 'finding')} in {files} ({kinds})"
-    rows = [
-        Row(
-            f"{found.path}:{found.line}",
-            found.detail or RULE_MEANINGS.get(found.rule, found.rule),
-            found.source.strip(),
-            found.known,
-        )
-        for found in sorted(run.guard, key=lambda found: (found.known, found.rule == "assert", found.path, found.line))
-    ]
+    # An assert is said to let a checkpoint in only where the run has seen it do so.
+    let_in = Counter(
+        normal.where or normal.site
+        for normal, twin in mode_differences(run.cases)
+        if (normal.verdict, twin.verdict) == (Verdict.ASSERT, Verdict.ACCEPTED)
+    )
+
+    def row_of(found: Finding) -> Row:
+        place, text = f"{found.path}:{found.line}", found.detail or RULE_MEANINGS.get(found.rule, found.rule)
+        if found.rule == ASSERT and let_in[place]:
+            text += f", which lets {counted(let_in[place], 'broken checkpoint')} load"
+        return Row(place, text, found.source.strip(), found.known)
+
+    def order(found: Finding) -> tuple[bool, bool, bool, str, int]:
+        return found.known, found.rule == ASSERT, not let_in[f"{found.path}:{found.line}"], found.path, found.line
+
+    rows = [row_of(found) for found in sorted(run.guard, key=order)]
     known = _share_known(sum(row.known for row in rows), len(rows))
     yield Section(f"Source guard: {amount}{known}", rows, terminal_rows=1)  # the guard's own failure lists more
 
@@ -145,9 +167,9 @@ def _differences(run: Run) -> list[Section]:
     rows = []
     for (before, after, known), members in sorted(by_change.items(), key=lambda entry: (-len(entry[1]), entry[0])):
         text = f"{before} under python, {after} under python -O"
-        if (before, after) == ("assert", "accepted"):
+        if (before, after) == (Verdict.ASSERT, Verdict.ACCEPTED):
             text = "an assert stops these; python -O accepts them"
-        places = sorted({normal.site or twin.site or normal.subject for normal, twin in members})
+        places = sorted({normal.where or normal.site or twin.site or normal.subject for normal, twin in members})
         place = places[0] if len(places) == 1 else counted(len(places), "place")
         rows.append(Row(f"{counted(len(members), 'case')} at {place}", text, known=known))
     differ = f"{counted(len(pairs), 'case')} {'differs' if len(pairs) == 1 else 'differ'} under python -O"
@@ -158,12 +180,18 @@ def _is_known(cases: Sequence[CaseResult]) -> bool:
     return any(case.known for case in cases) and not new_gaps(cases)
 
 
-def _declined(run: Run) -> list[Section]:
-    by_form = grouped((case for case in run.cases if case.verdict == Verdict.DECLINED and not case.gap), fault_of)
-    # Forms that the same families decline share a row, so one loader has one.
-    by_families = grouped(sorted(by_form), lambda form: tuple(sorted({case.family for case in by_form[form]})))
-    rows = (_about(names, ", ".join(by_families[names])) for names in sorted(by_families, key=len, reverse=True))
-    return _if_any(f"{counted(len(by_form), 'form')} declined, which is no gap", rows, terminal_rows=3)
+def _declined(
+    run: Run, noun: str, name_of: Callable[[CaseResult], str], is_one: Callable[[CaseResult], bool]
+) -> list[Section]:
+    """Say of each declined form or option what it is, who publishes it, and what the loader raised."""
+    declined = (case for case in run.cases if case.verdict == Verdict.DECLINED and not case.gap and is_one(case))
+    by_name = grouped(declined, name_of)
+    rows = []
+    for name in sorted(by_name, key=lambda name: (-len({case.family for case in by_name[name]}), name)):
+        example = example_of(by_name[name])
+        row = _about((case.family for case in by_name[name]), f"{name}: {what_it_is(example)}")
+        rows.append(row._replace(said=in_one_line(": ".join(filter(None, (example.error, example.message))))))
+    return _if_any(f"{counted(len(rows), noun)} declined, which is no gap", rows, terminal_rows=15)
 
 
 def _coverage(run: Run) -> Iterator[Section]:
@@ -217,8 +245,8 @@ def _unchecked(run: Run) -> Iterator[Row]:
     yield from _items_by_reason(unjudged, "not judged")
     yield from _items_by_reason((item for item in skipped if item.family not in tested), "skipped")
     yield from (Row("", sentence) for sentence in run.unchecked)
-    yield from _cases_by_reason(run, "loaded-unchecked", "loaded, and not compared")
-    yield from _cases_by_reason(run, "skipped", "skipped")
+    yield from _cases_by_reason(run, Verdict.LOADED_UNCHECKED, "loaded, and not compared")
+    yield from _cases_by_reason(run, Verdict.SKIPPED, "skipped")
     yield from _unused_parts(run)
     yield from _items_by_reason((item for item in skipped if item.family in tested), "skipped")
 
@@ -242,7 +270,7 @@ def _reason(item: ItemResult) -> str:
     return " ".join((item.reason or "no reason given").removeprefix(f"{item.family}: ").split())
 
 
-def _cases_by_reason(run: Run, verdict: str, what: str) -> Iterator[Row]:
+def _cases_by_reason(run: Run, verdict: Verdict, what: str) -> Iterator[Row]:
     cases = (case for case in run.cases if case.verdict == verdict)
     for reason, members in _largest_first(grouped(cases, lambda case: case.detail or MEANINGS[verdict])):
         yield _about((case.family for case in members), f"{counted(distinct(members), 'case')} {what}: {reason}")

@@ -1,35 +1,158 @@
 """The summary at the end of a run, as lines for the terminal."""
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from pytest_ckptguard.reports.advice import Advice, first_remedies, next_command, reader_hint
+from pytest_ckptguard.reports.advice import Advice, Adviser
+from pytest_ckptguard.reports.cases import grouped
 from pytest_ckptguard.reports.causes import Cause, group_by_cause, things_to_do
 from pytest_ckptguard.reports.commands import rerun
+from pytest_ckptguard.reports.harms import harm_sentences
 from pytest_ckptguard.reports.sections import Section, gaps_title, headline, sections, totals
-from pytest_ckptguard.reports.words import MEANINGS, MODE_NAMES, example_in_words
-from pytest_ckptguard.support.results import CaseResult, Run
+from pytest_ckptguard.reports.words import MEANINGS, MODE_NAMES, difference_of, example_in_words
+from pytest_ckptguard.support.results import Run
 from pytest_ckptguard.support.text import counted, printable, shortened
+from pytest_ckptguard.support.verdicts import Harm
 
 MIN_WIDTH = 40
-MAX_CAUSES = 20
-MAX_FULL_CAUSES = 14  # the smaller ones get their title and their command
+MAX_LINES = 100  # with pytest's lines of progress, so that its header and footer bring a run to 120 at most
+MAX_POOR_ERRORS = 3
 MAX_PLACES = 3
-MAX_EXAMPLE = 160
+MAX_DIFFERENCE = 400
 MAX_TEXT_LINES = 5
 MAX_REASON_LINES = 40  # where no case ran, the reason is all that there is to say
 
 
+class _Detail(NamedTuple):
+    """How much the summary says."""
+
+    causes: int
+    in_full: int  # the others get one line each
+    rows: int  # of a section
+    is_terse: bool = False  # it leaves out the table of verdicts, and the lists of families
+    essential_rows: int = 12  # of the problems, and of what was not checked
+
+
+# The summary takes the first of these that fits.
+_DETAILS = (
+    _Detail(20, 20, 15),
+    _Detail(20, 20, 5),
+    _Detail(20, 8, 3),
+    _Detail(15, 5, 3),
+    _Detail(12, 5, 2, is_terse=True),
+    _Detail(12, 3, 1, is_terse=True),
+    _Detail(8, 3, 1, is_terse=True),
+    _Detail(5, 3, 0, is_terse=True),
+    _Detail(5, 3, 0, is_terse=True, essential_rows=6),
+)
+
+
 def summary_lines(run: Run, width: int) -> list[str]:
     """Return the summary as plain lines. Prose is wrapped at ``width``; commands and a cause's fields are not."""
-    width = max(width, MIN_WIDTH)
-    to_do = things_to_do(group_by_cause(run.cases))
-    blocks = [_totals(run, width), *_gaps(run, to_do, width)]
-    most_lines = MAX_TEXT_LINES if run.cases else MAX_REASON_LINES
-    blocks += [_section(section, width, most_lines) for section in sections(run)]
-    blocks.append(_advice(next_command(run, to_do), width))
-    lines = [printable(line) for block in blocks if block for line in ("", *block)]
-    return lines[1:]
+    summary = _Summary(run, max(width, MIN_WIDTH))
+    room = MAX_LINES - len(run.items) // (summary.width - len(" [100%]"))  # pytest has printed a letter for each item
+    for detail in _DETAILS:
+        lines = [printable(line) for block in summary.blocks(detail) if block for line in ("", *block)][1:]
+        if len(lines) <= room or not run.cases:
+            break
+    return lines
+
+
+class _Summary:
+    """The parts of one run's summary, in any degree of detail."""
+
+    def __init__(self, run: Run, width: int) -> None:
+        self.width = width
+        self._run = run
+        self._adviser = Adviser(run)
+        self._to_do = things_to_do(group_by_cause(run.cases))
+        self._harms = harm_sentences(self._to_do)
+        self._title = gaps_title(run, self._to_do)
+        self._on_errors = self._adviser.on_errors(self._to_do)
+        self._after_causes = self._adviser.after_causes(self._to_do)
+        self._totals = _totals(run, width)
+        self._sections = sections(run)
+        self._next = self._adviser.next_command(self._to_do)
+
+    def blocks(self, detail: _Detail) -> Iterator[list[str]]:
+        if self._to_do:
+            yield [line for sentence in self._harms for line in self._wrapped(sentence, hanging="  ")]
+            yield [f"{self._title}.", *self._causes(detail)]
+            yield [*(line for advice in self._after_causes for line in self._advice(advice)), *self._flags()]
+            yield [headline(self._run)] if detail.is_terse else self._totals
+        else:
+            yield from (self._totals, [self._title] if self._title else [])
+        if detail.is_terse:
+            yield [line for section in self._sections for line in self._section(section, detail)]
+        else:
+            yield from (self._section(section, detail) for section in self._sections)
+        yield self._advice(self._next)
+
+    def _causes(self, detail: _Detail) -> Iterator[str]:
+        """List the grave causes, then the poor errors with one remedy for all, then what is only unchecked."""
+        by_harm = grouped(enumerate(self._to_do, 1), lambda pair: pair[1].harm)
+        poor, unchecked = by_harm.pop(Harm.WRONG_ERROR, []), by_harm.pop(Harm.UNCHECKED, [])
+        grave = [pair for pairs in by_harm.values() for pair in pairs]
+        for number, cause in grave[: detail.in_full]:
+            yield from self._in_full(number, cause)
+        yield from _in_brief(grave[detail.in_full :], detail.causes - detail.in_full)
+        if poor:
+            yield "Poor errors. Raise an error that names what is wrong:"
+            yield from _in_brief(poor, MAX_POOR_ERRORS)
+            yield f"    rerun {rerun(poor[0][1].example(), self._run)}"
+        yield from self._advice(self._on_errors)
+        for number, cause in unchecked:
+            yield from self._in_full(number, cause)
+
+    def _in_full(self, number: int, cause: Cause) -> Iterator[str]:
+        example = cause.example()
+        yield f"{number:>2}. {cause.title}: {cause.extent}"
+        rows = {
+            "e.g.": example_in_words(example),
+            "diff": shortened(difference_of(example) or "", MAX_DIFFERENCE),
+            "at": _places(cause, self.width * 2 // 3),
+            "fix": self._adviser.fix(cause),
+            "rerun": rerun(example, self._run),
+        }
+        yield from (f"    {label:<6}{text}" for label, text in rows.items() if text)
+
+    def _flags(self) -> list[str]:
+        if self._run.run_command:
+            return ["--report=ckptguard.html lists every place and case."]
+        return self._wrapped(
+            "--ckptguard-report=ckptguard.html lists every place and case. "
+            "--ckptguard-update-baseline records today's gaps, so that only new ones fail."
+        )
+
+    def _section(self, section: Section, detail: _Detail) -> list[str]:
+        new = [row for row in section.rows if not row.known]
+        rows = new[: min(section.terminal_rows, detail.essential_rows if section.is_essential else detail.rows)]
+        more = f" ({len(rows)} of {len(new):,} shown)" if 0 < len(rows) < len(new) else ""
+        lines = [section.title + more + (":" if rows else "")]
+        most_lines = MAX_TEXT_LINES if self._run.cases else MAX_REASON_LINES
+        for row in rows:
+            lines += self._wrapped(": ".join(filter(None, (row.place, row.text))), "  ", "  ", most_lines)
+            if row.said:
+                lines.append(f"    {row.said}")
+            elif row.detail and not detail.is_terse:
+                lines.append(shortened(f"    {row.detail}", self.width))
+        return lines
+
+    def _advice(self, advice: Advice | None) -> list[str]:
+        return [*self._wrapped(advice.text), *(f"  {line}" for line in advice.lines)] if advice else []
+
+    def _wrapped(self, text: str, margin: str = "", hanging: str = "", most_lines: int = MAX_TEXT_LINES) -> list[str]:
+        return textwrap.wrap(
+            printable(text),
+            self.width,
+            initial_indent=margin,
+            subsequent_indent=margin + hanging,
+            break_long_words=False,
+            break_on_hyphens=False,
+            max_lines=most_lines,
+            placeholder=" ...",
+        )
 
 
 def _totals(run: Run, width: int) -> list[str]:
@@ -46,75 +169,21 @@ def _totals(run: Run, width: int) -> list[str]:
     return [title, *(f"{line}  {note}".rstrip() for line, note in zip(lines, notes, strict=True))]
 
 
-def _gaps(run: Run, to_do: Sequence[Cause], width: int) -> list[list[str]]:
-    title = gaps_title(run, to_do)
-    if not to_do:
-        return [[title]] if title else []
-    opening = [f"{title}."]
-    for advice in (reader_hint(run), *first_remedies(run, to_do)):
-        opening += _advice(advice, width)
-    listed = []
-    for number, cause in enumerate(to_do[:MAX_CAUSES], 1):
-        listed += _cause(number, cause, run, width)
-    if len(to_do) > MAX_CAUSES:
-        listed.append(f"    and {counted(len(to_do) - MAX_CAUSES, 'smaller cause')}")
-    if run.run_command:
-        flags = "--report=ckptguard.html lists every place and case."
-    else:
-        flags = (
-            "--ckptguard-report=ckptguard.html lists every place and case. "
-            "--ckptguard-update-baseline records today's gaps, so that only new ones fail."
-        )
-    return [opening, [*listed, *_wrapped("", flags, width)]]
+def _in_brief(numbered: Sequence[tuple[int, Cause]], limit: int) -> Iterator[str]:
+    limit += len(numbered) == limit + 1  # the last one takes no more room than its count would
+    for number, cause in numbered[:limit]:
+        place = cause.example().where or cause.example().site
+        yield f"{number:>2}. {cause.title}: {cause.extent}" + (f", as at {place}" if place else "")
+    if numbered[limit:]:
+        yield f"    and {counted(len(numbered[limit:]), 'more cause')}"
 
 
-def _cause(number: int, cause: Cause, run: Run, width: int) -> list[str]:
+def _places(cause: Cause, room: int) -> str:
     example = cause.example()
-    lines = [f"{number:>2}. {cause.title}: {cause.extent}"]
-    if number <= MAX_FULL_CAUSES:
-        lines.append(f"    e.g.  {shortened(example_in_words(example), MAX_EXAMPLE)}")
-        if places := _places(cause, example, width):
-            lines.append(f"    at    {places}")
-        lines.append(f"    fix   {cause.advice(run)}")
-    return [*lines, f"    rerun {rerun(example, run)}"]
-
-
-def _places(cause: Cause, example: CaseResult, width: int) -> str:
     first = example.where or example.site
     places = sorted((place.where for place in cause.places()), key=lambda where: where != first)
     shown = places[:MAX_PLACES]
-    if len(", ".join(shown)) > width * 2 // 3:
+    if len(", ".join(shown)) > room:
         shown = shown[:1]
     more = len(places) - len(shown)
     return ", ".join(shown) + (f" and {more:,} more" if more else "")
-
-
-def _section(section: Section, width: int, most_lines: int) -> list[str]:
-    new = [row for row in section.rows if not row.known]
-    rows = new[: section.terminal_rows]
-    more = f" ({len(rows)} of {len(new):,} shown)" if len(rows) < len(new) else ""
-    lines = [section.title + more + (":" if rows else "")]
-    for row in rows:
-        lines += _wrapped("  ", ": ".join(filter(None, (row.place, row.text))), width, "  ", most_lines)
-        if row.detail:
-            lines.append(shortened(f"    {row.detail}", width))
-    return lines
-
-
-def _advice(advice: Advice | None, width: int) -> list[str]:
-    if advice is None:
-        return []
-    return [*_wrapped("", advice.text, width), *(f"  {line}" for line in advice.lines)]
-
-
-def _wrapped(margin: str, text: str, width: int, hanging: str = "", most_lines: int = MAX_TEXT_LINES) -> list[str]:
-    return textwrap.wrap(
-        printable(text),
-        width,
-        initial_indent=margin,
-        subsequent_indent=" " * len(margin) + hanging,
-        break_long_words=False,
-        break_on_hyphens=False,
-        max_lines=most_lines,
-        placeholder=" ...",
-    )

@@ -7,6 +7,8 @@ from pytest_ckptguard.support.text import counted, shortened
 from pytest_ckptguard.support.verdicts import Verdict
 
 MAX_NAMES = 3  # a longer list is given as a count
+MAX_DESCRIPTION = 240
+MAX_SAID = 200
 MODE_NAMES = {NORMAL: "python", OPTIMIZED: "python -O"}
 MEANINGS: dict[str, str] = {verdict: verdict.meaning for verdict in Verdict}
 
@@ -27,7 +29,25 @@ def what_the_loader_said(case: CaseResult, limit: int) -> str:
     return shortened(": ".join(filter(None, (case.error, case.message, case.detail))), limit)
 
 
+def difference_of(case: CaseResult) -> str | None:
+    """Say how the result of a `changed` case differs. Any other case has no difference."""
+    return (case.difference or case.detail) if case.verdict == Verdict.CHANGED else None
+
+
+def what_it_is(case: CaseResult) -> str:
+    """Describe the case's checkpoint, and say who publishes such ones."""
+    description = shortened(case.description, MAX_DESCRIPTION)
+    return f"{description} (published by {case.published_by})" if case.published_by else description
+
+
+def in_one_line(text: str) -> str:
+    return shortened(" ".join(text.split()), MAX_SAID)
+
+
 def example_in_words(case: CaseResult) -> str:
     """Give the family, the fault and what the loader did, as one phrase."""
     family = "" if case.family == DEFAULT_FAMILY else f"{case.family}: "
-    return f"{family}{case.description} -> {case.error or case.verdict}"
+    outcome = case.error or case.verdict
+    if case.verdict in (Verdict.REFUSED, Verdict.DECLINED) and case.message:  # why it refuses is the point
+        outcome = in_one_line(f"{outcome}: {case.message}")
+    return f"{family}{what_it_is(case)} -> {outcome}"

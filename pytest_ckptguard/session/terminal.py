@@ -1,12 +1,14 @@
 """Print the summary, and shorten pytest's own lists of failures where the summary stands for them."""
 
 from collections.abc import Generator, Mapping
+from contextlib import ExitStack
 
 import pytest
 
 from pytest_ckptguard.session.collector import ResultCollector
 from pytest_ckptguard.session.records import ItemRecord
 from pytest_ckptguard.support import pytest_internals
+from pytest_ckptguard.support.markers import SOURCE_GUARD
 from pytest_ckptguard.support.text import counted
 
 _MAX_REASONS_SHOWN = 5
@@ -22,11 +24,17 @@ class TerminalSummary:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> Generator[None]:
         self._left_out = _failures_to_leave_out(self._collector.records)
+        self._is_large = len(self._left_out) > _MAX_FAILURES_LISTED
         self._show_again = pytest_internals.hide_failures(terminalreporter, self._left_out)
-        try:
+        with ExitStack() as stack:
+            stack.callback(self._show_again)  # for the count in the last line
+            if self._is_large:
+                # The summary has the guard's findings too, and a loader warns of every other damaged checkpoint.
+                failed = terminalreporter.getreports("failed")
+                guards = {report.nodeid for report in failed if report.nodeid.endswith(f"::{SOURCE_GUARD}")}
+                self._show_guard = pytest_internals.hide_failures(terminalreporter, guards)
+                stack.callback(pytest_internals.hide_failures(terminalreporter, self._left_out, "warnings"))
             yield
-        finally:
-            self._show_again()  # for the count in the last line
         lines = self._collector.summary()
         if lines:
             terminalreporter.section("ckptguard")
@@ -35,11 +43,12 @@ class TerminalSummary:
 
     @pytest.hookimpl(specname="pytest_terminal_summary")
     def pytest_terminal_summary_after_the_sections(self, terminalreporter: pytest.TerminalReporter) -> None:
-        if len(self._left_out) <= _MAX_FAILURES_LISTED:
-            self._show_again()
-        else:
+        if self._is_large:
+            self._show_guard()
             failed = counted(len(self._left_out), "failed checkpoint test")
-            terminalreporter.line(f"ckptguard: {failed} are summed up below, and -v shows each of them.")
+            terminalreporter.line(f"ckptguard: {failed} are summed up below; -v shows each, with its warnings.")
+        else:
+            self._show_again()
 
 
 def _failures_to_leave_out(records: Mapping[str, ItemRecord]) -> set[str]:

@@ -2,6 +2,8 @@
 
 import re
 
+from pytest_ckptguard.support.passwords import hide_passwords
+
 ELLIPSIS = "..."
 
 # GitHub Actions obeys a line that starts with "::", and "##[" anywhere in a line; Azure Pipelines obeys "##vso[".
@@ -13,7 +15,9 @@ def printable(text: str) -> str:
     """Return the text as one line that neither a terminal nor a CI runner takes for a command.
 
     Control characters, invisible marks, lone surrogates and the first character of a CI command become Python escapes.
+    The password of a URL is hidden.
     """
+    text = hide_passwords(text)
     if not text.isprintable():
         text = "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
     return _CI_COMMAND.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
@@ -27,7 +31,9 @@ def printable_block(text: str, indent: str = "    ") -> str:
 
 def shortened(text: str, limit: int) -> str:
     """Cut the text to ``limit`` characters, of which the last three are dots."""
-    return text if len(text) <= limit else text[: limit - len(ELLIPSIS)] + ELLIPSIS
+    if len(text) <= limit:
+        return text
+    return hide_passwords(text)[: limit - len(ELLIPSIS)] + ELLIPSIS  # after the cut, a password may not be known as one
 
 
 def counted(number: int, noun: str, plural: str = "") -> str:

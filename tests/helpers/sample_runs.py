@@ -43,6 +43,21 @@ def both(verdict, **fields):
     return [case(verdict, mode, **fields) for mode in MODES]
 
 
+def option(verdict, name, family="llama", **fields):
+    """A case of the group `options`, such as hidden_act:gelu."""
+    field, _, value = name.partition(":")
+    fields = {"description": f"`{field}` is {value}", "subject": field, **fields}
+    return case(verdict, family=family, group="options", **fields)._replace(case=f"options/{name}")
+
+
+def declined(form, family="llama"):
+    said = {"error": "KeyError", "message": f"{family} has no {form}"}
+    description = f"the weights are `{form}`"
+    return case(
+        "declined", family=family, group="forms", fault=form, description=description, published_by="Acme", **said
+    )
+
+
 def run_of(cases, items=(), **fields):
     """A run with the items that these cases imply, and then ``items``."""
     failed = {result.test for result in cases if result.gap and not result.known}
@@ -70,6 +85,28 @@ def day_one_run(known=False):
         *both("rejected", family="bert", error="ValueError", message="embed.weight is too long", site="zoo/bert.py:9"),
     ]
     return run_of(cases, guard=[Finding("zoo/llama.py", 41, "assert", "load", known=known)])
+
+
+def harmful_run():
+    """Every harm. The graver a cause is, the fewer cases it has."""
+
+    def many(count, verdict, **fields):
+        return [case(verdict, target=f"{verdict}{number}", gap=True, **fields) for number in range(count)]
+
+    return run_of(
+        [
+            *many(10, "skipped", group="valid"),
+            *many(9, "wrong-error", group="file", error="SafetensorError", refusal_class="safetensors.SafetensorError"),
+            *many(8, "refused", group="valid", error="KeyError", message="no such key"),
+            *many(7, "hung", group="header"),
+            *many(6, "crashed", group="header"),
+            *many(5, "accepted"),
+            *many(4, "accepted", group="tensor-missing"),
+            *many(3, "assert", error="AssertionError"),
+            *many(2, "unused"),
+            *many(1, "changed", group="forms", difference="result['eps'] is 1e-05, not 1e-06"),
+        ]
+    )
 
 
 def crowded_run(families=12, targets=14, name="model"):

@@ -1,14 +1,15 @@
 import json
 
 import pytest
-from sample_runs import both, case, crowded_run, day_one_run, run_of
+from sample_runs import both, case, crowded_run, day_one_run, harmful_run, item, option, run_of
 
 from pytest_ckptguard.checkpoints.faults.groups import GROUPS
+from pytest_ckptguard.reports.advice import Adviser
 from pytest_ckptguard.reports.causes import group_by_cause
 from pytest_ckptguard.reports.failures import describe_cause
 from pytest_ckptguard.reports.json_report import render_json
-from pytest_ckptguard.support.results import OPTIMIZED, PartResult, Run
-from pytest_ckptguard.support.verdicts import BAD_VERDICTS, OPTIONAL_VERDICTS
+from pytest_ckptguard.support.results import OPTIMIZED, PartResult
+from pytest_ckptguard.support.verdicts import Harm, Verdict
 
 
 def listed(cases):
@@ -38,10 +39,10 @@ def test_a_loader_with_no_checks_has_two_causes_however_many_tensors_it_has(tens
 def test_a_cause_that_names_an_error_holds_no_other():
     errors = ["KeyError"] * 4 + ["TypeError"] * 3 + ["OSError", "EOFError", None]
     assert listed([result for n, error in enumerate(errors) for result in missing(error, str(n))]) == [
+        ("a missing tensor goes unnoticed", 1, None),
         ("a missing tensor surfaces as KeyError", 4, "KeyError"),
         ("a missing tensor surfaces as TypeError", 3, "TypeError"),
         ("a missing tensor surfaces as various errors", 2, None),
-        ("a missing tensor goes unnoticed", 1, None),
     ]
 
 
@@ -50,12 +51,54 @@ def test_one_cause_spans_groups_and_families():
     cases = [case("wrong-error", family=f, group=g, fault=fault, error="SafetensorError") for f, g, fault in places]
     [cause] = group_by_cause(cases)
     assert (cause.title, cause.families) == ("a damaged weights file surfaces as SafetensorError", ["a", "b", "c"])
-    assert "If SafetensorError is a refusal already, add it to `errors`." in cause.remedy(Run())
-    assert "`--error MODULE.SafetensorError`" in cause.remedy(Run(run_command="ckptguard run"))
 
 
-def test_no_remedy_offers_to_count_a_builtin_error_as_a_refusal():
-    assert "`errors`" not in group_by_cause(missing("KeyError", "w"))[0].remedy(Run())
+def test_causes_go_by_harm_and_then_by_size():
+    report = json.loads(render_json(harmful_run()))
+    assert [(cause["harm"], cause["id"]) for cause in report["causes"]] == [
+        ("wrong-model", "changed-form"),
+        ("wrong-model", "unused"),
+        ("accepted", "assert"),
+        ("accepted", "tensor-missing"),
+        ("accepted", "tensor-shape"),
+        ("crash", "hung"),
+        ("crash", "crashed"),
+        ("refused", "refused"),
+        ("wrong-error", "weights-file/SafetensorError"),
+        ("unchecked", "skipped"),
+    ]
+    differences = {entry["verdict"]: entry["difference"] for entry in report["cases"] if entry["difference"]}
+    assert differences == {"changed": "result['eps'] is 1e-05, not 1e-06"}
+
+
+def test_options_that_fail_for_one_reason_are_one_cause():
+    ropes = [option("changed", f"rope_type:{name}", subject="rope_parameters") for name in ("yarn", "linear")]
+    cases = [*ropes, option("changed", "hidden_act:gelu"), option("unused", "mlp_bias:true")]
+    assert [(cause.title, cause.size) for cause in group_by_cause(cases)] == [
+        ("`rope_parameters` is ignored or computed wrongly", 2),
+        ("`hidden_act` is ignored or computed wrongly", 1),
+        ("the tensors that `mlp_bias` adds are not used", 1),
+    ]
+    assert all("Support the option, or refuse it" in cause.defect.remedy for cause in group_by_cause(cases))
+    assert ids([option("changed", "control")]) == ["changed-control"]
+
+
+def test_the_errors_line_keeps_the_classes_that_the_test_declares():
+    cases = [case("wrong-error", error="BadFile", refusal_class="lib.BadFile")]
+    run = run_of(cases)._replace(items=[item(errors=("zoo.Refused",))])
+    advice = Adviser(run).on_errors(group_by_cause(cases))
+    assert advice.lines == ['errors = ["zoo.Refused", "lib.BadFile"]']
+    assert "replace your `errors`" in advice.text
+    assert advice.lines[0] in Adviser(run).remedy(group_by_cause(cases)[0])
+
+
+@pytest.mark.parametrize(("on_purpose", "is_offered"), [(0, False), (1, False), (2, True)])
+def test_a_class_that_mostly_comes_by_chance_is_not_offered_as_a_refusal(on_purpose, is_offered):
+    names = ["RuntimeError"] * on_purpose + [None] * (3 - on_purpose)
+    cases = [
+        case("wrong-error", target=str(n), error="RuntimeError", refusal_class=name) for n, name in enumerate(names)
+    ]
+    assert (Adviser(run_of(cases)).on_errors(group_by_cause(cases)) is not None) == is_offered
 
 
 @pytest.mark.parametrize(
@@ -83,10 +126,9 @@ def test_every_malformed_group_of_the_catalogue_has_a_remedy_of_its_own():
     assert [found for found in ids(cases) if found.startswith("own-")] == []
 
 
-@pytest.mark.parametrize("verdict", [*BAD_VERDICTS, *OPTIONAL_VERDICTS])
-def test_every_remedy_begins_with_a_reference(verdict):
-    causes = group_by_cause([case(verdict, group=group, gap=True) for group in GROUPS])
-    assert {cause.remedy(Run())[:21] for cause in causes} == {"Add a reference first"}
+def test_only_a_new_check_on_what_loads_today_needs_a_reference():
+    causes = json.loads(render_json(harmful_run()))["causes"]
+    assert [cause["id"] for cause in causes if "reference" in cause["remedy"]] == ["tensor-missing", "tensor-shape"]
 
 
 def test_valid_checkpoints_that_fail_are_told_apart():
@@ -108,7 +150,7 @@ def test_an_assertion_error_that_survives_python_o_is_not_blamed_on_an_assert():
 @pytest.mark.parametrize(("file", "is_offered"), [("a.safetensors", True), ("a.gguf", True), ("a.onnx", False)])
 def test_the_validator_is_offered_for_the_formats_that_it_reads(file, is_offered):
     run = run_of(both("accepted"), parts=[PartResult("t", "llama", name, 9) for name in ("config.json", file)])
-    assert ("validate(" in group_by_cause(run.cases)[0].remedy(run)) == is_offered
+    assert ("validate(" in Adviser(run).remedy(group_by_cause(run.cases)[0])) == is_offered
 
 
 def test_crashes_are_grouped_by_signal():
@@ -136,12 +178,13 @@ def test_the_detail_lists_every_tensor_with_its_line():
 def test_json_gives_each_gap_one_cause(run):
     report = json.loads(render_json(run))
     assert [entry["cause"] is not None for entry in report["cases"]] == [result.gap for result in run.cases]
-    sizes = [cause["cases"] for cause in report["causes"]]
-    assert sizes == sorted(sizes, reverse=True)
-    assert len({cause["id"] for cause in report["causes"]}) == len(sizes) > 1
+    harms = [cause["harm"] for cause in report["causes"]]
+    assert harms == sorted(harms, key=list(Harm).index)
+    assert len({cause["id"] for cause in report["causes"]}) == len(harms) > 1
     for cause in report["causes"]:
         members = [entry for entry in report["cases"] if entry["cause"] == cause["id"]]
         assert cause["cases"] == len({(entry["family"], entry["case"]) for entry in members})
+        assert cause["harm"] == min((Verdict(entry["verdict"]).harm for entry in members), key=list(Harm).index)
         assert cause["families"] == sorted({entry["family"] for entry in members})
         assert cause["error"] is None or {entry["error"] for entry in members} == {cause["error"]}
 

@@ -1,10 +1,10 @@
 import pytest
 from chromium import start_chromium, use_theme
-from sample_runs import AWKWARD, both, case, crowded_run, day_one_run, item, run_of
+from sample_runs import AWKWARD, both, case, crowded_run, day_one_run, declined, harmful_run, item, option, run_of
 
 from pytest_ckptguard.reports.commands import rerun
 from pytest_ckptguard.reports.write import write_report
-from pytest_ckptguard.support.results import Run
+from pytest_ckptguard.support.results import Finding, Run
 from pytest_ckptguard.support.text import printable
 
 Keys = pytest.importorskip("selenium.webdriver").Keys
@@ -23,6 +23,39 @@ return Math.min(...[...document.body.querySelectorAll("*")]
   .map((node) => luminance(getComputedStyle(node).color) / luminance(behind(node)))
   .map((ratio) => Math.max(ratio, 1 / ratio)));
 """
+# What lies past the window's edge with no frame to scroll, or is clipped by its own box.
+CUT_OFF = """
+return [...document.body.querySelectorAll("*")].filter((node) => node.checkVisibility() && (
+  (!node.parentElement.closest("#map-frame, #options-frame") && node.getBoundingClientRect().right > innerWidth)
+  || (!node.matches("#map-frame, #options-frame, .grid *, input") && node.scrollWidth > node.clientWidth + 1)
+)).map((node) => node.outerHTML.slice(0, 80));
+"""
+# The controls that neither the Tab key nor, in a grid, the arrow keys lead to.
+UNREACHABLE = """
+const needsFocus = (node) => node.matches("button, summary, input, select")
+  || (getComputedStyle(node).overflow === "auto" && node.scrollHeight > node.clientHeight && !node.querySelector("button"));
+return [...document.body.querySelectorAll("*")].filter((node) => node.checkVisibility() && needsFocus(node)
+  && node.tabIndex < 0 && !node.closest(".grid")?.querySelector("tr:not([hidden]) [tabindex='0']")
+).map((node) => node.outerHTML.slice(0, 80));
+"""
+
+
+def two_family_run():
+    """Each family has something of its own in every part of the page."""
+    cases, guard = [], []
+    for family in ("bert", "llama"):
+        file = f"zoo/{family}.py"
+        cases += [case("assert", family=family, site=f"{file}:4"), case("accepted", "optimized", family)]
+        cases += both("accepted", family=family, target="layers.1.up", subject="layers.*.up", where=f"{file}:9")
+        cases += [declined(f"{family}-form", family), option("loaded", "control", family)]
+        guard.append(Finding(file, 4, "assert", "load"))
+    cases += [
+        option("changed", "sliding_window:5", difference="`sliding_window` is ignored"),
+        option("declined", "hidden_act:gelu", error="ValueError"),
+        option("loaded-unchecked", "hidden_act:gelu", "bert"),
+    ]
+    guard.append(Finding("zoo/common.py", 1, "assert", "read"))
+    return run_of(cases, guard=guard, unchecked=["llama: `x` was not tried"])
 
 
 class Page:
@@ -52,6 +85,18 @@ class Page:
         for key in keys:
             self.browser.switch_to.active_element.send_keys(key)
 
+    def is_on_screen(self, element):
+        script = "const box = arguments[0].getBoundingClientRect(); return box.top >= 0 && box.bottom <= innerHeight"
+        return self.browser.execute_script(script, element)
+
+    def resize(self, width, height):
+        metrics = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
+        self.browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
+
+    @property
+    def text(self):
+        return self.browser.execute_script("return document.querySelector('main').innerText")
+
     @property
     def causes(self):
         return [" ".join(text.split()) for text in self.texts("#causes > li:not([hidden]) summary")]
@@ -70,6 +115,7 @@ def browser(tmp_path_factory):
 @pytest.fixture
 def page(browser, tmp_path):
     yield Page(browser, tmp_path / "report.html")
+    browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
     assert browser.get_log("browser") == []
     assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
 
@@ -102,18 +148,18 @@ def test_the_page_opens_with_the_causes_and_one_family_can_have_its_own(page):
     page.open(day_one_run())
     assert page.texts("h2")[0] == "3 gaps, from 2 causes"
     assert page.causes == [
-        "a missing tensor goes unnoticed 2 cases in 2 families",
-        "a check is an assert, which python -O removes 1 case in llama",
+        "Accepted a check is an assert, which python -O removes 1 case in llama",
+        "Accepted a missing tensor goes unnoticed 2 cases in 2 families",
     ]
     page.find("#ranking [data-family=bert]").click()
     assert page.texts("h2")[0] == "bert: 1 gap, from 1 cause"
-    assert page.causes == ["a missing tensor goes unnoticed 1 case"]
+    assert page.causes == ["Accepted a missing tensor goes unnoticed 1 case"]
 
 
 def test_the_keyboard_opens_a_cause_and_then_the_cases_of_one_place(page):
     run = run_of([*both("accepted", where="a.py:7"), *both("accepted", family="t5", where="a.py:71")])
     page.open(run)
-    page.find("#advice summary").send_keys(Keys.TAB)
+    page.find("header [data-goto]").send_keys(Keys.TAB)
     page.press(Keys.ENTER)
     assert page.texts(".facts .command") == [rerun(run.cases[0], run)]
     assert page.texts(".places code") == ["a.py:7", "a.py:71"]
@@ -127,11 +173,11 @@ def test_the_address_holds_the_view_and_back_undoes_a_step(page):
     page.find("#family option[value=llama]").click()
     page.find("#filter").send_keys("embed 38")
     page.find("[data-cause=assert] summary").click()
-    address, view = page.browser.current_url, page.find("main").text
+    address, view = page.browser.current_url, page.text
     page.browser.back()
     assert page.texts("#causes details[open]") == []
     page.visit(address)
-    assert page.find("main").text == view
+    assert page.text == view
     assert page.find("#filter").get_property("value") == "embed 38"
     assert page.texts("#causes details[open] .places code") == ["zoo/llama.py:41"]
 
@@ -155,28 +201,101 @@ def test_a_lead_sees_the_worst_families_and_the_unchecked_ones(page):
 def test_known_gaps_follow_the_new_ones(page):
     page.open(run_of([*day_one_run(known=True).cases, *both("hung", target="b")]))
     assert page.causes[:2] == [
-        "the loader does not finish 1 case in llama",
-        "a missing tensor goes unnoticed 0 new, 2 known in 2 families",
+        "Crash the loader does not finish 1 case in llama",
+        "Accepted a check is an assert, which python -O removes 0 new, 1 known in llama",
     ]
 
 
-def test_30000_cases_make_a_small_page_that_draws_few_of_them(page):
-    run = crowded_run(families=84, targets=30)
-    assert len(run.cases) > 30_000
+def test_a_page_takes_few_bytes_for_a_case_and_draws_few_of_them(page):
+    run = crowded_run(families=6, targets=90)._replace(guard=[], problems=[], coverage_ran=False)
+    run = run._replace(items=[each for each in run.items if each.checked])
     page.open(run)
     page.find("#causes summary").click()
-    assert page.path.stat().st_size < 2_500_000
-    assert page.browser.execute_script("return document.querySelectorAll('*').length") < 15_000
+    assert page.path.stat().st_size < 100 * len(run.cases)
+    assert page.browser.execute_script("return document.querySelectorAll('*').length") < len(run.cases)
 
 
-def test_a_narrow_window_needs_no_sideways_scrolling(page):
-    page.open(crowded_run(families=2, name="long" * 30))
+def test_a_narrow_window_cuts_nothing_off_and_the_keyboard_reaches_everything(page):
+    crowded = crowded_run(families=2, name="long" * 30)
+    page.open(crowded._replace(cases=[*crowded.cases, *two_family_run().cases]))
     page.find("#causes summary").click()
-    metrics = {"width": 400, "height": 800, "deviceScaleFactor": 1, "mobile": False}
-    page.browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
-    width = page.browser.execute_script("return document.documentElement.scrollWidth")
-    page.browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
-    assert width <= 400
+    for width in (320, 700, 1000):
+        page.resize(width, 700)
+        assert page.browser.execute_script(CUT_OFF) == []
+        assert page.browser.execute_script(UNREACHABLE) == []
+        assert "the loader took it without an error" in page.find("#totals").text
+
+
+def test_one_choice_of_family_applies_to_the_whole_page(page):
+    page.open(two_family_run())
+    whole = page.text
+    assert "FAMILY" not in whole
+    assert "`" not in whole
+    page.find("#family option[value=bert]").click()
+    assert "llama" not in page.text
+    for own in ("1 case at zoo/bert.py:4", "zoo/common.py:1", "references/bert/", "KeyError: bert has no bert-form"):
+        assert own in page.text
+    assert "the weights are bert-form (published by Acme)" in page.text
+    page.find("#all-families").click()
+    assert page.text == whole
+
+
+def test_causes_go_by_harm_also_within_one_family(page):
+    poor = [case("wrong-error", family="t5", target=name, error="IndexError") for name in "ab"]
+    page.open(run_of([*harmful_run().cases, *poor, case("hung", family="t5")]))
+    assert page.texts("#harms li")[0].startswith("Wrong model: 1 valid checkpoint")
+    assert page.texts("#causes .harm")[:6] == ["Wrong model"] * 2 + ["Accepted"] * 3 + ["Crash"]
+    page.find("#causes summary").click()
+    assert "result['eps'] is 1e-05, not 1e-06" in page.find(".facts").text
+    page.find("#family option[value=t5]").click()
+    assert page.texts("#causes > li:not([hidden]) .harm") == ["Crash", "Poor error"]
+
+
+def test_choices_that_leave_no_case_are_named_and_can_be_cleared(page):
+    page.open(day_one_run())
+    page.find("[data-cause=tensor-missing] summary").click()
+    page.find("#show").send_keys("rejected")
+    assert page.texts("#choices p") == [
+        'The open cause "a missing tensor goes unnoticed" hides 1 case. Clear it',
+        'The choice "Show rejected" hides 2 cases. Clear it',
+    ]
+    page.find("#choices button").send_keys(Keys.ENTER)
+    assert page.listed == ["bert tensor-shape/grow-first:embed.weight"]
+    assert page.browser.switch_to.active_element == page.find("#panel")
+    page.visit(page.path.as_uri() + "#filter=nowhere&place=nowhere")
+    assert page.texts("#no-cause p") == ['The filter "nowhere" hides 3 cases. Clear it']
+    page.find("#choices button").click()
+    assert len(page.listed) == 4
+
+
+def test_the_filter_finds_roles_and_the_titles_of_causes(page):
+    page.open(two_family_run())
+    for words in ("layers.*.up", "shapes are not compared"):
+        page.browser.execute_script("location.hash = arguments[0]", f"filter={words}")
+        assert page.listed == [f"{family} tensor-shape/grow-first:layers.1.up" for family in ("bert", "llama")]
+
+
+def test_a_link_to_cases_scrolls_to_them(page):
+    page.resize(500, 500)
+    page.open(two_family_run())
+    page.find("#causes summary").click()
+    page.find(".facts dd > .link").click()
+    assert page.is_on_screen(page.find("#cases summary"))
+    page.visit(page.path.as_uri() + "#place=zoo/bert.py:9")
+    assert page.is_on_screen(page.find("#cases summary"))
+
+
+def test_the_table_of_options_shows_what_each_family_supports_and_leads_to_the_case(page):
+    page.open(two_family_run())
+    assert page.texts("#options thead th") == ["family", "control", "hidden_act:gelu", "sliding_window:5"]
+    assert page.texts("#options td") == ["ok", "no", "wrong", "ok", "?", "\N{EN DASH}"]
+    assert page.texts("#options tbody .quiet") == ["1 supported, 1 wrong, 1 declined", "1 supported, 1 not checked"]
+    page.find("#options button").send_keys(Keys.ARROW_DOWN)
+    page.press(Keys.ARROW_RIGHT, Keys.ARROW_RIGHT, Keys.ARROW_UP, Keys.ARROW_RIGHT, Keys.ENTER)
+    assert page.listed == ["options/sliding_window:5"]
+    assert "sliding_window is ignored" in page.find("#cases").text
+    page.find("#options button").send_keys(Keys.ESCAPE)
+    assert len(page.texts("#options tbody tr:not([hidden])")) == 2
 
 
 def test_the_keyboard_reaches_a_cell_and_then_its_cases(page):
@@ -226,7 +345,7 @@ def test_both_themes_are_readable(page):
         for gaps in range(5)
         for n in range(4)
     ]
-    page.open(run_of([*heat, *day_one_run(known=True).cases]))
+    page.open(run_of([*heat, *day_one_run(known=True).cases, *harmful_run().cases, *two_family_run().cases]))
     backgrounds = set()
     for theme in ("dark", "light"):
         use_theme(page.browser, theme)

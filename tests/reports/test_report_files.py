@@ -6,13 +6,13 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from sample_runs import AWKWARD, both, case, crowded_run, day_one_run, item, run_of
+from sample_runs import AWKWARD, both, case, crowded_run, day_one_run, harmful_run, item, run_of
 
 from pytest_ckptguard.errors import CkptguardError
 from pytest_ckptguard.reports.families import rank_families
 from pytest_ckptguard.reports.json_report import render_json
 from pytest_ckptguard.reports.markdown import render_markdown
-from pytest_ckptguard.reports.write import SUFFIXES, write_report
+from pytest_ckptguard.reports.write import SUFFIXES, is_report, write_report
 from pytest_ckptguard.support.results import Run
 from pytest_ckptguard.support.text import printable
 
@@ -26,6 +26,40 @@ def test_a_report_is_written_into_a_new_folder(tmp_path, suffix, run):
     assert text.startswith({".json": "{", ".md": "## ckptguard", ".html": "<!doctype html>"}[suffix])
     assert text.replace("\n", "").isprintable()
     assert os.listdir(path.parent) == [path.name]
+    assert is_report(path.read_bytes())
+    assert is_report(text.replace("\n", "\r\n").encode("utf-8-sig"))
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"",
+        b"## ckptguard\n\nWe run it in CI.\n",
+        b"# Notes\n\n## ckptguard\n\n2 cases in 1 family.\n",
+        b'{"version": 2, "guard": {}, "cases": {}}',
+        b'["version", "complete", "items", "guard", "cases", "problems"]',
+        b"{ not json",
+        b"<!doctype html>\n<html><title>ckptguard: a tutorial</title>",
+        b"\xff\x00",
+    ],
+)
+def test_a_users_file_is_not_taken_for_a_report(data):
+    assert not is_report(data)
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_no_report_has_the_password_of_a_url(tmp_path, suffix):
+    cases = both("refused", error="OSError", message="cannot reach https://me:made-up@localhost/x")
+    write_report(run_of(cases), tmp_path / f"r{suffix}")
+    text = (tmp_path / f"r{suffix}").read_text("utf-8")
+    assert "@localhost/x" in text
+    assert "made-up" not in text
+
+
+def test_markdown_says_what_differs_and_gives_its_advice_after_the_causes():
+    text = render_markdown(harmful_run())
+    assert "- Difference: `result['eps'] is 1e-05, not 1e-06`" in text
+    assert text.index("#### 10. ") < text.index("\n    errors = [") < text.index("Add a reference first")
 
 
 def test_json_keeps_names_exactly(tmp_path):
@@ -50,13 +84,15 @@ def test_only_the_page_needs_jinja2():
 
 def test_markdown_opens_with_the_causes_and_has_their_places_and_commands():
     text = render_markdown(day_one_run())
-    assert text.splitlines()[4:10] == [
+    assert text.splitlines()[4:12] == [
+        "- Accepted: 2 broken checkpoints load, and 1 more is stopped only by an assert.",
+        "",
         "### 3 gaps, from 2 causes",
         "",
-        "| # | cause | cases | families |",
-        "| --: | --- | --: | --: |",
-        "| 1 | a missing tensor goes unnoticed | 2 | 2 |",
-        "| 2 | a check is an assert, which python -O removes | 1 | 1 |",
+        "| # | harm | cause | cases | families |",
+        "| --: | --- | --- | --: | --: |",
+        "| 1 | accepted | a check is an assert, which python -O removes | 1 | 1 |",
+        "| 2 | accepted | a missing tensor goes unnoticed | 2 | 2 |",
     ]
     assert "| 2 | `zoo/io.py:7` | `norm.weight` |" in text
     assert "| `accepted` | 2 | 3 |" in text

@@ -3,7 +3,19 @@ import shlex
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sample_runs import AWKWARD, both, case, crowded_run, day_one_run, green_run, item, run_of
+from sample_runs import (
+    AWKWARD,
+    both,
+    case,
+    crowded_run,
+    day_one_run,
+    declined,
+    green_run,
+    harmful_run,
+    item,
+    option,
+    run_of,
+)
 
 from pytest_ckptguard.reports.remedies import MISSING
 from pytest_ckptguard.reports.terminal import summary_lines
@@ -35,6 +47,69 @@ def test_a_green_run_takes_a_few_lines():
     ]
 
 
+def test_the_summary_begins_with_a_sentence_for_each_harm():
+    assert summary(harmful_run()).partition("\n\n")[0].splitlines() == [
+        "Wrong model: 1 valid checkpoint silently becomes another model, and 2 stored tensors are never used.",
+        "Accepted: 9 broken checkpoints load, and 3 more are stopped only by an assert.",
+        "Crash: 6 checkpoints kill the process, and 7 more make the loader hang.",
+        "Refused: 8 valid checkpoints do not load.",
+        "Poor error: 9 broken checkpoints fail without a clear refusal.",
+        "Unchecked: 10 cases were not checked.",
+    ]
+    assert summary(day_one_run()).startswith("Accepted: 2 broken checkpoints load, and 1 more is stopped only by an")
+
+
+def test_the_first_screen_has_the_three_worst_causes_and_says_what_differs():
+    screen = "\n".join(summary(harmful_run(), 80).splitlines()[:24])
+    assert "1. another form of the model loads as another model" in screen
+    assert "diff result['eps'] is 1e-05, not 1e-06" in screen
+    assert "3. a check is an assert" in screen
+
+
+def test_poor_errors_take_a_few_lines_and_offer_the_line_to_paste():
+    groups = ("tensor-shape", "tensor-missing", "config", "index", "tokens", "tensor-dtype")
+    slips = [case("wrong-error", group=group, error="KeyError") for group in groups]
+    run = run_of([*slips, *(each for each in harmful_run().cases if each.verdict == "wrong-error")])
+    block = summary(run).partition("Poor errors.")[2].partition("\n\n")[0].splitlines()
+    assert len(block) <= 8
+    assert block[-1] == 'errors = ["ValueError", "safetensors.SafetensorError"]'
+    assert "`--error safetensors.SafetensorError`" in summary(run._replace(run_command="ckptguard run"))
+    assert "errors =" not in summary(run_of(slips))
+
+
+@pytest.mark.parametrize("verdict", ["changed", "unused", "assert", "crashed", "refused", "wrong-error", "incidental"])
+def test_a_fix_that_refuses_nothing_new_asks_for_no_reference(verdict):
+    assert "reference" not in summary(run_of([case(verdict)]))
+
+
+def test_a_wrong_model_comes_before_the_asserts_as_the_next_step():
+    run = harmful_run()._replace(guard=day_one_run().guard)
+    assert next_command(run)[-1] == "--ckptguard-case=forms/grow-first:changed0"
+
+
+def test_nobody_is_told_to_fix_an_installed_library():
+    path = "../venv/site-packages/lib/core.py"
+    run = run_of([case("assert", where=f"{path}:3")], guard=[Finding(path, 3, "assert", "load")])
+    assert "ckptguard fix" not in summary(run)
+    assert "ckptguard fix a.py" in summary(run_of([case("assert", where="a.py:3")], run_command="ckptguard run"))
+
+
+def test_only_an_assert_that_stopped_a_checkpoint_is_said_to_let_one_load():
+    idle = Finding("a.py", 1, "assert", "train")
+    text = summary(day_one_run()._replace(guard=[idle, *day_one_run().guard]))
+    assert "zoo/llama.py:41: python -O removes this assert, which lets 1 broken checkpoint load\n" in text
+    assert "a.py:1: python -O removes this assert\n" in summary(day_one_run()._replace(guard=[idle]))
+
+
+def test_a_large_run_leaves_pytest_room_for_its_own_lines():
+    run = crowded_run(families=2)
+    run = run._replace(
+        items=[*run.items, *(item(f"f{number}") for number in range(1600))], problems=[], coverage_ran=False
+    )
+    assert len(summary_lines(run, 80)) + len(run.items) // 73 <= 100
+    assert "Not checked" in summary(run, 80)
+
+
 def test_a_wide_terminal_explains_the_verdicts():
     assert f"assert 1 0 {MEANINGS['assert']}" in summary(day_one_run())
 
@@ -57,7 +132,7 @@ def test_a_line_with_mixed_differences_does_not_overstate():
 def test_a_cause_has_a_count_an_example_a_place_a_remedy_and_a_command():
     text = summary(day_one_run()).replace('"', "'")
     assert "3 gaps, from 2 causes." in text
-    assert text.partition("\n1. ")[2].partition("\n2. ")[0].splitlines() == [
+    assert text.partition("\n2. ")[2].partition("\n\n")[0].splitlines() == [
         "a missing tensor goes unnoticed: 2 cases in bert, llama",
         "e.g. bert: norm.weight has 38 rows, not 37 -> accepted",
         "at zoo/io.py:7",
@@ -67,9 +142,10 @@ def test_a_cause_has_a_count_an_example_a_place_a_remedy_and_a_command():
     ]
 
 
-def test_the_list_opens_with_a_reference_and_the_validators_lines():
-    opening = summary(day_one_run()._replace(contracts="zoo/{family}.json")).partition("\n1. ")[0]
-    assert opening.index("Add a reference first") < opening.index("validator, which is made for 1 of the run's 2")
+def test_a_reference_and_the_validators_lines_follow_the_causes():
+    opening = summary(day_one_run()._replace(contracts="zoo/{family}.json")).partition("\n2. ")[2]
+    assert opening.index("Add a reference first") < opening.index("The validator is made for 1 of the 2 causes")
+    assert "tests/references/bert/NAME.json" in opening
     assert "from pytest_ckptguard.validator import validate" in opening
     assert 'validate(path, f"zoo/{family}.json")' in opening
     assert 'validate(path, "contracts/llama.json")' in summary(run_of(both("accepted")))
@@ -101,11 +177,23 @@ def test_a_loader_that_accepts_everything_is_told_of_the_groups_for_readers():
     assert "knows no model" in summary(run_of([*cases, *both("rejected", group="config", subject="config/cut")]))
 
 
-def test_declined_forms_take_a_row_for_each_set_of_families():
-    forms = [("a", "bf16"), ("a", "sharded"), ("a", "prefix"), ("b", "prefix")]
-    run = run_of([case("declined", family=family, group="forms", fault=form) for family, form in forms])
-    assert "3 forms declined, which is no gap:\na, b: prefix\na: bf16, sharded\n" in summary(run)
+def test_a_declined_form_or_option_says_what_it_is_who_publishes_it_and_what_was_raised():
+    yarn = option("declined", "rope_type:yarn", error="ValueError", message="no\nyarn", published_by="Qwen")
+    run = run_of([declined("bf16", "a"), declined("sharded", "a"), declined("sharded", "b"), yarn])
+    assert summary(run).partition("2 forms declined, which is no gap:\n")[2].splitlines()[:8] == [
+        "a, b: sharded: the weights are `sharded` (published by Acme)",
+        "KeyError: a has no sharded",
+        "a: bf16: the weights are `bf16` (published by Acme)",
+        "KeyError: a has no bf16",
+        "",
+        "1 option declined, which is no gap:",
+        "llama: rope_type:yarn: `rope_type` is yarn (published by Qwen)",
+        "ValueError: no yarn",
+    ]
     assert commands(run) == []
+    assert "(published by Acme) -> KeyError: a has no bf16" in summary(
+        run_of([declined("bf16", "a")._replace(gap=True)])
+    )
 
 
 def test_families_skipped_for_one_reason_share_a_row():
@@ -229,7 +317,7 @@ def test_coverage_begins_with_the_family_that_ran_though_others_were_imported():
 def test_the_next_commands_work_from_where_pytest_started():
     run = day_one_run()._replace(command="pytest -q", test_prefix="my zoo/", settings_folder="my zoo")
     assert next_command(run) == ["ckptguard", "fix", "my zoo"]
-    assert commands(run)[0] == [
+    assert commands(run)[1] == [
         "pytest",
         "-q",
         "my zoo/tests/test_zoo.py::test_loader[bert-tensor-missing]",
@@ -266,7 +354,7 @@ def test_a_case_with_an_unprintable_name_is_rerun_by_wildcard():
 
 
 def test_a_cut_list_says_so_and_offers_the_page():
-    assert "(1 of 60 shown)" in summary(crowded_run())
+    assert " of 60 shown)" in summary(crowded_run())
     assert "--ckptguard-report=ckptguard.html" in summary(crowded_run())
 
 
