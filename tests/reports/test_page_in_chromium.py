@@ -33,7 +33,8 @@ return [...document.body.querySelectorAll("*")].filter((node) => node.checkVisib
 # The controls that neither the Tab key nor, in a grid, the arrow keys lead to.
 UNREACHABLE = """
 const needsFocus = (node) => node.matches("button, summary, input, select")
-  || (getComputedStyle(node).overflow === "auto" && node.scrollHeight > node.clientHeight && !node.querySelector("button"));
+  || (getComputedStyle(node).overflow === "auto" && node.scrollHeight > node.clientHeight
+    && !node.querySelector("button"));
 return [...document.body.querySelectorAll("*")].filter((node) => node.checkVisibility() && needsFocus(node)
   && node.tabIndex < 0 && !node.closest(".grid")?.querySelector("tr:not([hidden]) [tabindex='0']")
 ).map((node) => node.outerHTML.slice(0, 80));

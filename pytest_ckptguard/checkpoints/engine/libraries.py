@@ -73,7 +73,7 @@ def refusal_class(error: BaseException, last_step: TracebackType) -> str | None:
 def _importable_name(kind: type) -> str | None:
     """Prefer a short, public name. A class that is written in Rust or C may name a module that cannot be imported."""
     if kind.__module__ == "builtins" and getattr(sys.modules["builtins"], kind.__name__, None) is kind:
-        return kind.__name__
+        return str(kind.__name__)
     # Reading a module's dict runs none of its code, as getattr would in a lazy one.
     homes = [
         name

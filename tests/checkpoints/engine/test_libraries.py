@@ -24,7 +24,7 @@ class MissingTensor(KeyError):
 
 
 def read(call, folder):
-    with pytest.raises(BaseException, match=".") as raised:
+    with pytest.raises(BaseException, match=r".") as raised:
         call()
     reader = ExceptionReader(ProjectCode(folder, Boundary(folder, [], {})))
     [error] = reader.outcome_of(raised.value, None, folder / "case").errors
