@@ -1,16 +1,18 @@
 """How each family fared, in all and in each group and mode: the page's ranking and its map."""
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from pytest_ckptguard.reports.cases import distinct, group_order, grouped, mode_differences, new_gaps
+from pytest_ckptguard.reports.cases import case_key, distinct, group_order, grouped, mode_differences, new_gaps
 from pytest_ckptguard.reports.words import MODE_NAMES
 from pytest_ckptguard.support.results import MODES, CaseResult, ItemResult, Run
 from pytest_ckptguard.support.text import counted
-from pytest_ckptguard.support.verdicts import GOOD_VERDICTS
+from pytest_ckptguard.support.verdicts import GOOD_VERDICTS, Harm, Verdict
 
 HEAT_LEVELS = 4
+_HARMS = list(Harm)
 
 
 class Tile(NamedTuple):
@@ -36,6 +38,7 @@ class Family(NamedTuple):
     cases: int
     new: int
     known: int
+    harms: Mapping[Harm, int]  # its new gaps, by the gravest harm of each; the gravest first
     unchecked: str  # why some or all of its items were not judged
     cells: Sequence[Cell]  # one for each of the run's groups
 
@@ -45,12 +48,24 @@ def groups_of(run: Run) -> list[str]:
 
 
 def rank_families(run: Run) -> list[Family]:
-    """Return the families with the most gaps first, and those with no case last."""
+    """Return the families with the most gaps of the gravest harm first, and those with no case last."""
     items = grouped(run.items, lambda item: item.family)
     cases = grouped(run.cases, lambda case: case.family)
     groups = groups_of(run)
     ranked = (_family(name, items.get(name, []), cases.get(name, []), groups) for name in {*items, *cases})
-    return sorted(ranked, key=lambda family: (not family.cases, -family.new, -family.known, family.name))
+
+    def order(family: Family) -> tuple[bool, list[int], int, str]:
+        return not family.cases, [-family.harms.get(harm, 0) for harm in Harm], -family.known, family.name
+
+    return sorted(ranked, key=order)
+
+
+def _by_harm(gaps: Sequence[CaseResult]) -> dict[Harm, int]:
+    gravest = Counter(
+        min((Verdict(case.verdict).harm or Harm.UNCHECKED for case in modes), key=_HARMS.index)
+        for modes in grouped(gaps, case_key).values()
+    )
+    return {harm: gravest[harm] for harm in Harm if gravest[harm]}
 
 
 def _family(name: str, items: Sequence[ItemResult], cases: Sequence[CaseResult], groups: Sequence[str]) -> Family:
@@ -63,7 +78,7 @@ def _family(name: str, items: Sequence[ItemResult], cases: Sequence[CaseResult],
         _cell([item for item in items if item.group == group], [case for case in cases if case.group == group])
         for group in groups
     ]
-    return Family(name, distinct(cases), new, known, min(reasons, default=""), cells)
+    return Family(name, distinct(cases), new, known, _by_harm(new_gaps(cases)), min(reasons, default=""), cells)
 
 
 def _cell(items: Sequence[ItemResult], cases: Sequence[CaseResult]) -> Cell:

@@ -91,6 +91,7 @@ def _families(run: Run) -> Iterator[str]:
             {
                 "family": _code(family.name),
                 "gaps": f"{family.new:,}",
+                "by harm": ", ".join(f"{count:,} {HARM_NAMES[harm].lower()}" for harm, count in family.harms.items()),
                 "known": f"{family.known:,}" if family.known else "",
                 "cases": f"{family.cases:,}",
             }

@@ -36,7 +36,9 @@ class _View(NamedTuple):
     def of(cls, run: Run, causes: Sequence[Cause]) -> "_View":
         adviser, to_do = Adviser(run), things_to_do(causes)
         open_causes = to_do or causes  # the gaps of a baseline want mending too
-        advice = [adviser.next_command(to_do), adviser.on_errors(open_causes), *adviser.after_causes(open_causes)]
+        first = adviser.next_command(to_do)
+        first = first and first._replace(text=first.text.replace("Next, ", "First, ", 1))
+        advice = [first, adviser.on_errors(open_causes), *adviser.after_causes(open_causes)]
         return cls(headline(run), harm_sentences(to_do), list(filter(None, advice)), totals(run), sections(run))
 
 

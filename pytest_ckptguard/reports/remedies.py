@@ -89,7 +89,7 @@ CONFIG_FILE = Defect(
 REPEATED_KEY = Defect(
     "repeated-key",
     "a key that is there twice goes unnoticed",
-    "Refuse a repeated key. Allow it in a config if both values are equal, as they are in some published ones.",
+    "Refuse a repeated key in a header. Go on taking the last value in a config, as some published ones need.",
     "a key that is there twice",
     validator=WITHOUT_CONTRACT,
 )
@@ -274,8 +274,6 @@ def _option_defect(case: CaseResult) -> Defect:
 
 def _config_defect(case: CaseResult) -> Defect:
     fault = fault_of(case)
-    if fault == "duplicate-key":
-        return REPEATED_KEY
     if not has_role(case):
         return CONFIG_FILE
     if fault in _UNKNOWN_WORD_FAULTS:

@@ -111,6 +111,14 @@ def _about(names: Iterable[str], text: str) -> Row:
     return Row(families(names), text, ", ".join(names) if len(names) > MAX_NAMES else "")
 
 
+def _each_of(pairs: Iterable[tuple[str, str]], noun: str) -> str:
+    """List the names in pairs of a family and a name. A row must not say of each family what holds only for some."""
+    distinct_pairs = set(pairs)
+    names = {name for _, name in distinct_pairs}
+    is_shared = len(distinct_pairs) == len(names) * len({family for family, _ in distinct_pairs})
+    return some_of(names, noun) if is_shared else f"some of {some_of(names, noun)}"
+
+
 def _largest_first(groups: dict[str, list[CaseResult]]) -> list[tuple[str, list[CaseResult]]]:
     return sorted(groups.items(), key=lambda entry: (-len(entry[1]), entry[0]))
 
@@ -260,7 +268,7 @@ def _tests_only_programs(run: Run) -> bool:
 def _items_by_reason(items: Iterable[ItemResult], what: str) -> Iterator[Row]:
     by_reason = grouped(items, _reason)
     for reason, members in sorted(by_reason.items(), key=lambda entry: (-len(entry[1]), entry[0])):
-        groups = some_of((item.group for item in members), "group")
+        groups = _each_of(((item.family, item.group) for item in members), "group")
         modes = {item.mode for item in members}
         only = f" under {MODE_NAMES[members[0].mode]}" if len(modes) == 1 else ""
         yield _about((item.family for item in members), f"{groups} {what}{only}: {reason}")
@@ -280,5 +288,6 @@ def _unused_parts(run: Run) -> Iterator[Row]:
     by_reason = grouped((part for part in run.parts if not part.cases), lambda part: part.reason or "no reason given")
     for reason, parts in sorted(by_reason.items()):
         paths = sorted({part.path for part in parts})
-        row = _about((part.family for part in parts), f"no case for {some_of(paths, 'part')}: {reason}")
+        names = _each_of(((part.family, part.path) for part in parts), "part")
+        row = _about((part.family for part in parts), f"no case for {names}: {reason}")
         yield row._replace(detail=", ".join(paths)) if len(paths) > MAX_NAMES else row

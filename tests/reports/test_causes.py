@@ -109,7 +109,6 @@ def test_a_class_that_mostly_comes_by_chance_is_not_offered_as_a_refusal(on_purp
         ("config", "fraction", "vocab_size", "config-type"),
         ("config", "unknown-model-type", "model_type", "config-value"),
         ("config", "absent", "config/absent", "config-file"),
-        ("config", "duplicate-key", "config/duplicate-key", "repeated-key"),
         ("header", "duplicate-key", "header/duplicate-key", "repeated-key"),
         ("file", "absent", "file/absent", "no-file"),
         ("index", "shard-absent", "index/shard-absent", "no-file"),

@@ -96,7 +96,7 @@ def test_markdown_opens_with_the_causes_and_has_their_places_and_commands():
     ]
     assert "| 2 | `zoo/io.py:7` | `norm.weight` |" in text
     assert "| `accepted` | 2 | 3 |" in text
-    assert "| `llama` | 2 | 2 |\n| `bert` | 1 | 2 |" in text
+    assert "| `llama` | 2 | 2 accepted | 2 |\n| `bert` | 1 | 1 accepted | 2 |" in text
     assert "[llama-tensor-shape]' --ckptguard-case=" in text.replace('"', "'")
     assert "\n    ckptguard fix\n" in text
     assert "| known |" in render_markdown(day_one_run(known=True))
@@ -110,6 +110,11 @@ def test_names_stay_text_in_markdown(name):
     assert [cell.text for cell in page.iterfind(".//td/code")].count(printable(name)) >= 2
     layout = {"div", "h2", "h3", "h4", "ul", "li", "p", "pre", "code", "table", "thead", "tbody", "tr", "th", "td"}
     assert {element.tag for element in page.iter()} <= layout
+
+
+def test_a_family_with_a_wrong_model_ranks_above_one_with_more_gaps():
+    poor = [case("wrong-error", family="bert", target=name) for name in "abc"]
+    assert [family.name for family in rank_families(run_of([*poor, *both("changed", family="t5")]))] == ["t5", "bert"]
 
 
 def test_markdown_stays_under_githubs_limit():

@@ -201,6 +201,11 @@ def test_families_skipped_for_one_reason_share_a_row():
     assert "4 families: tensor-shape skipped under python: too large\na, b, c, d" in summary(run_of([], skipped))
 
 
+def test_a_row_does_not_say_of_every_family_what_holds_for_one():
+    parts = [PartResult("t", "bert", "a.bin", 0, "never read"), PartResult("t", "t5", "b.bin", 0, "never read")]
+    assert "bert, t5: no case for some of a.bin, b.bin: never read" in summary(green_run()._replace(parts=parts))
+
+
 def test_the_order_of_the_items_does_not_matter():
     run = crowded_run(families=5)
     backwards = sorted(run.cases, key=lambda result: result.test, reverse=True)

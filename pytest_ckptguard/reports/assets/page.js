@@ -302,7 +302,10 @@ function drawFamilies() {
   byId("all-families")?.toggleAttribute("hidden", !state.family);
   byId("unchecked")?.toggleAttribute("hidden", Boolean(state.family));
   for (const row of all("#options tbody tr")) row.hidden = isOther(row.dataset.family);
-  if (byId("options")) drawGrid(byId("options"));
+  if (byId("options")) {
+    drawGrid(byId("options"));
+    byId("option-section").hidden = byId("to-options").hidden = !all("#options tbody tr:not([hidden])").length;
+  }
   const row = mapRows.find((row) => row.dataset.family === state.family);
   const reason = row ? row.dataset.unchecked : state.family && "this run has no such family";
   byId("family-notes").hidden = !reason;
