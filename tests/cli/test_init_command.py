@@ -120,7 +120,7 @@ def test_it_offers_a_test_of_the_outputs_that_works_once_uncommented(tmp_path):
         ({"ckptguard.toml": ""}, "tests/test_ckptguard.py"),
     ],
 )
-def test_a_full_disk_is_reported_by_the_files_name_and_leaves_no_empty_file(tmp_path, monkeypatch, files, name):
+def test_a_failed_write_names_the_file_and_leaves_no_empty_one(tmp_path, monkeypatch, files, name):
     write(tmp_path, files)
     before = snapshot(tmp_path)
     monkeypatch.setattr(os, "fsync", Mock(side_effect=OSError(errno.ENOSPC, "No space left on device")))
