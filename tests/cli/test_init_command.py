@@ -130,7 +130,8 @@ def test_a_failed_write_names_the_file_and_leaves_no_empty_one(tmp_path, monkeyp
 
 
 def test_it_shows_the_asserts_that_narrow_a_type_apart(tmp_path):
-    checks = "def load_weights(x):\n    assert x is not None\n    assert isinstance(x.a, int)\n    assert x.shape == (1, 2)\n"
+    asserts = "    assert x is not None\n    assert isinstance(x.a, int)\n    assert x.shape == (1, 2)\n"
+    checks = f"def load_weights(x):\n{asserts}"
     write(tmp_path, {"model.py": LOADER + checks})
     output = run_command(tmp_path, "init").output
     assert "with 3 findings.\n2. Of those, 2 asserts may only narrow a type" in output
