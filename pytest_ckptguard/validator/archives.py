@@ -28,7 +28,7 @@ class Zip:
         self._stream, self._size, self._name = stream, size, name
         _require_zip_end(stream, size, name)
         try:
-            with zipfile.ZipFile(BoundedStream(stream, size, allow_short=True)) as archive:  # type: ignore[call-overload]
+            with zipfile.ZipFile(BoundedStream(stream, size, allow_short=True)) as archive:
                 self.members: dict[str, zipfile.ZipInfo] = {member.filename: member for member in archive.infolist()}
         except PastLimit:
             raise MalformedCheckpoint(f"{name}: its directory is past the limit, {HEADER_LIMIT}") from None
@@ -127,7 +127,7 @@ def _tar_members(stream: BinaryIO, size: int, name: str) -> list[tarfile.TarInfo
     members: list[tarfile.TarInfo] = []
     stream.seek(0)
     try:
-        with tarfile.TarFile(fileobj=BoundedStream(stream, size, HEADER_LIMIT // 10, allow_short=True)) as archive:  # type: ignore[call-overload]
+        with tarfile.TarFile(fileobj=BoundedStream(stream, size, HEADER_LIMIT // 10, allow_short=True)) as archive:  # type: ignore[arg-type]
             for member in archive:
                 members.append(member)
                 if member.isfile() and not member.issparse() and not 0 <= member.size <= size - member.offset_data:

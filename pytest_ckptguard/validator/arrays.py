@@ -4,6 +4,7 @@ import ast
 import math
 import re
 from collections.abc import Callable
+from functools import partial
 
 from .archives import Zip
 from .errors import MalformedCheckpoint, shortened, shown
@@ -16,6 +17,8 @@ HEADER_LIMIT = 10_000  # numpy's own
 _KEYS = {"descr": str | list, "fortran_order": bool, "shape": tuple}
 _NUMBER = re.compile(r"[<>|=]?([biufc])([0-9]{1,9})")
 _KINDS = {"b": "bool", "i": "int", "u": "uint", "f": "float", "c": "complex"}
+# Python 2 wrote an L after a size. Any other letter there would draw a warning from Python's parser.
+_LETTERED_SIZE = re.compile(r"(?<![\w<>|='\"])([0-9]+)[a-zA-Z]\w*")
 _PLAIN_TEXT = re.compile(r"[\w\s<>|=,:'\"(){}\[\]-]*")  # with no escape, about which Python's parser would warn
 
 
@@ -25,7 +28,7 @@ def parse_npz(archive: Zip, name: str) -> dict[str, TensorInfo] | None:
     for member, entry in archive.members.items():
         if member.endswith(_SUFFIX):
             place = f"{name}: {shortened(member)}"
-            array = parse_npy(lambda count, member=member: archive.read(member, count), entry.file_size, place)  # type: ignore[misc]
+            array = parse_npy(partial(archive.read, member), entry.file_size, place)
             tensors[member.removesuffix(_SUFFIX)] = array and array._replace(
                 file=name, offset=archive.offset(member) + array.offset
             )
@@ -65,8 +68,7 @@ def parse_npy(read_start: Callable[[int], bytes], size: int, place: str) -> Tens
 
 def _fields(text: str, place: str) -> tuple[object, tuple[int, ...]]:
     try:
-        # Python 2 wrote an L after a size. Any other letter there would draw a warning from the parser.
-        header = ast.literal_eval(re.sub(r"(?<![\w<>|='\"])([0-9]+)[a-zA-Z]\w*", r"\1", text).strip())
+        header = ast.literal_eval(_LETTERED_SIZE.sub(r"\1", text).strip())
     except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError, Warning):
         header = None
     if not isinstance(header, dict):

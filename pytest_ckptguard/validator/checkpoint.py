@@ -4,12 +4,12 @@ import os
 from pathlib import Path
 
 from . import configs, ftw, names
-from .choice import FolderWeights, unfinished
 from .errors import MalformedCheckpoint
 from .findings import Findings
 from .folders import read_folder
 from .info import CheckpointInfo, Weights
 from .json_text import parse_json, read_json_bytes
+from .sets import FolderSets, unfinished
 from .sharded import WEIGHT_MAP, WeightSet, read_index, read_sharded, series_of
 from .weights import OTHER, ftw_weights, read_file
 
@@ -31,16 +31,15 @@ def _read_given_file(root: Path, name: str, findings: Findings) -> None:
     piece = names.PIECE_NAME.fullmatch(name)
     if piece:
         raise unfinished(name, piece["whole"])
-    weights = FolderWeights(root, findings, {})
+    found: WeightSet | None
     if findings.has_contract and series_of(name) and not name.endswith(".gguf"):
-        found = _set_of_shard(weights, name)
+        found = _set_of_shard(FolderSets(root, findings), name)
     else:
         found = _read_alone(root, name, findings)
     if found is None:
         findings.note(name, "it holds no weights", is_main=True)
         return
-    weights.whole, weights.broken, weights.main = [found], [], [found]
-    weights.report()
+    findings.add(found, is_main=True)
     if findings.has_contract and found.weights.format != "gguf":
         for config in names.MODEL_CONFIGS:
             if os.path.lexists(root / config):
@@ -69,12 +68,12 @@ def _read_alone(root: Path, name: str, findings: Findings) -> WeightSet | None:
     return None
 
 
-def _set_of_shard(weights: FolderWeights, shard: str) -> WeightSet:
+def _set_of_shard(sets: FolderSets, shard: str) -> WeightSet:
     """All the shards, since a contract describes a whole model."""
-    beside = sorted(os.listdir(weights.root))
+    beside = sorted(os.listdir(sets.root))
     for name in (f"{names.without_number(shard)}.index.json", shard):
-        weights.read_set(name, beside)
-        for found in weights.whole:
+        sets.read_set(name, beside)
+        for found in sets.whole:
             if shard in found.weights.files:
                 return found
-    raise weights.broken[-1].error
+    raise sets.broken[-1].error

@@ -10,6 +10,7 @@ from .files import CUT_SHORT, HEAD_SIZE, opened, refuse_zeros
 from .json_text import parse_json, parse_object, read_json_bytes
 
 _ERROR_KEYS = {"error", "message", "detail", "code", "status"}
+_WEIGHTLESS_COMPONENTS = ("Tokenizer", "Processor", "Scheduler", "FeatureExtractor", "Guidance")
 # The modules of sentence-transformers that have weights.
 _WEIGHTED_MODULES = (
     "Transformer",
@@ -46,13 +47,18 @@ def check_vocabulary(root: Path, name: str) -> None:
         raise MalformedCheckpoint(f"{name} must hold a JSON object, not a list")
 
 
-def component_names(pipeline: dict[str, Any]) -> list[str]:
-    """The components in a model_index.json. Each is a key whose value is a library and a class."""
-    return [
-        key
+def component_classes(pipeline: dict[str, Any]) -> dict[str, str]:
+    """The class of each component in a model_index.json, where a component's value is a library and a class."""
+    return {
+        key: value[1]
         for key, value in pipeline.items()
         if isinstance(value, list) and len(value) == 2 and all(isinstance(part, str) for part in value)
-    ]
+    }
+
+
+def is_weightless(component_class: str) -> bool:
+    """Whether such a component has none, though its folder may have a config.json."""
+    return any(word in component_class for word in _WEIGHTLESS_COMPONENTS)
 
 
 def describes_model(config: Mapping[str, Any]) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 from . import names
 from .errors import MalformedCheckpoint, shortened
 from .gguf import ARCHITECTURE
-from .info import TensorInfo, Weights
+from .info import Weights
 from .tensor_table import outlines_of
 
 _LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_layers")
@@ -37,12 +37,18 @@ def states_sizes(config: Mapping[str, Any]) -> bool:
     return _size(config, _LAYER_COUNTS) > 0
 
 
-def could_be_model(tensors: Mapping[str, TensorInfo], config: Mapping[str, Any]) -> bool | None:
-    """Whether the tensors are enough for the config's layers, and have its embedding. None if only one holds."""
+def is_lora(weights: Weights) -> bool:
+    return bool(weights.tensors) and all("lora" in name for name in weights.tensors)
+
+
+def could_be_model(sets: list[Weights], config: Mapping[str, Any]) -> bool | None:
+    """Whether the tensors are enough for the config's layers, and have its embedding. None if that is in doubt."""
+    shapes = [tensor.shape for weights in sets for tensor in outlines_of(weights.tensors).values()]
+    if not states_sizes(config):
+        return len(shapes) >= _FEWEST_TENSORS or None
     vocabulary = _size(config, ("vocab_size",))
-    has_layers = len(tensors) >= min(3 * _size(config, _LAYER_COUNTS) + 2, _FEWEST_TENSORS)
-    has_embedding = any(max(tensor.shape, default=0) >= vocabulary for tensor in tensors.values())
-    if has_layers:
+    has_embedding = any(max(shape, default=0) >= vocabulary for shape in shapes)
+    if len(shapes) >= min(3 * _size(config, _LAYER_COUNTS) + 2, _FEWEST_TENSORS):
         return has_embedding or None
     return None if vocabulary and has_embedding else False
 

@@ -13,12 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from . import configs, contents, ftw, names
-from .choice import FolderWeights
+from .choice import Choice
 from .errors import MalformedCheckpoint, shown
 from .files import HEAD_SIZE, LFS_SIGNATURE, file_size, is_text, unreadable
 from .findings import Findings
 from .info import Weights
 from .names import Preference
+from .sets import FolderSets
 from .sharded import WeightSet
 from .weights import OTHER, read_file
 
@@ -54,13 +55,11 @@ class _Found:
     main: list[Weights] = field(default_factory=list)
     unknown: list[str] = field(default_factory=list)  # files that hold the weights if no other file does
     configs_alone: list[str] = field(default_factory=list)  # configs of models that have no weights
-    is_open: bool = False  # a part that may hold weights was not read, or is for the caller to supply
 
     def add(self, other: "_Found") -> None:
         self.main += other.main
         self.unknown += other.unknown
         self.configs_alone += other.configs_alone
-        self.is_open |= other.is_open
 
 
 class _Walk:
@@ -72,11 +71,13 @@ class _Walk:
         self.files: list[str] = []
         self._spares: deque[str] = deque()
         self._entered = {os.path.realpath(root)}
+        self._read_as_main: set[str] = set()
+        self._has_unread_part = False  # one that may hold the weights
 
     def read(self) -> None:
         top = self._list("")
         found = self._read_main(top)
-        if not self._has_weights(found, self._config(top)):
+        if not self._has_weights(found, self._config(top)) and not self._has_unread_part:
             usual = f"model.safetensors, pytorch_model.bin, model.gguf or {ftw.INDEX_NAME}"
             held = shown(self.files[:20]) if self.files else "no file"
             raise MalformedCheckpoint(
@@ -102,19 +103,25 @@ class _Walk:
 
     def _enter(self, name: str, is_main: bool, is_named: bool = False) -> _Folder | None:
         """List a subfolder. None if it cannot be read, or is a link to one that has been and no index names it."""
+        if is_main:
+            self._read_as_main.add(name)
         real = os.path.realpath(self.root / name)
         leads_up = Path(os.path.realpath((self.root / name).parent)).is_relative_to(real)
         if leads_up or (real in self._entered and not is_named):
             return None
         if name.count("/") >= DEPTH_LIMIT:
-            self.findings.note(name, f"it lies past the limit of {DEPTH_LIMIT} levels of folders", is_main=is_main)
+            self._skip(name, f"it lies past the limit of {DEPTH_LIMIT} levels of folders", is_main)
             return None
         self._entered.add(real)
         try:
             return self._list(name)
         except MalformedCheckpoint as error:
-            self.findings.note(name, str(error), is_main=is_main)
+            self._skip(name, str(error), is_main)
             return None
+
+    def _skip(self, folder: str, reason: str, is_main: bool) -> None:
+        self.findings.note(folder, reason, is_main=is_main)
+        self._has_unread_part |= is_main
 
     def _list(self, name: str) -> _Folder:
         """List a folder, and read its configs and vocabularies."""
@@ -159,79 +166,81 @@ class _Walk:
         if name in findings.info.configs:
             findings.explained.add(name)
 
-    def _weights_in(self, folder: _Folder, outer: dict[str, Any]) -> FolderWeights:
-        has_adapter = folder.path(names.ADAPTER_CONFIG) in folder.files
-        weights = FolderWeights(self.root, self.findings, self._config(folder) or outer, has_adapter)
-        weights.read(folder.files)
-        return weights
+    def _sets_in(self, folder: _Folder) -> FolderSets:
+        sets = FolderSets(self.root, self.findings)
+        sets.read(folder.files)
+        return sets
 
     def _read_spare(self, folder: _Folder) -> None:
-        self._weights_in(folder, {}).report()
+        self._sets_in(folder).report(main=[])
         for name, error in folder.faults.items():
             self.findings.tolerate(name, error, "a loader need not read it")
         self._spares += folder.folders
 
     def _read_main(self, folder: _Folder, outer: dict[str, Any] | None = None) -> _Found:
         """Read a main folder. ``outer`` is the config of the folder above it, if that has no weights."""
-        weights = self._weights_in(folder, outer or {})
-        components = [folder.path(key) for key in configs.component_names(self._config(folder, names.PIPELINE_INDEX))]
+        sets, config = self._sets_in(folder), self._config(folder) or outer or {}
+        choice = Choice(sets, config, folder.path(names.ADAPTER_CONFIG) in folder.files)
+        classes = configs.component_classes(self._config(folder, names.PIPELINE_INDEX))
+        components = {folder.path(key): name for key, name in classes.items()}
         if any(component in folder.folders for component in components):
-            found, read = self._read_pipeline(folder, components, weights), components
+            own, found = self._read_pipeline(folder, components, sets)
+            if not own and not found.main:
+                own = choice.main()
         else:
-            found, read = self._read_own_weights(folder, weights)
-        self._judge_configs(folder, weights, found)
-        weights.report()
-        found.main[:0] = [each.weights for each in weights.main]
-        modules = [name for name in folder.modules if name != folder.name and name not in read]
-        is_module = folder.name in folder.modules and configs.describes_model(self._config(folder))
-        if (is_module or folder.modules.get(folder.name)) and not self._has_weights(found, self._config(folder)):
-            raise _config_alone(folder.name or os.fspath(self.root), names.MODULE_LIST)
-        for name in modules:
-            if name in folder.folders:
-                found.add(self._read_named(name, names.MODULE_LIST, has_weights=folder.modules[name]))
-            elif folder.modules[name] and not os.path.isdir(self.root / name):
-                self.findings.note(name, f"{names.MODULE_LIST} names it, and it is absent", is_main=True)
-        self._spares += [name for name in folder.folders if name not in read and name not in modules]
+            own, found = self._read_model(folder, choice, config)
+        self._judge_configs(folder, [each.weights for each in own], found.main)
+        sets.report(own)
+        found.main[:0] = [each.weights for each in own]
+        self._read_modules(folder, found)
+        self._spares += [name for name in folder.folders if name not in self._read_as_main]
         return found
 
-    def _read_own_weights(self, folder: _Folder, weights: FolderWeights) -> tuple[_Found, list[str]]:
-        """Choose the folder's main weights, or else read its subfolders. Returns those too."""
+    def _read_model(self, folder: _Folder, choice: Choice, config: dict[str, Any]) -> tuple[list[WeightSet], _Found]:
+        """The folder's own main weights, or else what its subfolders hold."""
         others = [name for name in folder.folders if name not in folder.modules]
         try:
-            # GGUF needs no config, so it is the whole model where that of the other weights is broken.
-            weights.choose(only_gguf=folder.path(names.MODEL_CONFIG) in folder.faults and weights.has_gguf_model)
+            own = choice.main(is_config_broken=folder.path(names.MODEL_CONFIG) in folder.faults)
         except MalformedCheckpoint as error:
             exports = [name for name in others if posixpath.basename(name).lower() in names.EXPORT_FOLDERS]
             with suppress(MalformedCheckpoint):
-                found = self._read_subfolders(exports, self._config(folder))
-                if found.main and not self.findings.strict:
-                    self.findings.note(found.main[0].file, f"it was read in place of others: {error}", is_main=True)
-                    weights.main = []
-                    return found, exports
+                found = self._read_subfolders(exports, config)
+                if found.main:
+                    self.findings.tolerate(found.main[0].file, error, "it is whole", is_main=True)
+                    return [], found
             raise
-        if weights.main:
-            return _Found(), []
+        if own:
+            return own, _Found()
         others = [name for name in others if not names.RUN_FOLDER.fullmatch(posixpath.basename(name))]
-        found = self._read_subfolders(others, weights.config)
+        found = self._read_subfolders(others, config)
         found.unknown += [
             name for name in folder.files if names.preference(posixpath.basename(name)) is Preference.UNKNOWN
         ]
         if configs.describes_model(self._config(folder)):
             self._match_config(folder, found)
-        return found, others
+        return [], found
+
+    def _read_modules(self, folder: _Folder, found: _Found) -> None:
+        """Read the modules of sentence-transformers, one of which is often the folder itself."""
+        config = self._config(folder)
+        for name, has_weights in folder.modules.items():
+            if name == folder.name:
+                if (has_weights or configs.describes_model(config)) and not self._has_weights(found, config):
+                    raise _no_weights(name or os.fspath(self.root), names.MODULE_LIST)
+            elif name in folder.folders and name not in self._read_as_main:
+                found.add(self._read_named(name, names.MODULE_LIST, has_weights or None))
+            elif has_weights and not os.path.isdir(self.root / name):
+                self.findings.note(name, f"{names.MODULE_LIST} names it, and it is absent", is_main=True)
 
     def _read_subfolders(self, folders: list[str], outer: dict[str, Any]) -> _Found:
         """Read each as a main folder. A broken one is refused, unless it only is another precision of a whole one."""
         found, whole, faults = _Found(), set(), {}
         for name in folders:
-            earlier = len(self.findings.info.unchecked)
             folder = self._enter(name, is_main=True)
+            if folder is None:
+                continue
             try:
-                inner = (
-                    self._read_main(folder, outer)
-                    if folder
-                    else _Found(is_open=len(self.findings.info.unchecked) > earlier)
-                )
+                inner = self._read_main(folder, outer)
             except MalformedCheckpoint as error:
                 faults[name] = error
                 continue
@@ -250,71 +259,66 @@ class _Walk:
         fits = []
         for weights in found.main:
             own = known.get(posixpath.join(posixpath.dirname(weights.file), names.MODEL_CONFIG), {})
-            if weights.format == "gguf" or (own and own.get("model_type") == config.get("model_type")):
+            if weights.format in ("gguf", OTHER) or (own and own.get("model_type") == config.get("model_type")):
                 return
-            is_judged = weights.format != OTHER and contents.states_sizes(config)
-            fits.append(contents.could_be_model(weights.tensors, config) if is_judged else None)
+            fits.append(contents.could_be_model([weights], config) if contents.states_sizes(config) else None)
         if all(fit is False for fit in fits):
             found.main = []
         if not any(fits):
             found.configs_alone.append(folder.path(names.MODEL_CONFIG))
 
-    def _read_pipeline(self, folder: _Folder, components: list[str], own: FolderWeights) -> _Found:
-        """Read each component. The pipeline's own folder often holds all of them once more, in one file."""
-        found = _Found()
-        for name in components:
+    def _read_pipeline(
+        self, folder: _Folder, components: dict[str, str], sets: FolderSets
+    ) -> tuple[list[WeightSet], _Found]:
+        """Read each component. For a broken one, a file in the pipeline's own folder that has them all stands in."""
+        own, found = [], _Found()
+        for name, component_class in components.items():
+            if name not in folder.folders or not os.listdir(self.root / name):
+                reason = f"{names.PIPELINE_INDEX} names it, and it is absent; a caller may supply it"
+                self._skip(name, reason, is_main=True)
+                continue
             try:
-                if name in folder.folders and os.listdir(self.root / name):
-                    found.add(self._read_named(name, names.PIPELINE_INDEX))
-                else:
-                    reason = f"{names.PIPELINE_INDEX} names it, and it is absent; a caller may supply it"
-                    self.findings.note(name, reason, is_main=True)
-                    found.is_open = True
+                has_weights = False if configs.is_weightless(component_class) else None
+                found.add(self._read_named(name, names.PIPELINE_INDEX, has_weights))
             except MalformedCheckpoint as error:
-                own.main = [each for each in own.whole if _is_single_file_pipeline(each)]
-                if not own.main:
+                own = [each for each in sets.whole if any(_SINGLE_FILE_PREFIX in key for key in each.weights.tensors)]
+                if not own:
                     raise
-                self.findings.tolerate(name, error, f"{own.main[0].weights.file} was read in its place", is_main=True)
-        if not found.main and not own.main:
-            own.choose()
-        return found
+                self.findings.tolerate(name, error, f"{own[0].weights.file} was read in its place", is_main=True)
+        return own, found
 
-    def _read_named(self, name: str, listed_in: str, has_weights: bool = False) -> _Found:
-        """Read a component or a module. One that is a model has both a config and weights."""
+    def _read_named(self, name: str, listed_in: str, has_weights: bool | None) -> _Found:
+        """Read a component or a module. Where ``has_weights`` is None, its config shows whether it needs any."""
         folder = self._enter(name, is_main=True, is_named=True)
         if folder is None:
-            return _Found(is_open=True)
-        for error in folder.faults.values():
-            raise error
-        found = self._read_main(folder)
-        config = self._config(folder)
+            return _Found()
+        if folder.faults:
+            raise next(iter(folder.faults.values()))
+        found, config = self._read_main(folder), self._config(folder)
         if listed_in == names.PIPELINE_INDEX and any(names.needs_config(posixpath.basename(n)) for n in folder.files):
             file_size(self.root, folder.path(names.MODEL_CONFIG))
-        # A tokenizer's folder may have a copy of its model's config.
-        is_model = configs.describes_model(config) and folder.path("tokenizer_config.json") not in folder.files
-        if (has_weights or is_model) and not self._has_weights(found, config):
-            raise _config_alone(name, listed_in)
-        return _Found(found.main, is_open=found.is_open)
+        needs_weights = configs.describes_model(config) if has_weights is None else has_weights
+        if needs_weights and not self._has_weights(found, config):
+            raise _no_weights(name, listed_in)
+        return _Found(found.main)
 
-    def _judge_configs(self, folder: _Folder, weights: FolderWeights, below: _Found) -> None:
+    def _judge_configs(self, folder: _Folder, own: list[Weights], below: list[Weights]) -> None:
         """Refuse a broken config from which the model is built. A contract needs every file that libraries read."""
-        files = [posixpath.basename(each.weights.file) for each in weights.main]
+        files = [posixpath.basename(weights.file) for weights in own]
         needed = {
             names.MODEL_CONFIG: any(map(names.needs_config, files)),
             names.ADAPTER_CONFIG: any(names.model_key(file) == names.ADAPTER for file in files),
-            names.PIPELINE_INDEX: not files,
+            names.PIPELINE_INDEX: not own,
         }
-        main = [each.weights for each in weights.main] or below.main
-        is_gguf = bool(main) and all(each.format == "gguf" for each in main)
+        is_gguf = {weights.format for weights in own or below} == {"gguf"}
         for name, error in folder.faults.items():
-            if needed.get(posixpath.basename(name)):
-                raise error
+            base = posixpath.basename(name)
             # Uploaders add an empty config.json, so that the Hub counts downloads.
-            is_empty = os.path.isfile(self.root / name) and not os.path.getsize(self.root / name)
-            is_marker = is_empty and posixpath.basename(name) == names.MODEL_CONFIG
-            if self.findings.has_contract and not is_gguf and not (is_marker and not files):
+            is_marker = base == names.MODEL_CONFIG and os.path.isfile(self.root / name) and not self._size(name)
+            is_unread = is_gguf or (is_marker and not own)
+            if needed.get(base) or (self.findings.has_contract and not is_unread):
                 raise error
-            self.findings.tolerate(name, error, "the weights load without it", is_main=not (is_gguf or is_marker))
+            self.findings.tolerate(name, error, "the weights load without it", is_main=not (is_unread or is_marker))
 
     def _has_weights(self, found: _Found, config: dict[str, Any]) -> bool:
         """Whether there are weights, or may be. With no file that is known to hold them, any unknown one may."""
@@ -329,10 +333,9 @@ class _Walk:
         found.main = [read_file(self.root, name, self.findings.strict) for name in unknown]
         if sum(map(self._size, unknown)) < contents.least_bytes(config):
             found.main = []
-        weights = FolderWeights(self.root, self.findings, config)
-        weights.whole = weights.main = [WeightSet(each) for each in found.main]
-        weights.report()
-        return bool(found.main) or found.is_open
+        for weights in found.main:
+            self.findings.add(WeightSet(weights), is_main=True)
+        return bool(found.main)
 
     def _size(self, name: str) -> int:
         return os.path.getsize(self.root / name) if os.path.isfile(self.root / name) else 0
@@ -346,11 +349,7 @@ class _Walk:
         return is_text(head) and not head.startswith(LFS_SIGNATURE)
 
 
-def _is_single_file_pipeline(found: WeightSet) -> bool:
-    return any(_SINGLE_FILE_PREFIX in name for name in found.weights.tensors)
-
-
-def _config_alone(folder: str, listed_in: str) -> MalformedCheckpoint:
+def _no_weights(folder: str, listed_in: str) -> MalformedCheckpoint:
     return MalformedCheckpoint(
         f"{folder} has no file of weights, such as model.safetensors, but {listed_in} names it", is_absent=True
     )

@@ -68,7 +68,8 @@ _NO_WEIGHTS = re.compile(
     re.IGNORECASE,
 )
 _SIDE_WEIGHTS = re.compile(
-    r"(^|[-_.])(mmproj|imatrix|mtp|mm_projector|non_lora_trainables|ggml-vocab|(value|v|lm|reward)[-_]?head)([-_.]|$)",
+    r"(^|[-_.])(mmproj|mm_projector|non_lora_trainables|(value|v|lm|reward)[-_]?head)[-_.]"
+    r"|^(model[-_.])?(mtp|imatrix|ggml-vocab)[-_.]|\.imatrix\.gguf$",
     re.IGNORECASE,
 )
 # Words that tell the copies of one model apart: a precision, a quantisation or a kind of export.
@@ -117,6 +118,17 @@ def preference(name: str) -> Preference | None:
         # A file such as tokenizer.pt may be a vocabulary, or the model that tokenizes speech.
         return Preference.UNKNOWN if _NO_WEIGHTS.search(name) else Preference.OTHER_FORMAT
     return None if _NO_WEIGHTS.search(name) and not is_json_weights(name) else Preference.UNKNOWN
+
+
+def rank(name: str) -> Preference:
+    """As ``preference``, for a file that was read as weights whatever its name."""
+    found = preference(name)
+    return Preference.UNKNOWN if found is None else found
+
+
+def is_globbed(name: str) -> bool:
+    """Whether mlx-lm takes the file, as it takes all such files without an index."""
+    return name.startswith("model") and name.endswith(".safetensors")
 
 
 def holds_weights(name: str) -> bool:

@@ -160,8 +160,8 @@ class _Model:
             return
         if file not in self.data_sizes:
             try:
-                with opened(self._root, file) as (_, self.data_sizes[file]):
-                    pass
+                with opened(self._root, file) as (_, size):
+                    self.data_sizes[file] = size
             except MalformedCheckpoint as error:
                 message = f"{place} has its data at the location {shown(location)}, but {shortened(str(error))}"
                 raise MalformedCheckpoint(message, is_absent=error.is_absent) from None

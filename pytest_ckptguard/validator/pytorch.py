@@ -31,11 +31,11 @@ Tensors = dict[str, TensorInfo]
 class _Storage(NamedTuple):
     key: str
     dtype: str | None  # None for a type that is not known, such as a quantised one
-    count: int
+    length: int
 
     @property
     def nbytes(self) -> int | None:
-        return self.count * DTYPE_SIZES[self.dtype] if self.dtype else None
+        return self.length * DTYPE_SIZES[self.dtype] if self.dtype else None
 
 
 class _Unlisted(Exception):
@@ -78,7 +78,7 @@ def parse_zip(archive: Zip, name: str) -> Tensors | None:
         if storage.nbytes not in (None, found):
             raise MalformedCheckpoint(
                 f"{name}: the storage data/{shortened(storage.key)} has {found} bytes, "
-                f"but {PICKLE} gives it {storage.count} elements of {storage.dtype}, which take {storage.nbytes}"
+                f"but {PICKLE} gives it {storage.length} elements of {storage.dtype}, which take {storage.nbytes}"
             )
         if storage.key not in offsets:
             offsets[storage.key] = archive.offset(record)

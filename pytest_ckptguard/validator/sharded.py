@@ -19,10 +19,11 @@ METADATA = "metadata"
 
 @dataclass
 class WeightSet:
-    """Weights that were read, with the tensors that their index lists and that none of their files has."""
+    """Weights that were read, with what speaks against them."""
 
     weights: Weights
-    lost: list[str] = field(default_factory=list)
+    lost: list[str] = field(default_factory=list)  # the tensors that their index lists and that none of their files has
+    doubts: list[str] = field(default_factory=list)  # why they are not known to be a whole model
 
 
 def read_index(root: Path, name: str, strict: bool) -> Json:

@@ -56,7 +56,11 @@ SINGLE = {"config.json": CONFIG, "model.safetensors": weights("a", "b")}
 SHARDED = {"config.json": CONFIG, INDEX: index(a=ONE, b=TWO), ONE: weights("a"), TWO: weights("b")}
 VAE = "vae/diffusion_pytorch_model.safetensors"
 PIPELINE = {
-    "model_index.json": {"vae": ["diffusers", "VAE"], "scheduler": ["diffusers", "DDIM"], "checker": [None, None]},
+    "model_index.json": {
+        "vae": ["diffusers", "VAE"],
+        "scheduler": ["diffusers", "DDIMScheduler"],
+        "checker": [None, None],
+    },
     "scheduler/scheduler_config.json": {},
     "vae/config.json": {"_class_name": "VAE"},
     VAE: weights("a", "b"),
@@ -159,6 +163,7 @@ VALID = {
     "a folder with a file's name": ({"last.ckpt/model.safetensors": weights("a", "b")}, []),
     "a pipeline": (PIPELINE, []),
     "a pipeline with an unpulled single file": ({**PIPELINE, "all.safetensors": POINTER}, ["all.safetensors"]),
+    "a processor with a config": ({**PIPELINE, "scheduler/config.json": {"_class_name": "DDIMScheduler"}}, []),
     "modules": (MODULES, []),
 }
 # By name: the files, and what the reason says.
@@ -183,6 +188,12 @@ UNCHECKED = {
     "modules less one with weights": ({**MODULES, DENSE: None}, "modules.json names it"),
     "a config above another model": ({"config.json": CONFIG, "codec/model.safetensors": WHOLE}, "were not found"),
     "no embedding": ({**SIZED, "tower.safetensors": shaped({**LAYERS, "embed.weight": (2, 2)})}, "no embedding"),
+    "a few tensors for a config with no sizes": ({"config.json": CONFIG, "stats.safetensors": WHOLE}, "too few"),
+    "a broken file beside the model": (
+        {**SIZED, "x.safetensors": shaped(LAYERS), "y.pt": POINTER},
+        "may not be a part",
+    ),
+    "a damaged index of what mlx-lm finds": ({INDEX: b"[]", "model-a.safetensors": WHOLE}, INDEX),
     "no tensor": ({"model.safetensors": weights()}, "holds no tensor"),
     "a compiled adapter": ({**ADAPTER, "adapter_model.safetensors": weights("_orig_mod.a")}, "_orig_mod."),
     "a parallel model": ({**SINGLE, "model.safetensors": weights("module.a", "module.b")}, "module."),
@@ -200,6 +211,7 @@ MALFORMED = {
     "a value head": ({"config.json": CONFIG, "value_head.safetensors": WHOLE}, "no file of weights"),
     "a few tensors of a free name": ({**SIZED, "scales.safetensors": WHOLE, "x/y.safetensors": WHOLE}, "no file of"),
     "an adapter that has no config": ({**SIZED, "adapter_model.safetensors": WHOLE}, "no file of weights"),
+    "a LoRA of a free name": ({"config.json": CONFIG, "style.safetensors": weights("a.lora_up")}, "no file of weights"),
     "only a projector": ({"x.gguf": gguf("a", kind="mmproj")}, "no file of weights"),
     "a pointer and a prediction layer": ({"model.safetensors": POINTER, "model.mtp.safetensors": WHOLE}, "git lfs"),
     "a pointer and an adapter": ({**ADAPTER, "model.safetensors": POINTER}, "model.safetensors is a Git LFS"),
