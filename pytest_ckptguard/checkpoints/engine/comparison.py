@@ -9,3 +9,4 @@ class Comparison(NamedTuple):
     is_same: bool | None = None  # None where the results were not compared, or could not be
     why_unknown: str = ""
     difference: str = ""  # a sentence with the member that differs, and both values or their distance
+    distances: tuple[float, ...] = ()  # of a model's output from each that it was held against, still to be judged

@@ -4,11 +4,16 @@ import re
 import shutil
 import zlib
 from pathlib import Path
+from typing import Any
 
-from pytest_ckptguard.checkpoints.faults.case import Case
+import numpy as np
+
+from pytest_ckptguard.checkpoints.faults.case import Case, MustCompute
+from pytest_ckptguard.checkpoints.model.outputs import compared_columns
 from pytest_ckptguard.errors import CkptguardError
 from pytest_ckptguard.support.scratch import remove_tree
 
+EXPECTED_OUTPUT = "expected-output.npz"
 _MAX_NAME = 100
 
 
@@ -22,11 +27,25 @@ def keep_case(case: Case, folder: Path, owner: tuple[str, ...], scratch: Path) -
         remove_tree(target)
         # A copy: the case's own files are links to those of other cases.
         shutil.copytree(written, target, symlinks=True)
+        if isinstance(case.expected, MustCompute):
+            _write_expected(case.expected, target / EXPECTED_OUTPUT)
         return target / path.relative_to(written)
     except OSError as error:
         raise CkptguardError(f"--ckptguard-keep: {target} cannot be written: {error}") from None
     finally:
         remove_tree(written)
+
+
+def _write_expected(expected: MustCompute, file: Path) -> None:
+    """Write the token ids and the outputs of transformers, with a row for each input."""
+    count = len(expected.inputs.long)
+    arrays: dict[str, Any] = {"token_ids": expected.inputs.long, "short_token_ids": expected.inputs.short}
+    for kind, width in expected.siblings.widths:
+        outputs = expected.sibling.outputs[kind]
+        arrays |= {kind: outputs[:count], f"short_{kind}": outputs[count:]}
+        if outputs[0].shape[-1] < width:
+            arrays[f"{kind}_columns"] = np.arange(width)[compared_columns(width)]
+    np.savez(file, **arrays)
 
 
 def _file_name(text: str) -> str:

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from types import MappingProxyType
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from pytest_ckptguard.checkpoints.engine.comparison import Comparison
 from pytest_ckptguard.checkpoints.engine.digest import Digest, digest, drain
@@ -19,11 +20,16 @@ from pytest_ckptguard.errors import HOW_TO_SKIP, CannotBuild, CkptguardError
 from pytest_ckptguard.support.text import printable
 from pytest_ckptguard.support.verdicts import Verdict
 
+_Read = TypeVar("_Read")
+
 
 class Loader(Protocol):
-    """The code under test. It loads the checkpoint at a path and returns the result, or it raises."""
+    """The code under test. It loads the checkpoint at a path and returns the result, or it raises.
 
-    def __call__(self, path: Path, /) -> object: ...
+    One that runs the model is given token ids too, and returns the output for them.
+    """
+
+    def __call__(self, path: Path, /, *token_ids: list[int]) -> object: ...
 
 
 class NotJudged(CkptguardError):
@@ -64,39 +70,70 @@ class Loads:
     stops: tuple[type[BaseException], ...] = (KeyboardInterrupt,)  # these end the whole run
     trace: Callable[[Case | None, Path], AbstractContextManager[object]] = lambda case, path: nullcontext()
     progress: str = ""
-    errors: dict[str, BaseException] = field(default_factory=dict)  # by load, if the monitor keeps them
+    errors: dict[str, BaseException] = field(default_factory=dict)  # by case, if the monitor keeps them
     has_tried: bool = False  # the loader has been given something other than a control
+    token_ids: list[int] | None = None  # the usual input, for a loader that runs the model
 
     def control(
         self, name: str, write: Writer, read: Callable[[object], Digest] = digest, expected: Digest | None = None
     ) -> tuple[Outcome, Digest]:
         """Load a valid checkpoint, even if an earlier worker did, unless it killed that worker."""
+
+        def compared(found: Digest) -> Comparison:
+            return _compared(expected, None, found)._replace(why_unknown=found.why_unread)
+
+        outcome, found = self.control_for(self.token_ids, name, write, read, compared)
+        return outcome, found or Digest()
+
+    def control_for(
+        self,
+        token_ids: list[int] | None,
+        name: str,
+        write: Writer,
+        read: Callable[[object], _Read],
+        compare: Callable[[_Read], Comparison] = lambda _: Comparison(),
+    ) -> tuple[Outcome, _Read | None]:
+        """Load as ``control`` does, with these token ids. Return what ``read`` makes of the result, if there is one."""
         earlier = self.monitor.earlier_loads.get(name)
         if earlier and earlier.ending in ("crashed", "over-memory", "hung"):
-            return earlier, Digest()
+            return earlier, None
         layout = self.workspace.layout
         size = sum((layout.root / file).stat().st_size for file in layout.names)
-        return self._load(name, write, None, read, expected, size)
+        return self._load(token_ids, name, write, None, read, compare, size)
 
     def once(self, name: str, write: Writer, case: Case | None = None, expected: Digest | None = None) -> Outcome:
         """Load a checkpoint unless an earlier worker did, and compare its result with ``expected``."""
-        if name in self.monitor.earlier_loads:
-            return self.monitor.earlier_loads[name]
         if expected is None or expected.value is None:
-            return self._load(name, write, case, drain, None)[0]
-        is_restated = _restatement_of(case) is not None
-        return self._load(name, write, case, lambda result: digest(result, is_restated), expected)[0]
+            return self.once_for(self.token_ids, name, write, case, drain, lambda _: Comparison())
+        restatement = case.expected.restatement if case and isinstance(case.expected, MustMatch) else None
+        read = partial(digest, with_summaries=restatement is not None)
+        return self.once_for(self.token_ids, name, write, case, read, partial(_compared, expected, restatement))
 
-    def _load(
+    def once_for(
         self,
+        token_ids: list[int] | None,
         name: str,
         write: Writer,
         case: Case | None,
-        read: Callable[[object], Digest],
-        expected: Digest | None,
+        read: Callable[[object], _Read],
+        compare: Callable[[_Read], Comparison],
+    ) -> Outcome:
+        """Load as ``once`` does, with these token ids, and have ``compare`` judge what ``read`` makes of the result."""
+        if name in self.monitor.earlier_loads:
+            return self.monitor.earlier_loads[name]
+        return self._load(token_ids, name, write, case, read, compare)[0]
+
+    def _load(
+        self,
+        token_ids: list[int] | None,
+        name: str,
+        write: Writer,
+        case: Case | None,
+        read: Callable[[object], _Read],
+        compare: Callable[[_Read], Comparison],
         control_size: int | None = None,
-    ) -> tuple[Outcome, Digest]:
-        found = Digest()
+    ) -> tuple[Outcome, _Read | None]:
+        found = None
         with self.workspace.case_folder(self.scratch) as folder:
             try:
                 path = write(folder)
@@ -106,7 +143,7 @@ class Loads:
             with self.monitor.watching(name, self.progress, control_size):
                 try:
                     with self.trace(case, path):
-                        found = read(self.loader(path))
+                        found = read(self.loader(path) if token_ids is None else self.loader(path, list(token_ids)))
                 except ProgramNotStarted:
                     raise
                 except self.stops:
@@ -116,20 +153,13 @@ class Loads:
                     raise NotJudged(f"{printable(why)}. {HOW_TO_SKIP}") from None
                 except BaseException as error:
                     if self.monitor.keeps_errors:
-                        self.errors[name] = error
+                        self.errors[case.id if case else name] = error
                     outcome = self.exceptions.outcome_of(error, case, folder)
                 else:
-                    comparison = _compared(found, expected, _restatement_of(case))
-                    if control_size is not None:
-                        comparison = comparison._replace(why_unknown=found.why_unread)
-                    outcome = Outcome("returned", comparison=comparison)
+                    outcome = Outcome("returned", comparison=compare(found))
             self.monitor.ended(name, outcome)
             return outcome, found
 
 
-def _restatement_of(case: Case | None) -> Restatement | None:
-    return case.expected.restatement if case and isinstance(case.expected, MustMatch) else None
-
-
-def _compared(found: Digest, expected: Digest | None, restatement: Restatement | None) -> Comparison:
+def _compared(expected: Digest | None, restatement: Restatement | None, found: Digest) -> Comparison:
     return Comparison() if expected is None else compare(expected, found, restatement)

@@ -31,6 +31,8 @@ class CaseSelection:
     only: Sequence[str] = ()  # the marker's `cases`
     fixture_value: Path | Checkpoint | None = None  # where the group is one of the project's fault fixtures
     is_fixture: bool = False
+    has_token_ids: bool = False
+    project: Path | None = None  # the folder in which a cache may be kept
 
     @cached_property
     def plan(self) -> Plan:
@@ -111,4 +113,4 @@ class CaseSelection:
         if not parts and not GROUPS[self.group].is_valid:
             why = "; ".join(f"{name}: {reason}" for name, reason in self.discovery.reasons.items())
             return Plan((), self.workspace.write, why_empty=f"no part of the checkpoint is left to damage ({why})")
-        return catalogue.plan(self.workspace, self.group, exhaustive, parts=parts)
+        return catalogue.plan(self.workspace, self.group, exhaustive, None, parts, self.has_token_ids, self.project)

@@ -6,8 +6,11 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from pytest_ckptguard.checkpoints.faults.groups import GROUPS, Compared
+from pytest_ckptguard.checkpoints.faults.options.siblings import Sibling, Siblings
+from pytest_ckptguard.checkpoints.model.outputs import Inputs
 from pytest_ckptguard.checkpoints.parts.part import Kind, Part
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace, Writer
+from pytest_ckptguard.formats.tensor import Array
 from pytest_ckptguard.support.patterns import matches_any
 
 # "metadata": a container's own keys differ. "tensors": some are added, left out or padded.
@@ -62,7 +65,17 @@ class MustMatch:
     replaces: float | None = None  # the config's number, in a form that has another: its result must not keep this one
 
 
-Expectation = MustRefuse | MustLoad | MustMatch
+@dataclass(frozen=True, eq=False)
+class MustCompute:
+    """The checkpoint is a valid one of another model, and must give the output that transformers gives."""
+
+    sibling: Sibling
+    siblings: Siblings  # all of the family's
+    inputs: Inputs
+    write_with: Callable[[Mapping[str, Array], Path], Path]  # writes it with other values in these tensors
+
+
+Expectation = MustRefuse | MustLoad | MustMatch | MustCompute
 
 
 @dataclass(frozen=True)
@@ -164,6 +177,12 @@ class Subject(NamedTuple):
     workspace: CaseWorkspace
     parts: Sequence[Part]  # those that the loader uses
     references: Mapping[str, Path]
+    has_token_ids: bool = False  # the test runs the model, and returns its output
+    project: Path | None = None  # the folder in which a cache may be kept
+
+
+class NoCases(Exception):
+    """A section has no case for this checkpoint. The message says why."""
 
 
 class WholeSection(NamedTuple):

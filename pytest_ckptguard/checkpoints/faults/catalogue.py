@@ -12,7 +12,9 @@ from pytest_ckptguard.checkpoints.faults import (
 )
 from pytest_ckptguard.checkpoints.faults.case import (
     Case,
+    MustMatch,
     MustRefuse,
+    NoCases,
     Plan,
     Section,
     Subject,
@@ -46,6 +48,8 @@ def plan(
     exhaustive: bool = False,
     references: Mapping[str, Path] | None = None,
     parts: Sequence[Part] = (),
+    has_token_ids: bool = False,
+    project: Path | None = None,
 ) -> Plan:
     """List the cases of ``group`` for each of ``parts``. No case is built until it is written.
 
@@ -56,11 +60,16 @@ def plan(
         resharded = _resharded_plan(workspace, parts)
         if resharded:
             return resharded
-    subject = Subject(workspace, parts, references or {})
+    subject = Subject(workspace, parts, references or {}, has_token_ids, project)
     whole = (section for section in sections_of(group) if isinstance(section, WholeSection))
-    cases = [case for section in whole for case in section.cases(subject)]
+    try:
+        cases = [case for section in whole for case in section.cases(subject)]
+    except NoCases as reason:
+        return Plan((), workspace.write, why_empty=str(reason))
     for part in parts:
         cases += _part_cases(_view(workspace, part), part, group, exhaustive)
+    if has_token_ids:  # an output shows no number of the config, and the options try other values in their place
+        cases = [case for case in cases if not (isinstance(case.expected, MustMatch) and case.expected.replaces)]
     return Plan(cases, workspace.write, why_empty="" if cases else _why_empty(workspace, parts, group))
 
 

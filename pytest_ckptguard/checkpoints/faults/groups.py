@@ -13,6 +13,8 @@ class Compared(Enum):
     NOT_AT_ALL = auto()  # the case is another model
     EXACTLY = auto()
     BY_NUMBERS = auto()  # where the case states the model differently, names, order and dtypes may differ
+    # With what transformers computes. The argument `token_ids` turns such a group on.
+    WITH_REFERENCE = auto()
 
 
 class Group(NamedTuple):
@@ -59,6 +61,17 @@ GROUPS = {
             may_decline=True,
             is_recorded=True,
             compared=Compared.BY_NUMBERS,
+        ),
+        Group(
+            "options",
+            "options.sections",
+            "no option of this architecture adds a tensor",
+            is_default=False,
+            is_valid=True,
+            may_decline=True,
+            is_recorded=True,
+            varies=True,
+            compared=Compared.WITH_REFERENCE,
         ),
         Group(
             "contents",

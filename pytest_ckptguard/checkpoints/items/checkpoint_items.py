@@ -5,8 +5,15 @@ from typing import Any
 
 import pytest
 
-from pytest_ckptguard.checkpoints.faults.groups import GROUPS, REFERENCES_GROUP, Group
-from pytest_ckptguard.checkpoints.items.item_spec import CHECKPOINT, FAMILY, CheckpointItemSpec, ErrorName, spec_of
+from pytest_ckptguard.checkpoints.faults.groups import GROUPS, REFERENCES_GROUP, Compared, Group
+from pytest_ckptguard.checkpoints.items.item_spec import (
+    CHECKPOINT,
+    FAMILY,
+    TOKEN_IDS,
+    CheckpointItemSpec,
+    ErrorName,
+    spec_of,
+)
 from pytest_ckptguard.errors import CkptguardError, SettingsError
 from pytest_ckptguard.settings.parse import closest
 from pytest_ckptguard.settings.run_config import RunConfig
@@ -24,44 +31,59 @@ def parametrize(metafunc: pytest.Metafunc, run: RunConfig) -> None:
     """Give a marked test one item for each family and group."""
     definition = metafunc.definition
     try:
-        specs = _specs(definition, run)
+        has_token_ids = _asks_for_token_ids(definition)
+        specs = _specs(definition, run, has_token_ids)
         fault_fixtures = sorted({each.group for each in specs if each.is_fixture})
-        is_family_shared = _check_fixtures(definition, fault_fixtures)
+        is_family_shared = _check_fixtures(definition, fault_fixtures, has_token_ids)
     except CkptguardError as error:
         problem = f"{definition.nodeid}: {error}"
     else:
         if FAMILY not in metafunc.fixturenames:
             metafunc.fixturenames.append(FAMILY)
+        names = (FAMILY, CHECKPOINT, TOKEN_IDS) if has_token_ids else (FAMILY, CHECKPOINT)
         values = [
             pytest.param(
-                each.family,
-                each,
+                *(each.family, each, None)[: len(names)],
                 id=each.id,
                 marks=[pytest.mark.skip(reason=each.skip)] if each.skip else [],
             )
             for each in specs
         ]
         # As a marker, since only that overrides the parameters of a project's own fixtures of these names.
-        mark = pytest.mark.parametrize((FAMILY, CHECKPOINT), values, scope="session" if is_family_shared else None)
+        mark = pytest.mark.parametrize(names, values, scope="session" if is_family_shared else None)
         definition.add_marker(mark, append=False)
         return
     pytest.fail(problem, pytrace=False)
 
 
-def _specs(definition: pytest.Item, run: RunConfig) -> list[CheckpointItemSpec]:
+def _asks_for_token_ids(definition: pytest.Function) -> bool:
+    """Tell whether the test has the argument `token_ids`, and no fixture or parameter of the project fills it."""
+    is_filled = TOKEN_IDS in _parametrized(definition) or pytest_internals.fixtures_named(definition, TOKEN_IDS)
+    return TOKEN_IDS in pytest_internals.argument_names(definition) and not is_filled
+
+
+def _parametrized(definition: pytest.Function) -> Iterator[str]:
+    for mark in definition.iter_markers("parametrize"):
+        given = mark.args[0] if mark.args else mark.kwargs.get("argnames", ())
+        yield from (name.strip() for name in (given.split(",") if isinstance(given, str) else given))
+
+
+def _specs(definition: pytest.Item, run: RunConfig, has_token_ids: bool) -> list[CheckpointItemSpec]:
     found: dict[tuple[str, str], CheckpointItemSpec] = {}
     marks = [mark for mark in definition.iter_markers() if mark.name in CHECKPOINT_MARKERS]
     for mark in sorted(marks, key=lambda mark: mark.name != MALFORMED):  # stable, so the closest marker wins
         try:
-            for spec in _read_marker(mark, run):
+            for spec in _read_marker(mark, run, has_token_ids):
                 found.setdefault((spec.family, spec.group), spec)
         except SettingsError as error:
             raise SettingsError(f"{mark.name}: {error}") from None
     order = list(dict.fromkeys(family for family, _ in found))
-    return sorted(found.values(), key=lambda spec: order.index(spec.family))
+    compared = {spec.family for spec in found.values() if has_token_ids and spec.has_reference}
+    specs = (spec._replace(has_reference=spec.family in compared) for spec in found.values())
+    return sorted(specs, key=lambda spec: order.index(spec.family))
 
 
-def _read_marker(mark: pytest.Mark, run: RunConfig) -> Iterator[CheckpointItemSpec]:
+def _read_marker(mark: pytest.Mark, run: RunConfig, has_token_ids: bool) -> Iterator[CheckpointItemSpec]:
     allowed = _MALFORMED_KEYWORDS if mark.name == MALFORMED else _VALID_KEYWORDS
     if mark.args:
         raise SettingsError(f"it takes keywords only ({', '.join(allowed)}), and got {mark.args[0]!r}")
@@ -72,7 +94,7 @@ def _read_marker(mark: pytest.Mark, run: RunConfig) -> Iterator[CheckpointItemSp
     cases = _names(mark, "cases")
     if cases == ():
         raise SettingsError("with an empty list of cases, the test has no case")
-    groups, fixtures = _groups(mark, cases or (), run.settings)
+    groups, fixtures = _groups(mark, cases or (), run.settings, has_token_ids)
     errors = _errors(mark.kwargs.get("errors"))
     for family in _families(_names(mark, "families"), run):
         for group in (*groups, *fixtures):
@@ -86,10 +108,14 @@ def _read_marker(mark: pytest.Mark, run: RunConfig) -> Iterator[CheckpointItemSp
                 other_fixtures=tuple(other for other in fixtures if other != group),
                 skip=run.settings.family(family).skip,
                 cases=cases or (),
+                has_token_ids=has_token_ids,
+                has_reference=group in groups and GROUPS[group].compared is Compared.WITH_REFERENCE,
             )
 
 
-def _groups(mark: pytest.Mark, cases: tuple[str, ...], settings: Settings) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def _groups(
+    mark: pytest.Mark, cases: tuple[str, ...], settings: Settings, has_token_ids: bool
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """Return the marker's groups of the catalogue, and its fault fixtures. A fixture displaces a group of its name."""
     named, fixtures = _names(mark, "groups"), _names(mark, "fixtures") or ()
     offered = {name: group for name, group in GROUPS.items() if group.is_valid == (mark.name != MALFORMED)}
@@ -104,7 +130,7 @@ def _groups(mark: pytest.Mark, cases: tuple[str, ...], settings: Settings) -> tu
     def is_default(group: Group) -> bool:
         if group.name == REFERENCES_GROUP:
             return bool(settings.references or any(family.references for family in settings.per_family.values()))
-        return group.is_default
+        return group.is_default or (has_token_ids and group.compared is Compared.WITH_REFERENCE)
 
     groups = (
         tuple(name for name, group in offered.items() if is_default(group) or name in asked) if named is None else named
@@ -161,7 +187,7 @@ def _require_known(kind: str, names: Iterable[str], known: Iterable[str]) -> Non
             raise SettingsError(f"unknown {kind} {name!r}{closest(name, known)}")
 
 
-def _check_fixtures(definition: pytest.Function, fault_fixtures: list[str]) -> bool:
+def _check_fixtures(definition: pytest.Function, fault_fixtures: list[str], has_token_ids: bool) -> bool:
     """Check the test's fixtures, and return whether one that outlives a single test asks for the family."""
     if CHECKPOINT not in pytest_internals.argument_names(definition):
         raise SettingsError(f"the test must have the argument `{CHECKPOINT}`, and load it")
@@ -170,23 +196,22 @@ def _check_fixtures(definition: pytest.Function, fault_fixtures: list[str]) -> b
             "Hypothesis would call the test many times for one case, and one example that raises would pass for "
             "a refusal. Use pytest.mark.parametrize in place of @given"
         )
-    for mark in definition.iter_markers("parametrize"):
-        given = mark.args[0] if mark.args else mark.kwargs.get("argnames", ())
-        if {FAMILY, CHECKPOINT} & {name.strip() for name in (given.split(",") if isinstance(given, str) else given)}:
-            raise SettingsError(f"`{FAMILY}` and `{CHECKPOINT}` come from the marker; choose families with families=")
+    if {FAMILY, CHECKPOINT} & set(_parametrized(definition)):
+        raise SettingsError(f"`{FAMILY}` and `{CHECKPOINT}` come from the marker; choose families with families=")
     for name in fault_fixtures:
         if not pytest_internals.fixtures_named(definition, name):
             raise SettingsError(f"{MALFORMED}: there is no fixture {name!r}")
     pending = [*pytest_internals.first_fixtures(definition), "valid_checkpoint", *fault_fixtures]
     seen, is_family_shared = {FAMILY, CHECKPOINT}, False
+    of_one_load = {CHECKPOINT, TOKEN_IDS} if has_token_ids else {CHECKPOINT}
     while pending:
         if (name := pending.pop()) in seen:
             continue
         seen.add(name)
         for fixture in pytest_internals.fixtures_named(definition, name):
-            if CHECKPOINT in fixture.argnames:
+            for argument in of_one_load.intersection(fixture.argnames):
                 raise SettingsError(
-                    f"the fixture {name!r} asks for `{CHECKPOINT}`. Only the test function may: it is called once "
+                    f"the fixture {name!r} asks for `{argument}`. Only the test function may: it is called once "
                     "for each case, while a fixture is set up once"
                 )
             is_family_shared |= FAMILY in fixture.argnames and fixture.scope != "function"

@@ -4,7 +4,7 @@ import builtins
 import pkgutil
 import tempfile
 import unittest
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from contextlib import AbstractContextManager
 from functools import cached_property, partial
 from inspect import iscoroutine, iscoroutinefunction
@@ -14,18 +14,20 @@ from typing import Any, Protocol
 import pytest
 
 from pytest_ckptguard.checkpoints.engine.exceptions import ExceptionReader
-from pytest_ckptguard.checkpoints.engine.loads import LoadMonitor, Loads, NotJudged
+from pytest_ckptguard.checkpoints.engine.loads import Loader, LoadMonitor, Loads, NotJudged
 from pytest_ckptguard.checkpoints.engine.runner import LoaderFacts
 from pytest_ckptguard.checkpoints.items.examination import Examination
 from pytest_ckptguard.checkpoints.items.findings import CheckpointRequest, Conclusion, Findings
 from pytest_ckptguard.checkpoints.items.item_spec import (
     CHECKPOINT,
+    TOKEN_IDS,
     UNJUDGED,
     CheckpointItemSpec,
     ErrorName,
     function_of,
     spec_of,
 )
+from pytest_ckptguard.checkpoints.model.outputs import Inputs
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace
 from pytest_ckptguard.errors import HOW_TO_SKIP, CkptguardError, SettingsError
 from pytest_ckptguard.guard.project_code import project_code
@@ -114,15 +116,15 @@ class CheckpointItemRunner:
         self._run.config.add_cleanup(lambda: remove_tree(folder))
         return folder
 
-    def _call(self, body: Any, arguments: dict[str, Any], path: Path) -> object:
-        result = body(**arguments | {CHECKPOINT: path})
+    def _call(self, body: Any, arguments: dict[str, Any], path: Path, *token_ids: list[int]) -> object:
+        result = body(**arguments | dict(zip((CHECKPOINT, TOKEN_IDS), (path, *token_ids), strict=False)))
         if iscoroutine(result):
             import asyncio
 
             result = asyncio.run(result)
         return self._async_results.pop() if self._async_results else result
 
-    def _test(self, item: pytest.Function, spec: CheckpointItemSpec, body: Callable[[Path], object]) -> None:
+    def _test(self, item: pytest.Function, spec: CheckpointItemSpec, body: Loader) -> None:
         __tracebackhide__ = True
         settings = self._run.settings
         item.stash[UNJUDGED] = True
@@ -135,10 +137,13 @@ class CheckpointItemRunner:
                 refusals = tuple(map(_exception_class, spec.errors))
                 exceptions = ExceptionReader(project_code(self._run.settings), refusals, settings.strict_errors)
                 loads = Loads(body, workspace, self._scratch, exceptions, monitor, _SKIPS, _STOPS)
+                loads.token_ids = Inputs.for_model(workspace.layout).long[0] if spec.has_token_ids else None
                 request = self._supervisor.request_for(item)
                 key = (function_of(item, spec, settings.root), spec.family, bool(request.claims))
                 facts = self._facts.setdefault(key, LoaderFacts(controls={} if self._run.jobs else None))
-                findings = Examination(item, spec, self._run, loads, facts).findings(request)
+                is_in_checkpoint = isinstance(valid, str | Path) and settings.root.is_relative_to(Path(valid).resolve())
+                project = None if is_in_checkpoint else settings.root
+                findings = Examination(item, spec, self._run, loads, facts, project).findings(request)
         except CkptguardError as error:
             conclusion = Conclusion("failed", printable_block(str(error), ""))
         else:

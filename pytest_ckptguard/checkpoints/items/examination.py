@@ -3,17 +3,21 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pytest
 
+from pytest_ckptguard.checkpoints.engine.added_tensors import judge_added_tensors
+from pytest_ckptguard.checkpoints.engine.form_outputs import FormRunner, with_visible_weights
 from pytest_ckptguard.checkpoints.engine.keep import keep_case
 from pytest_ckptguard.checkpoints.engine.loads import Loads, NotJudged
+from pytest_ckptguard.checkpoints.engine.option_runner import OptionRunner
 from pytest_ckptguard.checkpoints.engine.outcome import MAX_MESSAGE
 from pytest_ckptguard.checkpoints.engine.runner import CaseRunner, FormNotTaken, JudgedCase, LoaderFacts
 from pytest_ckptguard.checkpoints.engine.selection import CaseSelection
-from pytest_ckptguard.checkpoints.faults.case import Plan
-from pytest_ckptguard.checkpoints.faults.groups import GROUPS
+from pytest_ckptguard.checkpoints.faults.case import Case, MustCompute, Plan
+from pytest_ckptguard.checkpoints.faults.groups import GROUPS, Compared, Group
 from pytest_ckptguard.checkpoints.items.findings import CheckpointRequest, Findings
 from pytest_ckptguard.checkpoints.items.item_spec import CheckpointItemSpec, function_of, mode_of
 from pytest_ckptguard.checkpoints.parts.discovery import Discovery
@@ -26,29 +30,57 @@ from pytest_ckptguard.support.verdicts import Verdict
 if TYPE_CHECKING:
     from pytest_ckptguard.checkpoints.engine.check_coverage import LoadTrace
 
+_NOT_COMPARED = "outputs were not compared with those of transformers"
+_NO_TOKEN_IDS = (
+    f"{_NOT_COMPARED} where a test takes no `token_ids`, so a loader that computes another model would pass. "
+    "To compare them, give the test or the loader's function the argument `token_ids`, and return the logits"
+)
+_NO_OPTIONS = f"{_NOT_COMPARED} where a test leaves out the group `options` of the marker valid_variants"
+
 
 class Examination:
     """The run of one checkpoint item, from the choice of its cases to their results."""
 
     def __init__(
-        self, item: pytest.Function, spec: CheckpointItemSpec, run: RunConfig, loads: Loads, facts: LoaderFacts
+        self,
+        item: pytest.Function,
+        spec: CheckpointItemSpec,
+        run: RunConfig,
+        loads: Loads,
+        facts: LoaderFacts,
+        project: Path | None,
     ) -> None:
         self._item = item
         self._spec = spec
         self._run = run
         self._loads = loads
         self._facts = facts
+        self._project = project  # the folder in which a cache may be kept
+        self._group = Group(spec.group) if spec.is_fixture else GROUPS[spec.group]
         self._runner = CaseRunner(loads, facts, spec.group)
+        self._unchecked = [] if spec.has_reference else [_NO_OPTIONS if spec.has_token_ids else _NO_TOKEN_IDS]
 
     def findings(self, request: CheckpointRequest) -> Findings:
         """Run the item's cases, or do the smaller job that the parent asks for."""
-        run, spec = self._run, self._spec
         if request.only_control:
             trace = self._start_trace() if request.is_traced else None
             result = self._runner.control_result()
             suspects = trace.asserts_with_effects(self._item.path) if trace else ()
             return Findings(control_digest=result.value, why_no_digest=result.why_unread, suspects=suspects)
+        if not self._compares_forms_by_outputs:
+            return self._examine(request)
+        self._runner.control_result()  # the user's own checkpoint must load, and the modes are compared by it
+        with with_visible_weights(self._loads) as self._loads:
+            self._runner = CaseRunner(self._loads, LoaderFacts(), self._spec.group)
+            return self._examine(request)
 
+    @property
+    def _compares_forms_by_outputs(self) -> bool:
+        is_same_model = self._group.compared in (Compared.EXACTLY, Compared.BY_NUMBERS)
+        return self._spec.has_token_ids and self._group.is_valid and is_same_model
+
+    def _examine(self, request: CheckpointRequest) -> Findings:
+        run, spec = self._run, self._spec
         discovery = self._runner.find_parts(run.settings.parts_for(spec.family))
         selection = self._selection(discovery)
         cases, why_no_case = selection.cases(run.case_patterns)
@@ -56,12 +88,14 @@ class Examination:
             return Findings(case_count=len(cases))
         line_trace = self._start_trace() if cases and run.traces_checks and mode_of(self._item) == NORMAL else None
         try:
-            judged = self._runner.run(selection.plan, cases) if cases else []
+            judged = self._judge(selection.plan, cases) if cases else []
         except FormNotTaken as reason:
             judged, why_no_case = [], str(reason)
         if request.claims:
             return Findings(why_no_digest=self._facts.result.why_unread if self._facts.result else "")
-        if not judged and not run.case_patterns and not any(other.cases()[0] for other in self._others(selection)):
+        if self._group.compared is Compared.WITH_REFERENCE and not selection.plan.cases:
+            self._unchecked.append(f"{_NOT_COMPARED if spec.has_token_ids else 'no option was tried'}: {why_no_case}")
+        elif not judged and not run.case_patterns and not any(other.cases()[0] for other in self._others(selection)):
             raise NotJudged(f"the family {spec.family!r} has no case at all in this test: {why_no_case}")
 
         findings = self._findings(judged, selection, request.recorded_cases)._replace(why_no_case=why_no_case)
@@ -70,6 +104,18 @@ class Examination:
             fired, undeclared, files = line_trace.finish(raised_at, self._item.path)
             findings = findings._replace(fired=fired, undeclared=undeclared, traced_files=files)
         return findings
+
+    def _judge(self, plan: Plan, cases: Sequence[Case]) -> list[JudgedCase]:
+        if self._group.compared is Compared.WITH_REFERENCE:
+            control = self._runner.control_result()
+            if not self._spec.has_token_ids:
+                return judge_added_tensors(self._loads, cases, control)
+            options = OptionRunner(self._loads, plan)
+            judged = options.run(cases)
+            self._unchecked += [f"{_NOT_COMPARED}: {why}" for why in options.why_unchecked]
+            return judged
+        forms = FormRunner(self._loads) if self._compares_forms_by_outputs else None
+        return forms.run(cases) if forms and forms.has_output else self._runner.run(plan, cases)
 
     def _selection(self, discovery: Discovery) -> CaseSelection:
         run, spec = self._run, self._spec
@@ -85,6 +131,8 @@ class Examination:
             spec.cases,
             value,
             spec.is_fixture,
+            spec.has_token_ids,
+            self._project,
         )
 
     def _others(self, selection: CaseSelection) -> Iterator[CaseSelection]:
@@ -106,7 +154,6 @@ class Examination:
         ids, renamed = {each.case.id for each in judged}, selection.current_ids(recorded)
         absent = {renamed.get(case, case) for case in recorded} - ids if not run.case_patterns else set()
         discovery, result = selection.discovery, self._facts.result
-        is_valid_group = not spec.is_fixture and GROUPS[spec.group].is_valid
         used = {name: "" for part in discovery.parts for name in part.listed_names}
         formats = (part.layout.format for part in discovery.parts)
         tensors = {(each.case.part, each.case.tensor) for each in judged if each.case.tensor}
@@ -119,11 +166,12 @@ class Examination:
                 pattern for pattern in run.case_patterns if any(each.case.is_named_by([pattern]) for each in judged)
             ],
             unmatched=[pattern for pattern in spec.cases if not selection.has_match(pattern)],
-            parts={} if is_valid_group else used | discovery.reasons,
+            parts={} if self._group.is_valid else used | discovery.reasons,
             shards=[name for part in discovery.parts for name in part.listed_names[1:]],
             cases_by_part=Counter(each.case.damages for each in judged),
             unparsed={stored.file.name: stored.why_unparsed for stored in formats if stored.why_unparsed},
             tensors_untried=selection.untried_tensors() if tensors and not run.case_patterns else 0,
+            unchecked=self._unchecked,
             tensors_tried=len(tensors),
             tensors_unused=sum(each.judgement.verdict == Verdict.UNUSED for each in judged),
             control_digest=result.value if result else None,
@@ -141,7 +189,8 @@ class Examination:
         site = error.site if error else outcome.site
         where = (error.library_site if error else None) or site
         if (is_gap or verdict == Verdict.DECLINED) and not (error and where):
-            where = self._runner.read_sites(plan).where(case, site)
+            field = case.role if isinstance(case.expected, MustCompute) else None  # the target of an option is a value
+            where = self._runner.read_sites(plan).where(replace(case, target=field) if field else case, site)
         return CaseResult(
             test=self._item.nodeid,
             family=family,

@@ -11,6 +11,7 @@ from pytest_ckptguard.support.results import NORMAL, OPTIMIZED, TWIN_SUFFIX
 
 CHECKPOINT = "checkpoint"
 FAMILY = "family"
+TOKEN_IDS = "token_ids"
 UNJUDGED = pytest.StashKey[bool]()  # on an item that has begun, until its cases have their verdicts
 ORIGINAL = pytest.StashKey[pytest.Item]()  # on a twin; in a worker, the twin itself
 ErrorName = str | type[BaseException]
@@ -28,6 +29,8 @@ class CheckpointItemSpec(NamedTuple):
     other_fixtures: tuple[str, ...]
     skip: str | None
     cases: tuple[str, ...] = ()  # the marker's patterns; empty for every case
+    has_token_ids: bool = False  # the test takes them, and returns the model's output
+    has_reference: bool = False  # one of the test's groups compares that output with what transformers computes
 
     @property
     def id(self) -> str:

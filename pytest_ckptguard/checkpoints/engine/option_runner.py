@@ -1,0 +1,266 @@
+"""Judge the group ``options``: compare what the loader computes for each sibling with what transformers computes.
+
+The control comes first, and its distance from the reference is taken as the loader's own error. An option is then
+`loaded` if the output is about as near as that and the option's effect is well above it, and `changed` if the output
+is far off for every input of one length. Whatever lies between is `loaded-unchecked`.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from pytest_ckptguard.checkpoints.engine.comparison import Comparison
+from pytest_ckptguard.checkpoints.engine.judge import Evidence, Judgement, judge
+from pytest_ckptguard.checkpoints.engine.loads import Loads, NotJudged
+from pytest_ckptguard.checkpoints.engine.outcome import Outcome
+from pytest_ckptguard.checkpoints.engine.outputs import as_output, in_percent, nudged_floats, rounding_allowance
+from pytest_ckptguard.checkpoints.engine.runner import JudgedCase
+from pytest_ckptguard.checkpoints.faults.case import Case, MustCompute, Plan
+from pytest_ckptguard.checkpoints.faults.options.siblings import Sibling
+from pytest_ckptguard.checkpoints.model.outputs import compared_columns, distance
+from pytest_ckptguard.formats.tensor import Array
+from pytest_ckptguard.support.verdicts import Verdict
+
+_APPROXIMATION = 0.015  # an approximate GELU or exponential stays below this distance
+_LEAST_TOLERANCE = 0.002
+_COARSE = 0.1  # a larger error of the loader's own would hide a wrong activation
+_EXACT = 1e-4  # a loader with a smaller error sends no token to another expert, so one input decides
+# As multiples of the loader's own error:
+_NEAR, _CLEAR, _FAR = 2, 3, 4
+
+
+class _Form(NamedTuple):
+    """One of the outputs that a test may return."""
+
+    kind: str  # "logits" or "hidden"
+    width: int
+    is_last_only: bool = False
+
+    def of(self, outputs: Mapping[str, Sequence[Array]], number: int) -> Array:
+        """Return this output of the reference for one input."""
+        output = outputs[self.kind][number]
+        return output[-1:] if self.is_last_only else output
+
+    def part_of(self, result: Array | str | None, length: int) -> Array | None:
+        """Return the values of a test's result that the reference has too, or None if it has another shape."""
+        rows = 1 if self.is_last_only else length
+        shapes = [(rows, self.width), (1, rows, self.width), *([(self.width,)] if self.is_last_only else [])]
+        if not isinstance(result, np.ndarray) or result.shape not in shapes:
+            return None
+        return result.reshape(rows, self.width)[:, compared_columns(self.width)]
+
+    def in_words(self, length: int) -> str:
+        if self.is_last_only:
+            return f"{(self.width,)} for the last position's logits"
+        return f"{(length, self.width)} for the {'logits' if self.kind == 'logits' else 'last hidden state'}"
+
+
+class OptionRunner:
+    """Runs the options of one family through a test that takes token ids."""
+
+    def __init__(self, loads: Loads, plan: Plan) -> None:
+        self.why_unchecked: list[str] = []
+        self._loads = loads
+        self._control = plan.cases[0]
+        expected = cast("MustCompute", self._control.expected)
+        self._siblings = expected.siblings
+        self._inputs = expected.inputs.all
+        self._by_length = (range(len(expected.inputs.long)), range(len(expected.inputs.long), len(self._inputs)))
+        self._forms = [_Form(*each) for each in self._siblings.widths]
+        if self._siblings.is_decoder and self._forms[0].kind == "logits":
+            self._forms.insert(1, self._forms[0]._replace(is_last_only=True))
+        self._form = self._forms[0]  # the one that the test returns, once the control has shown it
+        self._error = 0.0  # the loader's own
+
+    def run(self, cases: Sequence[Case]) -> list[JudgedCase]:
+        """Judge the control, and then each option that the test's kind of output can show."""
+        control = self._judge_control()
+        verdict = control.judgement.verdict
+        if verdict not in (Verdict.LOADED, Verdict.LOADED_UNCHECKED):
+            why = control.judgement.detail if verdict is Verdict.SKIPPED else ""
+            why = why or f"no option is judged while {self._control.id} is `{verdict}`"
+            self.why_unchecked.append(why)
+            skipped = Outcome("unbuilt", detail=why), Judgement(Verdict.SKIPPED, detail=why)
+            return [control if case is self._control else JudgedCase(case, *skipped) for case in cases]
+
+        judged: dict[str, JudgedCase] = {}  # by the sibling's name
+        for done, case in enumerate(cases):
+            sibling = _sibling_of(case)
+            self._loads.progress = f"case {done + 1} of {len(cases)}"
+            if case is self._control:
+                judged[sibling.name] = control
+            elif self._shows(sibling) and self._loads.monitor.takes(case.id):
+                judged[sibling.name] = self._judge_option(case, sibling, judged.get(sibling.parent))
+                self._loads.monitor.judged(case, judged[sibling.name].judgement.verdict)
+        return list(judged.values())
+
+    def _judge_control(self) -> JudgedCase:
+        case, sibling = self._control, _sibling_of(self._control)
+        outputs: list[tuple[Array | str | None, Array]] = []
+        for token_ids in self._inputs:
+            outcome, result = self._loads.control_for(token_ids, case.id, case.write, _output_or_type)
+            if not outcome.returned:
+                judgement = judge(case, outcome, Evidence())
+                if judgement.verdict is Verdict.DECLINED:
+                    model = "a tiny model of the family" if self._siblings.is_shrunk else "the model with other weights"
+                    judgement = Judgement(Verdict.SKIPPED, detail=f"the loader refuses {model} ({outcome.in_words()})")
+                return JudgedCase(case, outcome, judgement)
+            if not outputs:
+                self._form = self._recognise(result) or self._form
+            output = self._form.part_of(result, len(token_ids))
+            if output is None:
+                why = self._wrong_shape(result, len(token_ids), [self._form] if outputs else self._forms)
+                if not self._siblings.has_other_head:
+                    raise NotJudged(why)
+                return JudgedCase(case, outcome, Judgement(Verdict.SKIPPED, detail=why))
+            outputs.append((result, output))
+
+        compared = [output for _, output in outputs]
+        distances = self._distances(compared, sibling)
+        self._error = float(np.quantile(distances, 0.75, method="lower"))
+        least = max(min(distances[number] for number in numbers) for numbers in self._by_length)
+        if least > _APPROXIMATION:
+            write_with = cast("MustCompute", case.expected).write_with
+            long = [cast("Array", outputs[number][0]) for number in self._by_length[0]]
+            allowed = rounding_allowance(
+                self._loads,
+                lambda nudge: partial(write_with, nudged_floats(sibling.tensors, nudge)),
+                self._inputs[: len(long)],
+                long,
+            )
+            if math.isinf(least) or least > _APPROXIMATION + allowed:
+                difference = _difference(least) + self._likeness(compared, least)
+                return JudgedCase(case, outcome, Judgement(Verdict.CHANGED, difference=difference))
+        if self._error > _COARSE:
+            why = f"the output is {in_percent(self._error)} off, which the loader's own rounding may explain"
+            return JudgedCase(case, outcome, Judgement(Verdict.LOADED_UNCHECKED, detail=why))
+        return JudgedCase(case, outcome, Judgement(Verdict.LOADED))
+
+    def _recognise(self, result: Array | str | None) -> _Form | None:
+        """Find out which output the test returns, from its shape or else from its values."""
+        length, control = len(self._inputs[0]), _sibling_of(self._control)
+        parts = {form: form.part_of(result, length) for form in self._forms}
+        fits = {form: distance(part, form.of(control.outputs, 0)) for form, part in parts.items() if part is not None}
+        return min(fits, key=fits.__getitem__, default=None)
+
+    def _wrong_shape(self, result: Array | str | None, length: int, forms: Sequence[_Form]) -> str:
+        found = f"an output of shape {result.shape}" if isinstance(result, np.ndarray) else result
+        return (
+            f"the test returned {found} for {length} token ids, and the output of {self._siblings.architecture} has "
+            f"the shape {', or '.join(form.in_words(length) for form in forms)}. A leading batch axis of 1 is allowed"
+        )
+
+    def _distances(self, outputs: Sequence[Array], sibling: Sibling) -> list[float]:
+        return [distance(output, self._form.of(sibling.outputs, number)) for number, output in enumerate(outputs)]
+
+    def _likeness(self, outputs: Sequence[Array], off: float) -> str:
+        """Name the option whose model the loader computes in place of the control, if there is one."""
+        options = self._siblings.members[1:]
+        found = [(float(np.median(self._distances(outputs, option))), option) for option in options]
+        near, option = min(found, key=lambda each: each[0], default=(math.inf, None))
+        return (
+            f", and is that of the model in which `{option.field}` is {option.value}"
+            if option and near < off / _FAR
+            else ""
+        )
+
+    def _effect(self, sibling: Sibling, number: int) -> float:
+        return distance(self._form.of(sibling.without, number), self._form.of(sibling.outputs, number))
+
+    def _shows(self, sibling: Sibling) -> bool:
+        """Tell whether the option changes this kind of output. The tie of a head does not change a hidden state."""
+        return any(self._effect(sibling, number) > _EXACT for number in range(len(self._inputs)))
+
+    def _judge_option(self, case: Case, sibling: Sibling, parent: JudgedCase | None) -> JudgedCase:
+        error = self._error * sibling.noise_gain
+        effects = [self._effect(sibling, number) for number in range(len(self._inputs))]
+        is_shown = is_in_doubt = False
+        for numbers in self._by_length:
+            wrong: list[tuple[Outcome, int]] = []
+            for number in sorted(numbers, key=lambda number: -effects[number]):
+                outcome = self._load(case, sibling, number)
+                if not outcome.returned:
+                    return JudgedCase(case, outcome, judge(case, outcome, Evidence()))
+                off, effect = outcome.comparison.distances[0], effects[number]
+                tolerance = max(min(effect / 4, _APPROXIMATION), _LEAST_TOLERANCE)
+                if effect <= _EXACT:  # no option is at work on this input, but the loader may approximate a function
+                    tolerance = _APPROXIMATION
+                is_clear = effect >= _CLEAR * error and effect >= 2 * tolerance
+                if off <= max(tolerance, _NEAR * error):
+                    is_shown |= is_clear
+                    break
+                if off > max(tolerance, _FAR * error) or (is_clear and _is_ignored(outcome, effect, error)):
+                    wrong.append((outcome, number))
+                    if error < _EXACT:
+                        return self._changed(case, sibling, parent, outcome, number, effect)
+            else:
+                if 2 * len(wrong) > len(numbers):
+                    outcome, number = wrong[0]
+                    return self._changed(case, sibling, parent, outcome, number, effects[number])
+                is_in_doubt = True
+        if is_shown and not is_in_doubt:
+            return JudgedCase(case, outcome, Judgement(Verdict.LOADED))
+        why = "the option's effect is too small to tell from the loader's own rounding"
+        return JudgedCase(case, outcome, Judgement(Verdict.LOADED_UNCHECKED, detail=why))
+
+    def _load(self, case: Case, sibling: Sibling, number: int) -> Outcome:
+        """Load a sibling for one input. Its distances are from the reference, and from that without the option."""
+        token_ids = self._inputs[number]
+
+        def compare(result: Array | str) -> Comparison:
+            output = self._form.part_of(result, len(token_ids))
+            if output is None:
+                return Comparison(
+                    False, difference=self._wrong_shape(result, len(token_ids), [self._form]), distances=(math.inf,) * 2
+                )
+            references = (self._form.of(each, number) for each in (sibling.outputs, sibling.without))
+            return Comparison(distances=tuple(distance(output, reference) for reference in references))
+
+        name = f"{case.id}, input {number + 1}"
+        return self._loads.once_for(token_ids, name, case.write, case, _output_or_type, compare)
+
+    def _changed(
+        self, case: Case, sibling: Sibling, parent: JudgedCase | None, outcome: Outcome, number: int, effect: float
+    ) -> JudgedCase:
+        """Say what is wrong with an option, under the subject that it shares with others that fail for that reason."""
+        subject = sibling.field
+        said = outcome.comparison.difference or _difference(outcome.comparison.distances[0])
+        if _is_ignored(outcome, effect, self._error * sibling.noise_gain):
+            said += f", and equals that of the model without the option: `{sibling.field}` is ignored"
+            subject = sibling.container or subject
+        elif parent and parent.judgement.verdict is Verdict.CHANGED:
+            said += f", as it is for {parent.case.id}, which this option builds on"
+        else:
+            said += ", and is not that of the model without the option either: the option is computed wrongly"
+        if parent and parent.judgement.verdict is Verdict.CHANGED:
+            subject = parent.case.role or subject
+        difference = f"with `{sibling.field}` {sibling.value}, on {len(self._inputs[number])} tokens {said}"
+        return JudgedCase(replace(case, role=subject), outcome, Judgement(Verdict.CHANGED, difference=difference))
+
+
+def _sibling_of(case: Case) -> Sibling:
+    return cast("MustCompute", case.expected).sibling
+
+
+def _output_or_type(result: object) -> Array | str:
+    """Return a result as an array, or else say what it is."""
+    output = as_output(result)
+    if output is not None:
+        return output
+    shape = f" of shape {tuple(result.shape)}" if hasattr(result, "shape") else ""
+    return "nothing" if result is None else f"a {type(result).__name__}{shape}, which is no array of floats,"
+
+
+def _is_ignored(outcome: Outcome, effect: float, error: float) -> bool:
+    off, off_without = outcome.comparison.distances
+    return off_without <= max(effect / 4, _NEAR * error) and off_without < off / 2
+
+
+def _difference(off: float) -> str:
+    if math.isinf(off):
+        return "the output is not finite"
+    return f"the output is at a distance of {off:.3g} ({in_percent(off)}) from that of transformers"

@@ -1,0 +1,155 @@
+"""Lists the fields that a config's class declares, and changes one so that the config stays whole and consistent."""
+
+import inspect
+import re
+import sys
+from collections.abc import Iterator
+from functools import cache, cached_property
+from typing import Any
+
+from pytest_ckptguard.checkpoints.builders.architecture import Architecture
+from pytest_ckptguard.checkpoints.builders.configs import Config, changed, scope_of
+from pytest_ckptguard.checkpoints.faults.options import rope
+from pytest_ckptguard.checkpoints.faults.options.values import ACTIVATION, EPSILON, NO_OPTION, Field
+from pytest_ckptguard.checkpoints.model import config_fields as table
+from pytest_ckptguard.validator.contract_config import ABSENT, stated
+
+_OTHER_SENSE = re.compile(r"vision|audio|image|video|speech")
+_FIXED_SIZES = (table.HIDDEN, table.LAYERS, table.POSITIONS)
+_QUOTED = re.compile(r"""["']([\w+-]+)["']""")
+_MOST_WORDS = 4
+
+
+class ParsedConfig:
+    """A config as the user spells it, with what transformers makes of it. Raises ValueError if it is refused."""
+
+    def __init__(self, architecture: Architecture, config: Config) -> None:
+        saved = architecture.saved_config(config)
+        if saved is None:
+            raise ValueError(architecture.last_error)
+        self.stated = config
+        self.saved = saved
+        self._architecture = architecture
+
+    def value_of(self, key: str) -> Any:
+        """Return the value in effect, or None."""
+        values = (stated(config, key) for config in (self.saved, self.stated))
+        return next((value for value in values if value is not ABSENT), None)
+
+    @cached_property
+    def fields(self) -> dict[str, Field]:
+        """The fields that may be options, by key: those that the class declares, and the user's further keys."""
+        found = {}
+        for scope, part in self._parts:
+            declared = _declared(type(part))
+            base = _declared(type(part).__mro__[_base_index(type(part))]).keys() - {"tie_word_embeddings"}
+            for name in {**declared, **_part_of(self.stated, scope)}:
+                key, value = scope + name, self.value_of(scope + name)
+                is_fixed = scope_of(name, *_FIXED_SIZES) == "" or name.endswith("max_position_embeddings")
+                is_other = name in base or name in rope.KEYS or key in self._aliases or isinstance(value, dict)
+                if not (is_fixed or is_other or NO_OPTION.search(name) or _OTHER_SENSE.search(name)):
+                    annotation = str(declared[name].annotation) if name in declared else ""
+                    found[key] = Field(key, value, annotation, self._words(part, name, value, annotation))
+        return found
+
+    def ropes(self) -> list[rope.Rope]:
+        parts = ((scope, _part_of(self.stated, scope), _part_of(self.saved, scope)) for scope, _ in self._parts)
+        return [block for part in parts for block in rope.Rope.all_in(*part)]
+
+    def with_changes(self, changes: Config) -> "ParsedConfig":
+        """Make the changes under each name that the config has for a field, and work out again what follows."""
+        spelled = {name: value for key, value in changes.items() for name in self._spellings(key)}
+        unstated = dict.fromkeys(self._derived - spelled.keys(), ABSENT)
+        saved = ParsedConfig(self._architecture, changed(self.stated, spelled | unstated)).saved
+        for key, old in _leaves(self.stated):
+            new = stated(saved, self._aliases.get(key, key))
+            follows = key in unstated or (new and old == stated(self.saved, self._aliases.get(key, key)))
+            is_spelled = any(f"{key}.".startswith(f"{other}.") for other in spelled)
+            if follows and not is_spelled and new is not ABSENT and new != old:
+                spelled[key] = new
+        return ParsedConfig(self._architecture, changed(self.stated, spelled))
+
+    @cached_property
+    def _parts(self) -> list[tuple[str, Any]]:
+        return list(_text_parts(self._architecture.parsed(self.stated), ""))
+
+    @cached_property
+    def _aliases(self) -> dict[str, str]:
+        return self._architecture.aliases(self.stated)
+
+    @cached_property
+    def _derived(self) -> set[str]:
+        """The stated keys, such as `layer_types`, that have the value which transformers works out without them."""
+        keys = [
+            scope + name
+            for scope, part in self._parts
+            for name, parameter in _declared(type(part)).items()
+            if parameter.default is None and scope + name in self.fields and _part_of(self.stated, scope).get(name)
+        ]
+        without = ((key, self._architecture.saved_config(changed(self.stated, {key: ABSENT}))) for key in keys)
+        return {key for key, saved in without if saved and stated(saved, key) == stated(self.saved, key)}
+
+    def _spellings(self, key: str) -> list[str]:
+        """Return the keys under which the config states a field. A loader may read any of them."""
+        scope, name = key[: key.rfind(".") + 1], key.rpartition(".")[2]
+        own = _part_of(self.stated, scope)
+        names = [other for other in own if self._aliases.get(scope + other, scope + other) == key] or [name]
+        for kind in (ACTIVATION, EPSILON):
+            if kind.search(name):  # an older name that transformers no longer reads must not contradict it
+                unread = (other for other in own if not self.fields.get(scope + other, Field("", "", "-")).annotation)
+                names += [other for other in unread if kind.search(other)]
+        return [scope + other for other in names]
+
+    def _words(self, part: Any, name: str, value: Any, annotation: str) -> list[str]:
+        """Return the texts that a field may hold: those of its type, or those that the code compares it with."""
+        if isinstance(value, list):
+            return self._architecture.layer_kinds(self.stated) if name.endswith("layer_types") else []
+        if "Literal" in annotation:
+            return _QUOTED.findall(annotation)[:_MOST_WORDS]
+        if not isinstance(value, str) and "str" not in annotation:
+            return []
+        modules = (type(part).__module__, self._architecture.model_class.__module__)
+        source = "".join(map(_source_of, modules))
+        tests = re.findall(rf"""\b{name} (?:[=!]= (["'][^"']*["'])|(?:not )?in ([\[({{].*?[\])}}]))""", source)
+        tests += re.findall(rf"""(["'][^"']*["']) in [\w.]*\b{name}\b()""", source)
+        return list(dict.fromkeys(word for test in tests for word in _QUOTED.findall("".join(test))))[:_MOST_WORDS]
+
+
+@cache
+def _declared(config_class: type) -> dict[str, inspect.Parameter]:
+    parameters = inspect.signature(config_class).parameters
+    return {name: parameter for name, parameter in parameters.items() if parameter.kind is not parameter.VAR_KEYWORD}
+
+
+def _base_index(config_class: type) -> int:
+    """Return where the class of all configs stands among a class's ancestors."""
+    return next(n for n, each in enumerate(config_class.__mro__) if each.__name__.lower() == "pretrainedconfig")
+
+
+@cache
+def _source_of(module: str) -> str:
+    try:
+        return inspect.getsource(sys.modules[module])
+    except OSError:
+        return ""
+
+
+def _text_parts(parsed: Any, scope: str) -> Iterator[tuple[str, Any]]:
+    yield scope, parsed
+    for name in getattr(parsed, "sub_configs", {}):
+        part = getattr(parsed, name, None)
+        if hasattr(part, "attribute_map") and not _OTHER_SENSE.search(name):
+            yield from _text_parts(part, f"{scope}{name}.")
+
+
+def _part_of(config: Config, scope: str) -> Config:
+    part = stated(config, scope[:-1]) if scope else config
+    return part if isinstance(part, dict) else {}
+
+
+def _leaves(config: Config, scope: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in config.items():
+        if isinstance(value, dict):
+            yield from _leaves(value, f"{scope}{name}.")
+        elif "." not in name:
+            yield scope + name, value
