@@ -10,6 +10,7 @@ from pytest_ckptguard.support.text import counted, shortened
 ROOT = "result"
 _SAMPLE_SIZE = 4096  # values that are kept of an array, since a result may be a whole model
 _MAX_SHOWN = 60
+_ROUNDING = 0.02  # of 16 bits, relative to the norm
 
 
 class Member(NamedTuple):
@@ -39,6 +40,23 @@ def difference(expected: Mapping[str, Member], found: Mapping[str, Member], susp
     name = min(differing, key=lambda name: (name not in expected or name not in found, name not in expected))
     others = f", and {counted(len(differing) - 1, 'more member differs', 'more members differ')}"
     return _in_words(name, expected.get(name), found.get(name)) + (others if len(differing) > 1 else "")
+
+
+def far_apart(expected: Mapping[str, Member], found: Mapping[str, Member]) -> list[str]:
+    """Name the arrays of both results that differ by more than rounding."""
+    shared = (name for name in expected if name in found and _differs(name, expected, found))
+    return [name for name in shared if _is_far(expected[name].sample, found[name].sample)]
+
+
+def _is_far(first: Any, second: Any) -> bool:
+    if first is None or second is None or len(first) < 2:  # a single number may be a count of the loads
+        return False
+    try:
+        first, second = _as_numbers(first), _as_numbers(second)
+    except (TypeError, ValueError):
+        return False
+    with np.errstate(all="ignore"):
+        return len(first) != len(second) or bool(np.linalg.norm(first - second) > _ROUNDING * np.linalg.norm(first))
 
 
 def _differs(name: str, expected: Mapping[str, Member], found: Mapping[str, Member]) -> bool:

@@ -15,6 +15,7 @@ from pytest_ckptguard.checkpoints.engine.outcome import CONTROL, Outcome
 from pytest_ckptguard.checkpoints.engine.probes import Probe, Probes
 from pytest_ckptguard.checkpoints.engine.read_sites import ReadSites
 from pytest_ckptguard.checkpoints.engine.same_model import member_with
+from pytest_ckptguard.checkpoints.engine.second_load import how_later_loads_differ
 from pytest_ckptguard.checkpoints.faults.case import (
     Case,
     MustLoad,
@@ -53,6 +54,7 @@ class LoaderFacts:
     workspace: CaseWorkspace | None = None  # the view of the checkpoint that suits this loader
     parts: Discovery | None = None
     read_sites: dict[bool, ReadSites] = field(default_factory=dict)  # by whether the control is in another form
+    first: Digest | None = None  # of the very first load in this process, before any could leave state behind
     result: Digest | None = None  # of the control, once two loads have been compared
     # The control's first result, by whether it has summaries. None where each item has fixtures of its own.
     controls: dict[bool, Digest] | None = None
@@ -139,6 +141,8 @@ class CaseRunner:
             judgement = judge(
                 case, outcome, evidence._replace(why_no_evidence=INDEX_UNREAD) if self._sharded else evidence
             )
+            if isinstance(case.expected, MustMatch) and case.expected.is_repeat and outcome.returned:
+                judgement = self._changed_since_first_load() or judgement
             if judgement.verdict is not Verdict.UNUSED or case is self._first_accepted[key][0]:
                 judged.append(JudgedCase(case, outcome, judgement))
                 self._loads.monitor.judged(case, judgement.verdict)
@@ -161,6 +165,7 @@ class CaseRunner:
         known = {} if self._facts.controls is None else self._facts.controls
         if self._has_summaries not in known:
             known[self._has_summaries] = self._control(self._workspace.write, self._read_control)
+            self._facts.first = self._facts.first or known[self._has_summaries]
         return known[self._has_summaries]
 
     def _control(self, write: Writer, read: Callable[[object], Digest], is_last: bool = False) -> Digest:
@@ -173,6 +178,11 @@ class CaseRunner:
         why = "an earlier case has left the loader broken" if is_last else "a refusal would prove nothing"
         said = printable_block(outcome.in_words()).lstrip()
         raise NotJudged(f"the control, which is {CONTROL}, does not load{when}, so {why}: {said}")
+
+    def _changed_since_first_load(self) -> Judgement | None:
+        load_again = partial(self._control, self._workspace.write, digest, is_last=True)
+        differs = how_later_loads_differ(self._facts.first or self._expected, load_again)
+        return Judgement(Verdict.CHANGED, difference=differs) if differs else None
 
     @staticmethod
     def _agreed(first: Digest, second: Digest) -> Digest:

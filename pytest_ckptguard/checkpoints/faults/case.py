@@ -62,6 +62,7 @@ class MustMatch:
     """The checkpoint is valid, and must give the result of its control."""
 
     restatement: Restatement | None = None
+    is_repeat: bool = False  # it is the valid checkpoint itself, and must give the result of the very first load
     replaces: float | None = None  # the config's number, in a form that has another: its result must not keep this one
 
 

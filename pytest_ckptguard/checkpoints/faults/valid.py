@@ -157,6 +157,7 @@ FOLDER_VARIANTS = (
     ),
     Fault("download-files", "a download has left a model card, checksums and a `.cache`", _joined_by(_download_files)),
 )
+SECOND_LOAD = Fault("second-load", "the same checkpoint is loaded again, into any model that the test keeps")
 CONFIG_VARIANTS = (
     Fault("config-key-order", "the config's keys are in reverse order", lambda config: dump(reversed_keys(config))),
     Fault("config-whitespace", "the config has tabs, CRLF and more spaces", respaced),
@@ -183,6 +184,7 @@ def folder_cases(subject: Subject) -> Iterator[Case]:
     for variant in FOLDER_VARIANTS:
         if may_link or variant.how not in (write_linked, _linked_folder):
             yield Case("valid", variant.name, "", variant.summary, partial(variant.how, workspace), MustMatch())
+    yield Case("valid", SECOND_LOAD.name, "", SECOND_LOAD.summary, workspace.write, MustMatch(is_repeat=True))
 
 
 def config_cases(workspace: CaseWorkspace, exhaustive: bool) -> Iterator[Case]:
@@ -199,6 +201,6 @@ def _rewritten(name: str, text: Callable[[Config], bytes], config: Config) -> di
 
 
 SECTIONS = (
-    WholeSection("valid", FOLDER_VARIANTS, folder_cases),
+    WholeSection("valid", (*FOLDER_VARIANTS, SECOND_LOAD), folder_cases),
     Section("valid", Kind.CONFIG, CONFIG_VARIANTS, config_cases),
 )

@@ -453,7 +453,7 @@ def names(known, *groups):
 
 def test_every_variant_and_every_form_of_a_container_has_its_careless_reader():
     """The forms of a model are each held to a buggy loader in test_real_loader_bugs.py."""
-    assert ASSUMPTIONS["decoder"].keys() == {variant.name for variant in faults_of("valid")}
+    assert ASSUMPTIONS["decoder"].keys() == {variant.name for variant in faults_of("valid")} - {"second-load"}
     for known in known_formats():
         name = SAMPLE_OF_FORMAT.get(known.name)
         inline = ASSUMPTIONS["onnx-inline"] if name == "onnx" else {}
