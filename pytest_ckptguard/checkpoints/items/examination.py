@@ -16,7 +16,7 @@ from pytest_ckptguard.checkpoints.engine.option_runner import OptionRunner
 from pytest_ckptguard.checkpoints.engine.outcome import MAX_MESSAGE
 from pytest_ckptguard.checkpoints.engine.runner import CaseRunner, FormNotTaken, JudgedCase, LoaderFacts
 from pytest_ckptguard.checkpoints.engine.selection import CaseSelection
-from pytest_ckptguard.checkpoints.faults.case import Case, MustCompute, Plan
+from pytest_ckptguard.checkpoints.faults.case import Case, MustCompute, MustMatch, Plan
 from pytest_ckptguard.checkpoints.faults.groups import GROUPS, Compared, Group
 from pytest_ckptguard.checkpoints.items.findings import CheckpointRequest, Findings
 from pytest_ckptguard.checkpoints.items.item_spec import CheckpointItemSpec, function_of, mode_of
@@ -57,7 +57,7 @@ class Examination:
         self._facts = facts
         self._project = project  # the folder in which a cache may be kept
         self._group = Group(spec.group) if spec.is_fixture else GROUPS[spec.group]
-        self._runner = CaseRunner(loads, facts, spec.group)
+        self._runner = self._own_runner = CaseRunner(loads, facts, spec.group)  # the second keeps the user's weights
         self._unchecked = [] if spec.has_reference else [_NO_OPTIONS if spec.has_token_ids else _NO_TOKEN_IDS]
 
     def findings(self, request: CheckpointRequest) -> Findings:
@@ -115,7 +115,13 @@ class Examination:
             self._unchecked += [f"{_NOT_COMPARED}: {why}" for why in options.why_unchecked]
             return judged
         forms = FormRunner(self._loads) if self._compares_forms_by_outputs else None
-        return forms.run(cases) if forms and forms.has_output else self._runner.run(plan, cases)
+        if not (forms and forms.has_output):
+            return self._runner.run(plan, cases)
+        # The very first load was of the user's own weights, so a case that repeats it must have those.
+        repeats = [case for case in cases if isinstance(case.expected, MustMatch) and case.expected.is_repeat]
+        write = self._facts.workspace.write if self._facts.workspace else plan.control
+        judged = forms.run([case for case in cases if case not in repeats])
+        return judged + self._own_runner.run(replace(plan, control=write), [replace(c, write=write) for c in repeats])
 
     def _selection(self, discovery: Discovery) -> CaseSelection:
         run, spec = self._run, self._spec
