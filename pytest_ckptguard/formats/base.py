@@ -107,6 +107,7 @@ class Format(ABC):
         self.tensors: dict[str, Tensor] = {}
         self.config: Config | None = None  # only where the format holds it; config.json is not its concern
         self.files: dict[str, Extent] = {}  # every file of the format, by name within ``folder``, ``file`` first
+        self.unread: list[str] = []  # what the file holds beside ``tensors`` and no case damages, such as sparse ones
         self.shared: list[list[str]] = []  # the names of each tensor that is stored once and has several
         # Where one file holds several sets of tensors: the keys of each kind, and the one that ``tensors`` is.
         self.state_dicts: list[str] = []
@@ -125,6 +126,14 @@ class Format(ABC):
         A file may be left out if all that it holds is unchanged (``tensors[name] is self.tensors[name]``).
         ``config`` is None where ``self.config`` is. Raises CheckpointError for what the format cannot hold.
         """
+
+    @property
+    def why_partly_checked(self) -> str:
+        """A sentence for the user on what ``unread`` names, or an empty one."""
+        if not self.unread:
+            return ""
+        more = f" and {len(self.unread) - 1:,} more" if len(self.unread) > 1 else ""
+        return f"{self.file.name} holds {self.unread[0]}{more}, which no case damages: only plain tensors are read"
 
     def can_store(self, name: str, tensor: Tensor) -> bool:
         """False leaves out a tensor case that would break the container too, such as a rank past a limit."""

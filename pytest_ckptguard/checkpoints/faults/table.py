@@ -55,7 +55,7 @@ def _format_rows(group: Group) -> dict[Rows, str]:
 
 
 def _rows(faults: Iterable[Fault | Rule]) -> Rows:
-    return tuple((f"`{fault.name}`", fault.summary) for fault in faults)
+    return tuple((f"`{fault.name}`", fault.summary, fault.published_by) for fault in faults)
 
 
 def _listed(names: Sequence[str]) -> str:
@@ -63,7 +63,7 @@ def _listed(names: Sequence[str]) -> str:
 
 
 def _markdown(title: str, heading: tuple[str, ...], rows: Rows) -> str:
-    lines = [heading, ("---",) * len(heading), *rows]
+    lines = [heading, ("---",) * len(heading), *(row[: len(heading)] for row in rows)]
     table = "".join("| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |\n" for line in lines)
     return f"## {title}\n\n{table}"
 
@@ -71,6 +71,8 @@ def _markdown(title: str, heading: tuple[str, ...], rows: Rows) -> str:
 def _plain(title: str, heading: tuple[str, ...], rows: Rows) -> str:
     width = max(len(row[0].strip("`")) for row in rows)
     lines = [title]
-    for name, text, *_ in rows:
-        lines.append(f"  {name.strip('`'):{width}}  {text}")
+    for row in rows:
+        name, text = row[:2]
+        published = f". Published by: {row[-1]}" if len(row) > len(heading) and row[-1] else ""
+        lines.append(f"  {name.strip('`'):{width}}  {text}{published}")
     return "\n".join(lines).replace("`", "") + "\n"

@@ -8,10 +8,12 @@ import numpy as np
 
 from pytest_ckptguard.checkpoints.faults.case import (
     Case,
+    Change,
     Fault,
     MustRefuse,
     Section,
 )
+from pytest_ckptguard.checkpoints.faults.changes import skipped_for
 from pytest_ckptguard.checkpoints.model.config_fields import EXPERTS
 from pytest_ckptguard.checkpoints.model.config_sizes import layers_by_stack
 from pytest_ckptguard.checkpoints.model.tensor_names import spoken_names
@@ -66,6 +68,7 @@ SHAPE_FAULTS = (
     # A check that a size is a multiple of the heads or of a block catches `grow-first` by luck.
     Fault("double-first", "the first axis is twice as long", _doubled),
 )
+_FITS_THE_GRAPH = "the model's graph does not fix the shape of this tensor, so no other is sure to be wrong"
 _IN_THE_FIRST_LAYER = ("grow-first", "shrink-last")
 TENSOR = Fault("tensor", "one tensor is gone")
 LAYER = Fault("layer", "a whole layer is gone: the last if the config counts them, else the one before it")
@@ -82,13 +85,15 @@ def shape_cases(workspace: CaseWorkspace, exhaustive: bool) -> Iterator[Case]:
     """The cases of ``tensor-shape``: one tensor has a shape that the model cannot use."""
     lasts = {names[-1] for names in workspace.structure.roles().values()}
     for name in workspace.structure.targets(exhaustive):
-        cases = _wrong_shapes(workspace, name)
-        if exhaustive or name in lasts:
+        cases = list(_wrong_shapes(workspace, name))
+        if not cases and workspace.layout.format.holds_graph:
+            unsure = Change(workspace.write, name, name, role=workspace.structure.places[name].role)
+            yield skipped_for(_FITS_THE_GRAPH, unsure).as_case("tensor-shape", SHAPE_FAULTS[0])
+        elif exhaustive or name in lasts:
             yield from cases
         else:
             # The last of the role shows which shapes a check misses. This one only shows whether it is checked at all.
-            found = list(cases)
-            yield from [case for case in found if case.fault in _IN_THE_FIRST_LAYER] or found[:1]
+            yield from [case for case in cases if case.fault in _IN_THE_FIRST_LAYER] or cases[:1]
 
 
 def _wrong_shapes(workspace: CaseWorkspace, name: str) -> Iterator[Case]:

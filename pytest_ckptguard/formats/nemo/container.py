@@ -67,6 +67,8 @@ class NemoContainer(Format):
         self.config = self._read_config(config.data)
         self._weights = self._read_weights(weights.data)
         self.tensors, self.shared = self._weights.tensors, self._weights.shared
+        others = (member for member in self.members if member.info.isfile() and member.name not in (CONFIG, WEIGHTS))
+        self.unread = [*self._weights.unread, *(member.name for member in others)]
         # A reader may stop after these two, so a cut must reach them.
         end = max(member.info.offset_data + member.info.size for member in (config, weights))
         if self.is_gzipped:

@@ -37,6 +37,7 @@ class NpzContainer(Archive):
                 if tensor:
                     self.tensors[name.removesuffix(SUFFIX)] = tensor
                 else:
+                    self.unread.append(name)
                     self._others.append(member.holding(read_all(member.content())))
             except ValueError as error:
                 raise CheckpointError(f"{file.name}: {name} is malformed: {error}") from None

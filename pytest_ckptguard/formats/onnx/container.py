@@ -116,6 +116,8 @@ class OnnxContainer(Format):
             is_constant = proto.data_type == DATA_TYPES["int64"] and len(proto.dims) < 2
             if proto.data_type in TYPE_NAMES and (is_store or (proto.name in self._used and not is_constant)):
                 self.tensors[proto.name] = self._tensor(proto)
+        others = (proto for proto in protos.all_tensors(self.model) if proto.name not in self.tensors)
+        self.unread = [proto.name for proto in others if proto.name in self._used and len(proto.dims) > 1]
 
     def _tensor(self, proto: TensorProto) -> Tensor:
         def content() -> Content:

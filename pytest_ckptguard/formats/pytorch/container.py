@@ -100,6 +100,9 @@ class TorchSaved(Format):
         self.optimizers = [tree.dotted(home) for home in found if tree.is_optimizer(tree.at(self.root, home))]
         self.state_dicts = [key for key in self._by_key if key not in self.optimizers]
         self._select(*tree.find_weights(self.root, self._is_tensor))
+        every = tree.find_state_dicts(self.root, lambda value: isinstance(value, self.torch.Tensor))
+        places = (home + keys for home, inside in every.items() for keys in inside)
+        self.unread = [tree.dotted(keys) for keys in places if not self._is_tensor(tree.at(self.root, keys))]
 
     def _select(self, home: tree.Keys, places: list[tree.Keys]) -> None:
         self._home = home

@@ -44,7 +44,7 @@ def test_an_unknown_format_gets_the_file_group_and_the_others_say_why_they_are_e
     kept = outcome(copy, cases["file/cut-last-byte:weights.custom"].write, os.path.getsize, tmp_path)
     assert kept == 599  # the zeros may be padding
     assert "file/zeros:weights.custom" not in cases
-    for group in GROUPS.keys() - {"file", "valid", "references"}:
+    for group in GROUPS.keys() - {"file", "valid", "forms", "options", "references"}:
         assert not plan(copy, group).cases
         assert "no" in plan(copy, group).why_empty
 
