@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import posixpath
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -10,24 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from pytest_ckptguard.errors import CheckpointError
-from pytest_ckptguard.formats.base import Config, Format
+from pytest_ckptguard.formats.base import Config, Format, added_formats
 from pytest_ckptguard.formats.content import Changes, Entry
 from pytest_ckptguard.formats.json_text import dump, parse_config
 from pytest_ckptguard.formats.registry import describe_unknown, format_of, known_formats, open_format, read_head
 from pytest_ckptguard.formats.tensor import Tensor
+from pytest_ckptguard.validator.names import MODEL_CONFIG, Preference, is_ignored, preference
 
-CONFIG_FILE = "config.json"
+CONFIG_FILE = MODEL_CONFIG
 YAML_SUFFIXES = (".yaml", ".yml")
 CONFIG_SUFFIXES = (".json", *YAML_SUFFIXES)
-# What a loader opens unless it is told otherwise; "model.fp32.safetensors" beside it is a spare.
-_USUAL_NAME = re.compile(r"(diffusion_)?(pytorch_)?model\.(safetensors|bin)(\.index\.json)?")
 _CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1f]")
-_TOOL_FOLDERS = {".git", ".cache", "__pycache__"}
-_SIDE_FILE = re.compile(
-    r"^\.|^(readme|licen[cs]e|notice|tokenizer|vocab|merges|spiece|sentencepiece|training_args|optimizer|scheduler"
-    r"|scaler|rng_state)|\.(json|md|txt|ya?ml|toml|py|jinja|png|jpe?g|tiktoken)$",
-    re.IGNORECASE,
-)
 
 
 @dataclass(frozen=True)
@@ -121,7 +115,7 @@ def _entries(folder: Path, above: tuple[str, ...]) -> Iterator[str]:
             yield path.name
         elif not path.exists():
             raise CheckpointError(f"{path.name} is a link to {os.readlink(path)}, which does not exist")
-        elif path.is_dir() and path.name not in _TOOL_FOLDERS and os.path.realpath(path) not in above:
+        elif path.is_dir() and not is_ignored(path.name) and os.path.realpath(path) not in above:
             yield from [f"{path.name}/{name}" for name in _entries(path, above)] or [f"{path.name}/"]
 
 
@@ -141,7 +135,8 @@ def read_config(file: Path) -> Any:
 
 def is_side_file(name: str) -> bool:
     """Whether a file so named usually holds something other than weights, such as a tokenizer or a run's state."""
-    return bool(_SIDE_FILE.search(name.rpartition("/")[2]))
+    file = name.rpartition("/")[2]
+    return is_ignored(file) or preference(file) is None
 
 
 def is_text(file: Path) -> bool:
@@ -159,22 +154,22 @@ def _open_weights(root: Path, names: list[str]) -> Format:
     """Open the file among ``names`` that is most likely to hold the weights."""
     formats = {name: format_of(root / name) for name in names}
     order = known_formats()
-    has_safetensors = any(name.endswith(".safetensors") and "/" not in name for name in names)
 
-    def rank(name: str) -> tuple[bool, bool, bool, int, bool, int, bool, int]:
+    def rank(name: str) -> tuple[int, ...]:
         found, path = formats[name], root / name
         size = path.stat().st_size
-        # transformers takes model.safetensors before the shards of pytorch_model.bin.
-        is_index = bool(found and found.is_index) and not (has_safetensors and name.endswith(".bin.index.json"))
+        is_index = bool(found and found.is_index)
         is_marker = size == 0 and not path.suffix  # such as _SUCCESS
+        by_name = preference(path.name)
         return (
             name == CONFIG_FILE,
             not is_index and (is_side_file(name) or is_marker),
             not found and not describe_unknown(path) and is_text(path),
             name.count("/"),
+            found not in added_formats(),
+            Preference.PARSED_FORMAT if by_name is None else min(by_name, Preference.PARSED_FORMAT),
             not is_index,
             order.index(found) if found else len(order),
-            not _USUAL_NAME.fullmatch(path.name),
             -size,
         )
 
@@ -188,6 +183,11 @@ def _open_weights(root: Path, names: list[str]) -> Format:
     accident = describe_unknown(root / main)
     if accident and not formats[main]:
         raise CheckpointError(f"{main} {accident}")
+    if formats.get(main + ".index.json"):  # MLX writes an index even for one file
+        with contextlib.suppress(CheckpointError):
+            indexed = open_format(root / f"{main}.index.json")
+            if posixpath.basename(main) in indexed.files:
+                return indexed
     try:
         return open_format(root / main)
     except CheckpointError:

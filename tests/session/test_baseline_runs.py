@@ -2,6 +2,7 @@ import json
 
 import pytest
 import small_zoo
+from scratch_project import Project
 
 BASELINE = "ckptguard-baseline.json"
 UPDATE = "--ckptguard-update-baseline"
@@ -10,12 +11,23 @@ ASSERT = "assert actual == shape"
 XDIST = ["ckptguard", "xdist"]
 
 
-@pytest.fixture
-def recorded(project):
+def create(project):
     small_zoo.create(project, settings="boundary = 'src'", families=("ant", "bee"))
     small_zoo.check_shapes_with(project, ASSERT)
-    assert project.run(UPDATE).code == 0
     return project
+
+
+@pytest.fixture(scope="module")
+def first_baseline(tmp_path_factory):
+    project = create(Project(tmp_path_factory.mktemp("recorded")))
+    assert project.run(UPDATE).code == 0
+    return project.read(BASELINE)
+
+
+@pytest.fixture
+def recorded(project, first_baseline):
+    project.write({BASELINE: first_baseline})
+    return create(project)
 
 
 def families(project):
@@ -63,7 +75,7 @@ def test_what_could_not_be_tested_keeps_its_entries(recorded):
     before = recorded.read(BASELINE)
     small_zoo.write_test(recorded, "malformed_checkpoints(groups=['tensor-shape'])", "raise ImportError")
     recorded.replace("ckptguard.toml", "'src'", "'source'")
-    result = recorded.run_with_report(UPDATE, "--maxfail=2")
+    result = recorded.run_with_report(UPDATE, NORMAL_ONLY, "--maxfail=2")
     assert (result.code, result.report["complete"]) == (1, False)
     assert recorded.read(BASELINE) == before
 
@@ -75,7 +87,7 @@ def test_entries_of_a_family_that_is_gone_fail_a_whole_run(recorded):
     assert list(families(recorded)) == ["ant"]
 
 
-@pytest.mark.parametrize(("text", "words"), [("<<<<<<< HEAD", "is damaged"), ('{"version": 3}', "upgrade")])
+@pytest.mark.parametrize(("text", "words"), [("<<<<<<< HEAD", "is damaged"), ('{"version": 4}', "upgrade")])
 def test_a_damaged_or_newer_file_is_an_error_and_is_left_alone(project, text, words):
     project.write({"ckptguard.toml": "", BASELINE: text})
     result = project.run(UPDATE)

@@ -64,6 +64,7 @@ class Part:
         """Return the ways to write a target in an id. The main weights and their config may be named or left out."""
         is_file = target in self.listed_names
         named = target if is_file else SEPARATOR.join(filter(None, (self.name, target)))
-        if not (self.is_default or self.has_bare_ids):
+        # Stored ids took an index at the root for the main weights, even beside model.safetensors.
+        if not (self.is_default or self.has_bare_ids or (Kind.INDEX in self.kind and "/" not in self.name)):
             return {named}
         return {named, target.rpartition("/")[2] if is_file else self.bare_prefix + target}
