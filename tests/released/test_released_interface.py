@@ -28,7 +28,13 @@ NAMES = {
     "pytest_ckptguard.formats.tensor": "Array Shape Packing Tensor aligned is_float dtype_named from_torch_name "
     "torch_name",
 }
-GONE = {"header/member-twice", "header/tensor-count-low", "config/duplicate-key"}  # they accused right loaders
+# The first release called these malformed, and common loaders rightly take them.
+GONE = {
+    *(f"header/{fault}" for fault in ("member-twice", "tensor-count-low", "duplicate-key", "rank-5", "bool-2")),
+    *(f"header/{fault}" for fault in ("key-not-ascii", "key-too-long", "name-too-long")),
+    *("config/duplicate-key", "index/duplicate-key", "index/ghost-entry", "index/stale"),
+    *("file/absent", "file/dangling-link", "file/folder"),  # of an index, whose shards are whole without it
+}
 REPORT_KEYS = {
     "items": "test mode outcome reason",
     "guard": "path line rule function known",

@@ -102,11 +102,19 @@ def test_version_2_is_written_only_while_there_are_forms(file):
     assert file.read_bytes() == VERSION_1.encode()
 
 
+def test_a_file_that_records_options_has_version_3(file):
+    key = BaselineKey("tests/test_a.py::test_load", "ant", "options", "normal")
+    with Baseline.updating(file) as baseline:
+        baseline.gaps[key] = {"options/mlp_bias:true": "loaded"}
+    assert '"version": 3' in file.read_text(encoding="utf-8")
+    assert Baseline.read(file).gaps[key] == {"options/mlp_bias:true": "loaded"}
+
+
 def test_a_newer_version_is_left_as_it_is(file):
-    file.write_text('{"version": 3}')
+    file.write_text('{"version": 4}')
     with pytest.raises(BaselineError, match="upgrade pytest-ckptguard"), Baseline.updating(file):
         pass
-    assert [path.read_text() for path in file.parent.iterdir()] == ['{"version": 3}']
+    assert [path.read_text() for path in file.parent.iterdir()] == ['{"version": 4}']
 
 
 def add_family(path, family):
