@@ -71,7 +71,8 @@ def pytest_configure(config: pytest.Config) -> None:
 def _find_settings(config: pytest.Config) -> Path | None:
     here = config.invocation_params.dir
     arguments = config.args if config.args_source == config.ArgsSource.ARGS else ()
-    paths = [Path(os.path.abspath(here / argument.partition("::")[0])) for argument in arguments]
+    names = (argument if os.path.isfile(argument) else argument.partition("::")[0] for argument in arguments)
+    paths = [Path(os.path.abspath(here / name)) for name in names]
     folders = {folder for start in (here, *paths) for folder in (start, *start.parents)}
     if not any(_may_hold_settings(os.path.join(folder, name)) for folder in folders for name in _SETTINGS_FILES):
         return None

@@ -1,22 +1,42 @@
-"""Import the loader of ``ckptguard run`` and describe it. That happens in a process of its own, as it may crash."""
+"""Find the loader of ``ckptguard run``, and call it in a worker.
+
+Only the workers import it, since that may crash, and takes seconds for a large library. So the command writes its test
+from a look at the source. The first worker to import the loader answers with what it has found. If that is an error,
+or a loader for which the test is wrong, the worker waits, and the command ends the run before it has tried a case.
+"""
 
 import inspect
 import json
 import os
 import pkgutil
+import re
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
 from importlib import import_module
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import psutil
+
 from pytest_ckptguard.errors import SettingsError
 from pytest_ckptguard.guard.paths import SOURCE_FOLDERS, installed_name
 from pytest_ckptguard.settings.parse import closest
+from pytest_ckptguard.support.files import bytes_if_readable
 
-_SECONDS_TO_IMPORT = 300
+TOKEN_IDS = "token_ids"
+_ANSWER = "loader.json"
+_IMPORTING = "importing-"  # and the process id
+_CANNOT_IMPORT = "--loader: cannot import"
+_POLL = 0.05
+
+
+class ImportFailed(SettingsError):
+    """The loader's module cannot be imported, perhaps only because another worker has imported it."""
 
 
 class Loader(NamedTuple):
@@ -26,12 +46,18 @@ class Loader(NamedTuple):
     function: str  # may be dotted, as in Model.from_pretrained
     folders: list[str]  # to put on sys.path
     file: str | None = None  # where the function is written
+    takes_token_ids: bool = False
     is_async: bool = False
     takes_str: bool = False
 
+    def has_same_test(self, other: "Loader") -> bool:
+        """Tell whether the test and the settings that were written for one loader suit the other."""
+        packages = {installed_name(loader.file or "") for loader in (self, other)}
+        return len(packages) == 1 and self.takes_token_ids == other.takes_token_ids
 
-def find_loader(text: str, errors: Sequence[str], scratch: Path, environment: Mapping[str, str]) -> Loader:
-    """Describe the loader ``MODULE:FUNCTION``. Raise ``SettingsError`` if it or one of ``errors`` cannot be used."""
+
+def guess_loader(text: str) -> Loader:
+    """Describe the loader ``MODULE:FUNCTION`` as well as can be done without importing it."""
     module, _, function = text.replace("::", ":").rpartition(":")
     here = Path.cwd()
     if module.endswith(".py"):
@@ -47,24 +73,70 @@ def find_loader(text: str, errors: Sequence[str], scratch: Path, environment: Ma
     if not all(name.isidentifier() for name in f"{module}.{function}".split(".")):
         raise SettingsError(f"--loader must be MODULE:FUNCTION, such as zoo.models:load, not {text!r}")
 
-    answer = scratch / "loader.json"
-    question = json.dumps([Loader(module, function, list(map(str, folders))), errors, str(answer)])
-    command = [sys.executable, "-m", __name__, question]
-    try:
-        done = subprocess.run(
-            command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=_SECONDS_TO_IMPORT
-        )
-    except subprocess.TimeoutExpired:
-        raise SettingsError(f"--loader: importing {module} took more than {_SECONDS_TO_IMPORT} seconds") from None
-    if not answer.exists():
-        raise SettingsError(f"--loader: Python ended with status {done.returncode} while it imported {module}")
-    found = json.loads(answer.read_bytes())
-    if isinstance(found, str):
-        raise SettingsError(found)
-    return Loader(*found)
+    places = (Path(folder, *module.split(".")) for folder in (*folders, *sys.path))
+    files = (file for place in places for file in (f"{place}{os.sep}__init__.py", f"{place}.py"))
+    source = next(filter(os.path.isfile, files), None)
+    definition = rf"\bdef\s+{function.rpartition('.')[2]}\s*\([^)]*\b{TOKEN_IDS}\b"
+    takes_token_ids = bool(source and re.search(definition.encode(), bytes_if_readable(source)))
+    return Loader(module, function, list(map(str, folders)), source, takes_token_ids)
 
 
-def prepare_imports(folders: Sequence[str]) -> None:
+def await_answer(guess: Loader, folder: Path, pytest: "subprocess.Popen[Any]") -> Loader:
+    """Return the loader as a worker has found it. Raise ``SettingsError`` if it or an error class cannot be used."""
+    while True:
+        is_over = pytest.poll() is not None
+        importers = [int(file.name.removeprefix(_IMPORTING)) for file in folder.glob(f"{_IMPORTING}*")]
+        has_died = not all(map(psutil.pid_exists, importers))
+        with suppress(FileNotFoundError, ValueError):  # it is not written yet
+            found = json.loads((folder / _ANSWER).read_bytes())
+            if isinstance(found, str):
+                raise (ImportFailed if found.startswith(_CANNOT_IMPORT) else SettingsError)(found)
+            return Loader(*found)
+        if has_died:
+            raise ImportFailed(f"--loader: Python crashed, exited or hung while it imported {guess.module}")
+        if is_over:
+            return guess
+        time.sleep(_POLL)
+
+
+class ImportedLoader:
+    """The loader in the generated test. It is imported when it is first needed, which is in a worker."""
+
+    def __init__(self, fields: Sequence[Any], errors: Sequence[str], folder: str) -> None:
+        self._guess = Loader(*fields)
+        self._errors = errors
+        self._folder = Path(folder)
+        _prepare_imports(self._guess.folders)
+
+    def answer(self) -> None:
+        """Tell the command what the loader is, unless another worker has."""
+        if (self._folder / _ANSWER).exists():
+            return
+        (self._folder / f"{_IMPORTING}{os.getpid()}").touch()
+        found: Loader | str
+        try:
+            found = self._imported[1]
+            for name in self._errors:
+                _require_exception(name)
+        except SettingsError as error:
+            found = str(error)
+        with suppress(FileExistsError):
+            with open(self._folder / _ANSWER, "x", encoding="utf-8") as file:
+                json.dump(found, file)
+            while isinstance(found, str) or not found.has_same_test(self._guess):
+                time.sleep(_POLL)
+
+    def __call__(self, checkpoint: Path, **token_ids: list[int]) -> object:
+        function, loader = self._imported
+        return function(str(checkpoint) if loader.takes_str else checkpoint, **token_ids)
+
+    @cached_property
+    def _imported(self) -> tuple[Any, Loader]:
+        function = _import(self._guess)
+        return function, _describe(function, self._guess)
+
+
+def _prepare_imports(folders: Sequence[str]) -> None:
     """Put ``folders`` on the path, and write no bytecode for the project's modules.
 
     Installed packages keep their cache, since compiling one such as torch for ``-O`` takes longer than most runs.
@@ -79,12 +151,12 @@ def prepare_imports(folders: Sequence[str]) -> None:
     setattr(SourceFileLoader, "set_data", set_data)  # noqa: B010
 
 
-def _describe(loader: Loader, errors: Sequence[str]) -> Loader:
+def _import(loader: Loader) -> Any:
     try:
         found: Any = import_module(loader.module)
     except BaseException as error:
         cause = str(error).strip().partition("\n")[0]
-        raise SettingsError(f"--loader: cannot import {loader.module}: {type(error).__name__}: {cause}") from None
+        raise SettingsError(f"{_CANNOT_IMPORT} {loader.module}: {type(error).__name__}: {cause}") from None
     for name in loader.function.split("."):
         if not hasattr(found, name):
             public = [other for other in dir(found) if not other.startswith("_")]
@@ -92,20 +164,25 @@ def _describe(loader: Loader, errors: Sequence[str]) -> Loader:
         found = getattr(found, name)
     if not callable(found):
         raise SettingsError(f"--loader: {loader.module}:{loader.function} is not a function")
-    for name in errors:
-        _require_exception(name)
+    return found
+
+
+def _describe(function: Any, loader: Loader) -> Loader:
     try:
-        signature = inspect.signature(found)
+        signature = inspect.signature(function)
     except ValueError:  # a function written in C may have none
-        return loader
+        return loader._replace(takes_token_ids=False)
+    keywords = {TOKEN_IDS: [0]} if TOKEN_IDS in signature.parameters else {}
     try:
-        first = next(iter(signature.bind("path").arguments))
+        first = next(iter(signature.bind("path", **keywords).arguments))
     except TypeError as error:
-        raise SettingsError(f"--loader: {loader.function} must take the checkpoint's path alone: {error}") from None
-    home = sys.modules.get(getattr(inspect.unwrap(found), "__module__", loader.module))
+        rule = f"must take the checkpoint's path, and after it at most {TOKEN_IDS}"
+        raise SettingsError(f"--loader: {loader.function} {rule}: {error}") from None
+    home = sys.modules.get(getattr(inspect.unwrap(function), "__module__", loader.module))
     return loader._replace(
         file=getattr(home, "__file__", None),
-        is_async=inspect.iscoroutinefunction(found),
+        takes_token_ids=bool(keywords),
+        is_async=inspect.iscoroutinefunction(function),
         takes_str=signature.parameters[first].annotation in (str, "str"),
     )
 
@@ -117,18 +194,3 @@ def _require_exception(name: str) -> None:
         found = None
     if not (isinstance(found, type) and issubclass(found, BaseException)):
         raise SettingsError(f"--error: {name!r} is no exception class; give a built-in one or MODULE.CLASS")
-
-
-def _answer(fields: list[Any], errors: Sequence[str], file: str) -> None:
-    loader = Loader(*fields)
-    prepare_imports(loader.folders)
-    try:
-        answer: Loader | str = _describe(loader, errors)
-    except SettingsError as error:
-        answer = str(error)
-    Path(file).write_text(json.dumps(answer))
-    os._exit(0)  # a thread that the import has started must not keep the process alive
-
-
-if __name__ == "__main__":
-    _answer(*json.loads(sys.argv.pop()))

@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from itertools import zip_longest
+from typing import TYPE_CHECKING
 
 import pytest
 
@@ -11,6 +12,7 @@ from pytest_ckptguard.checkpoints.items.item_spec import is_twin, spec_of
 from pytest_ckptguard.optimized.twins import can_run_optimized, locate_twin
 from pytest_ckptguard.session.conclusions import ItemConclusions
 from pytest_ckptguard.session.item_run import RemoteItemRun, log_bare_report
+from pytest_ckptguard.session.progress import Progress
 from pytest_ckptguard.settings.run_config import RunConfig
 from pytest_ckptguard.support import pytest_internals
 from pytest_ckptguard.support.results import NORMAL, OPTIMIZED, TWIN_SUFFIX
@@ -20,6 +22,9 @@ from pytest_ckptguard.workers.parent.process import CrashReport
 from pytest_ckptguard.workers.protocol.addresses import Address
 from pytest_ckptguard.workers.protocol.messages import Task
 from pytest_ckptguard.workers.protocol.reports import as_report
+
+if TYPE_CHECKING:
+    from pytest_ckptguard.session.side_by_side import SideBySide
 
 # A test that is known to be slow is not called hung, even on a machine that has become much busier.
 _SLOWDOWN = 10
@@ -44,6 +49,7 @@ class Scheduler:
         self._last_items: dict[str, pytest.Item] = {}
         self._durations: dict[str, float] = {}  # of the originals' calls
         self._longest_fixture = 0.0
+        self._side_by_side: SideBySide | None = None  # under `ckptguard run`
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
@@ -59,11 +65,15 @@ class Scheduler:
         self._seconds_to_start = run.settings.timeout + _SECONDS_TO_PREPARE + _SLOWDOWN * collection_seconds
         self._launcher = Launcher(run, list(dict.fromkeys(item.path for item in session.items)), self._first_path)
         for mode in self._left:
-            files = dict.fromkeys(str(item.path) for item in self._modes if self._modes[item] == mode)
-            self._workers[mode] = WorkerController(self._launcher, mode, list(files), self._seconds_to_start)
+            self._workers[mode] = self._new_worker(mode)
             if not run.is_xdist_worker:  # which cannot know that it will be given any of these items
                 self._workers[mode].start()
         self._addresses = {item: Address.of(item) for item in self._modes}
+        if run.jobs:
+            from pytest_ckptguard.session.side_by_side import SideBySide
+
+            scratch, seconds = self._launcher.scratch, self._seconds_to_start
+            self._side_by_side = SideBySide(run, list(self._modes), self._workers, self._new_worker, scratch, seconds)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
@@ -76,13 +86,18 @@ class Scheduler:
         worker, self._last_items[mode] = self._workers[mode], item
         task, hooks = self._task(item, nextitem), item.ihook
         hooks.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
-        item_run = RemoteItemRun(item, worker, self._seconds_for_each_phase(item), self._run, self._conclusions)
-        item_run.run(task, lambda: self._tasks_after(item))
+        team = self._side_by_side
+        progress, seconds = team.progress if team else Progress(item.config), self._seconds_for_each_phase(item)
+        item_run = RemoteItemRun(item, worker, seconds, self._run, progress, self._conclusions)
+        item_run.run(task, team.loads_for(item) if team else {}, lambda: self._tasks_after(item))
+        progress.finish(item)
         if item.session.shouldfail or item.session.shouldstop:
             self._stop(mode)  # while an error in its fixtures can still be told as this item's
         hooks.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
         self._left[mode] -= 1
         if not self._left[mode]:
+            if team and not team.is_on and self._left.total():
+                worker.replace()  # which waits, as the next mode's worker may need its port or device
             worker.dismiss()
         return True
 
@@ -91,6 +106,8 @@ class Scheduler:
         try:
             return (yield)
         finally:
+            if self._side_by_side:
+                self._side_by_side.abandon()
             for mode in self._workers:
                 self._stop(mode)
 
@@ -125,6 +142,10 @@ class Scheduler:
             finally:
                 self._launcher.close()
 
+    def _new_worker(self, mode: str) -> WorkerController:
+        files = dict.fromkeys(str(item.path) for item in self._modes if self._modes[item] == mode)
+        return WorkerController(self._launcher, mode, list(files), self._seconds_to_start)
+
     def _worker_mode(self, item: pytest.Item) -> str | None:
         spec = spec_of(item)
         if spec and spec.skip:
@@ -156,7 +177,7 @@ class Scheduler:
 
     def _tasks_after(self, item: pytest.Item) -> Iterator[Task]:
         """Give the tasks that the worker may run ahead of the reporting, so that the two overlap."""
-        if self._run.is_xdist_worker or _needs_lockstep(item.config):
+        if self._side_by_side or self._run.is_xdist_worker or _needs_lockstep(item.config):
             return
         following = item.session.items[item.session.items.index(item) + 1 :]
         for later, nextitem in zip_longest(following, following[1:]):

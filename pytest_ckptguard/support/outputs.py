@@ -66,7 +66,7 @@ def _members(path: Path) -> Iterator[Path]:
         yield path
     seen = set(map(_identity, Path(os.path.realpath(path)).parents))
     for folder, folders, files in os.walk(path, followlinks=True):
-        seen.add(_identity(Path(folder)))
+        seen.add(_identity(Path(folder)))  # a link that leads back, or up, is no part of the checkpoint
         folders[:] = [name for name in folders if _identity(Path(folder, name)) not in seen]
         yield from (Path(folder, name) for name in (*folders, *files))
 

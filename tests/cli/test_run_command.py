@@ -5,15 +5,22 @@ import shlex
 import subprocess
 import sys
 import textwrap
+import time
+from contextlib import suppress
+from importlib.machinery import SourceFileLoader
+from types import SimpleNamespace
 
+import psutil
 import pytest
 from guard_projects import run_command, write
 
 from pytest_ckptguard import Checkpoint
-from pytest_ckptguard.cli import run
+from pytest_ckptguard.cli import loader_import, run
+from pytest_ckptguard.errors import SettingsError
 
 pytest.importorskip("safetensors")
 
+ONE_CASE = ("--case=file/empty:model.safetensors", "--mode=normal", "--jobs=1")
 ZOO = """
     import json
     from safetensors.numpy import load_file
@@ -47,6 +54,7 @@ def root(tmp_path):
         "conftest.py": "raise SystemExit('the conftest ran')",
         "pytest.ini": "[pytest]\naddopts = --no-such-flag",
         "ckptguard.toml": "no-such-key = 1",
+        "notes.md": "## ckptguard\n\nMine.",
     }
     write(tmp_path, {"src/zoo.py": ZOO, "program.py": PROGRAM, "broken.py": "raise OSError('one\\ntwo')", **hostile})
     Checkpoint.synthetic({"vocab_size": 37, "hidden_size": 16}, {"embed.weight": (37, 16)}).write(tmp_path / "my model")
@@ -90,9 +98,9 @@ def test_it_lists_the_gaps_of_both_modes_and_its_hints_work(root, tmp_path_facto
 
 def test_an_async_method_that_takes_a_string_and_has_its_own_error(root):
     arguments = ["--loader", "src/zoo.py:Model.open", "--error", "safetensors.SafetensorError", "--report", "out.json"]
-    done = ckptguard_run(root, "my model", *arguments, "--case", "file/empty:model.safetensors")
+    done = ckptguard_run(root, "my model", *arguments, *ONE_CASE, "--mode=optimized")
     assert done.returncode == 0, done.stdout
-    assert len(verdicts(root / "out.json")) == 2
+    assert list(verdicts(root / "out.json")) == [("file/empty:model.safetensors", "optimized")]
 
 
 def test_a_program_has_no_twin_and_its_abort_is_a_crash(root):
@@ -110,16 +118,16 @@ def test_a_program_has_no_twin_and_its_abort_is_a_crash(root):
     [
         ("", "give either --loader"),
         ("--loader zoo", "must be MODULE:FUNCTION"),
-        ("--loader zo:load", "No module named 'zo'"),
-        ("--loader broken:load", "cannot import broken: OSError: one"),
-        ("--loader zoo:lod", "did you mean 'load'?"),
-        ("--loader zoo:json", "is not a function"),
-        ("--loader zoo:load_with", "missing a required argument: 'device'"),
-        ("--loader zoo:load --error zoo.Bad", "'zoo.Bad' is no exception class"),
         ("--loader zoo:load --group heder", "did you mean 'header'?"),
         ("--loader zoo:load --case empty", "matches no case"),
         ("--loader zoo:load --timeout 0", "above 0"),
+        ("--loader zoo:load --jobs 0", "at least 1"),
         ("--loader zoo:load --report out.txt", "must end in"),
+        ("--loader zoo:load --report notes.md", "notes.md exists and is not a report"),
+        ("--loader zoo:load --report 'my model/new.json'", "over or into"),
+        ("--loader zoo:load --keep 'my model/sub'", "over or into"),
+        ("--loader zoo:load --keep notes.md", "is not a folder"),
+        (f"--mode optimized -- {shlex.quote(sys.executable)} {{checkpoint}}", "a program has no -O mode"),
         ("-- no-such-program {checkpoint}", "no such program"),
         (f"-- {shlex.quote(sys.executable)} program.py", "has {checkpoint}"),
     ],
@@ -139,9 +147,78 @@ def test_a_path_that_is_no_checkpoint(root, path, words):
 
 
 def test_the_limits_grow_with_the_checkpoint(root, monkeypatch):
-    with open(root / "big.raw", "wb") as file:
-        file.write(b"a format of its own")
-        file.truncate(2000 << 20)
-    monkeypatch.setattr(run, "_run_pytest", lambda *_: 0)
-    output = run_command(root, "run", "big.raw", "--", sys.executable, "{checkpoint}").output
+    monkeypatch.setattr(run, "_size_in_mib", lambda _: 2000)
+    monkeypatch.setattr(run, "_run_project", lambda project, *_: (0, project))
+    output = run_command(root, "run", "my model", "--", sys.executable, "{checkpoint}").output
     assert "size-limit = 2000\n    memory-limit = 20096\n    timeout = 160\n" in output
+
+
+@pytest.mark.parametrize(
+    ("loader", "errors", "words"),
+    [
+        ("zo:load", [], "No module named 'zo'"),
+        ("zoo:lod", [], "did you mean 'load'?"),
+        ("zoo:json", [], "is not a function"),
+        ("zoo:load_with", [], "missing a required argument: 'device'"),
+        ("zoo:load", ["zoo.Bad"], "'zoo.Bad' is no exception class"),
+    ],
+)
+def test_a_worker_tells_why_a_loader_cannot_be_used(root, monkeypatch, loader, errors, words):
+    monkeypatch.chdir(root)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(SourceFileLoader, "set_data", SourceFileLoader.set_data)
+    monkeypatch.setitem(sys.modules, "zoo", None)  # so that the import is undone
+    monkeypatch.delitem(sys.modules, "zoo")
+    monkeypatch.setattr(loader_import, "time", SimpleNamespace(sleep=sys.exit))  # where it waits to be killed
+    guess = loader_import.guess_loader(loader)
+    with pytest.raises(SystemExit):
+        loader_import.ImportedLoader(guess, errors, root).answer()
+    with pytest.raises(SettingsError, match=re.escape(words)):
+        loader_import.await_answer(guess, root, SimpleNamespace(poll=lambda: None))
+
+
+@pytest.mark.parametrize(("module", "words"), [("broken", "cannot import broken: OSError: one"), ("fatal", "crashed")])
+def test_a_loader_that_cannot_be_imported_is_wrong_usage(root, module, words):
+    write(root, {"fatal.py": "import os; os._exit(9)"})
+    done = ckptguard_run(root, "my model", "--loader", f"{module}:load", "--jobs=1", "--group=file")
+    assert (done.returncode, done.stderr.count("\n"), words in done.stderr) == (2, 1, True)
+    assert "first harmful gap" not in done.stdout
+
+
+def test_token_ids_are_passed_also_where_the_source_does_not_show_the_parameter(root):
+    write(root, {"facade.py": "from zoo import logits", "zoo.py": """
+        def logits(path, *, token_ids):
+            open("ids.json", "w").write(str(token_ids))
+            return [[float(each)] for each in token_ids]
+    """})  # fmt: skip
+    done = ckptguard_run(root, "my model", "--loader", "facade:logits", *ONE_CASE)
+    assert "def test_loader(checkpoint, token_ids):" in done.stdout
+    assert "return logits(checkpoint, token_ids=token_ids)" in done.stdout
+    assert {type(each) for each in json.loads((root / "ids.json").read_text())} == {int}
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL, and a colon in a folder's name")
+def test_a_killed_command_leaves_nothing_behind_in_any_temporary_folder(root):
+    write(root, {"slow.py": "import os, time\ndef load(path):\n    open('asleep', 'w').close()\n    time.sleep(50)"})
+    temporary = root / "tmp[1] a::b $HOME"
+    temporary.mkdir()
+    command = [sys.executable, "-m", "pytest_ckptguard", "run", "my model", "--loader", "slow:load", *ONE_CASE]
+    with psutil.Popen(command, cwd=root, env=os.environ | {"TMPDIR": str(temporary)}) as process:
+        wait_for(lambda: (root / "asleep").exists() or process.poll() is not None)
+        started = process.children(recursive=True)
+        process.kill()
+    assert len(started) >= 2
+    wait_for(lambda: not any(map(is_running, started)) and not any(temporary.iterdir()))
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def is_running(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False

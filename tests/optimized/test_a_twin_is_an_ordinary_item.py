@@ -25,14 +25,12 @@ TWINS = ["test_param[2][-O]", "TestClass::test_fails_under_O[-O]"]
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
-        ([], ORIGINALS + TWINS),
         (["-k", "[-O]"], TWINS),
         (["-m", "optimized_mode"], ORIGINALS[2:] + TWINS),
         (["tests/test_a.py::test_param[2]"], ["test_param[2]"]),
         (["tests/test_a.py::test_param[2][-O]"], ["test_param[2][-O]"]),
         (["tests/test_a.py::test_param[2]", "--ckptguard-mode=optimized"], ["test_param[2][-O]"]),
         (["tests/test_a.py::test_param[1]", "--ckptguard-optimize-all"], ["test_param[1]", "test_param[1][-O]"]),
-        (["--ckptguard-mode=normal"], ORIGINALS),
         (["--ckptguard-mode=optimized"], TWINS),
         (["--ckptguard-optimize-all", "-k", "plain"], ["test_plain", "test_plain[-O]"]),
     ],
@@ -65,15 +63,14 @@ def test_a_failed_twin_is_where_the_next_run_begins(project, flag):
     assert project.run(flag).outcomes == {TWINS[1]: "failed"}
 
 
-@pytest.mark.parametrize(
-    "arguments", [["--collect-only"], ["-k", "plain"], ["--ckptguard-mode=normal"], ["--setup-plan"]]
-)
-def test_with_no_twin_to_run_no_process_starts(project, arguments):
+def test_with_no_twin_to_run_no_process_starts(project):
     hook = "import sys\nsys.addaudithook(lambda event, _: event == 'subprocess.Popen' and open('started', 'w'))"
     project.write({"tests/test_a.py": MIXED, "conftest.py": hook})
-    assert project.run(*arguments).code in (0, 1)
+    for arguments in (["--collect-only"], ["-k", "plain"], ["--setup-plan"]):
+        assert project.run(*arguments).code == 0
+    assert list(project.run("--ckptguard-mode=normal").outcomes) == ORIGINALS
     assert not (project.path / "started").exists()
-    project.run("-k", "param")
+    assert list(project.run().outcomes) == ORIGINALS + TWINS
     assert (project.path / "started").exists()
 
 

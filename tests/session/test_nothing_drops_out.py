@@ -103,9 +103,9 @@ def test_no_report_is_written_into_a_checkpoint_that_a_fixture_gives(project):
     small_zoo.create(project)
     fixture = "import pathlib, pytest\n@pytest.fixture\ndef valid_checkpoint(): return pathlib.Path('checkpoints/ant')"
     project.write({"ckptguard.toml": "", "tests/conftest.py": fixture})
-    result = project.run(NORMAL_ONLY, "--ckptguard-report=checkpoints/ant/config.json")
+    result = project.run(NORMAL_ONLY, "--ckptguard-report=checkpoints/ant/report.json")
     assert "which the run reads" in result.texts["settings"]
-    assert "vocab_size" in json.loads(project.read("checkpoints/ant/config.json"))
+    assert not (project.path / "checkpoints/ant/report.json").exists()
 
 
 def test_a_loaders_words_reach_no_terminal_or_ci_log_as_commands(project):

@@ -67,7 +67,6 @@ def test_a_new_family_fails_until_it_has_a_checkpoint_or_a_reason(project):
         ("", ["--ckptguard-case=tensor-shape/nope"], "matches no case"),
         ("", ["--ckptguard-case=nope/*"], "matches no case"),
         ("", ["--ckptguard-case=tensor-shape/*", "--ckptguard-case=typo/*"], "=typo/* matches no case"),
-        ("", ["--ckptguard-report=pytest.ini/report.json"], "cannot be written"),
     ],
 )
 def test_a_setting_or_flag_that_checks_nothing_fails_the_run(project, settings, arguments, words):
@@ -102,6 +101,7 @@ def test_an_ignored_case_is_not_run_and_a_partial_run_does_not_judge_the_pattern
         ({"ckptguard.toml": "boundry = 'src'"}, [], "ckptguard.toml: unknown key 'boundry'; did you mean 'boundary'?"),
         ({"pyproject.toml": "[tool.ckptguard]\ntimeout = 'long'"}, [], "pyproject.toml: 'timeout' must be a number"),
         ({}, ["--ckptguard-report=out.txt"], "out.txt must end in"),
+        ({"README.md": "Mine."}, ["--ckptguard-report=README.md"], "README.md exists and is not a report"),
         ({}, ["--ckptguard-coverage", "--ckptguard-mode=optimized"], "needs the normal mode"),
     ],
 )

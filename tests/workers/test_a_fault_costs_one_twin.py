@@ -136,7 +136,7 @@ def test_the_time_limit_is_pytest_timeouts(project):
 
         @pytest.mark.timeout(30)
         def test_slow(optimized_mode):
-            time.sleep(1.5 * optimized_mode)
+            time.sleep(0.8 * optimized_mode)
 
         @pytest.mark.parametrize("deaf", [False, True])
         def test_hangs(optimized_mode, deaf):
@@ -148,7 +148,7 @@ def test_the_time_limit_is_pytest_timeouts(project):
         def test_hangs_by_thread(optimized_mode):
             time.sleep(99 * optimized_mode)
     """})  # fmt: skip
-    result = project.run("--timeout=1", plugins=["ckptguard", "timeout"])
+    result = project.run("--timeout=0.5", plugins=["ckptguard", "timeout"])
     hung = {"test_hangs[False][-O]", "test_hangs[True][-O]", "test_hangs_by_thread[-O]"}
     assert (result.code, result.named("failed", "error")) == (1, hung)
     assert all("Timeout" in result.texts[name] for name in hung)

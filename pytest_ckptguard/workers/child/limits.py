@@ -3,6 +3,8 @@
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from hashlib import sha256
+from pathlib import Path
 from time import monotonic  # by name, since a test may patch the module
 from typing import IO
 
@@ -11,8 +13,10 @@ import pytest
 
 from pytest_ckptguard.checkpoints.engine.loads import LoadMonitor
 from pytest_ckptguard.checkpoints.engine.outcome import Outcome
+from pytest_ckptguard.checkpoints.faults.case import Case
 from pytest_ckptguard.optimized.doubts import no_doubt
 from pytest_ckptguard.settings.values import Settings
+from pytest_ckptguard.support.verdicts import Harm, Verdict
 from pytest_ckptguard.workers.child.channel import Channel
 from pytest_ckptguard.workers.protocol import messages
 
@@ -35,8 +39,17 @@ class LimitMonitor(LoadMonitor):
     keeps_errors = False  # a traceback holds on to all that its frames have loaded
 
     def __init__(
-        self, settings: Settings, journal: IO[bytes], earlier: Mapping[str, Outcome], channel: Channel
+        self,
+        settings: Settings,
+        journal: IO[bytes],
+        earlier: Mapping[str, Outcome],
+        channel: Channel,
+        claims: Path | None,
     ) -> None:
+        """``claims`` is the folder in which workers that share the item note the cases that they take."""
+        self._claims = claims
+        # Beside other workers, a crash does not count yet.
+        self._harms_to_tell = {Harm.WRONG_MODEL, Harm.ACCEPTED} | (set() if claims else {Harm.CRASH})
         self.earlier_loads = earlier
         self._seconds = settings.timeout
         self._limit = int(settings.memory_limit * MIB)
@@ -48,6 +61,20 @@ class LimitMonitor(LoadMonitor):
         self._next_reading = 0.0
         self._peak = _peak_memory()
         self._cases_done = 0
+
+    def takes(self, case_id: str) -> bool:
+        if self._claims is None or case_id in self.earlier_loads:
+            return True
+        try:
+            (self._claims / sha256(ascii(case_id).encode()).hexdigest()).touch(exist_ok=False)
+        except FileExistsError:
+            return False
+        return True
+
+    def judged(self, case: Case, verdict: Verdict) -> None:
+        if verdict.harm in self._harms_to_tell:
+            self._harms_to_tell = set()
+            self._channel.send(messages.GapFound(case.id, verdict.value, case.description))
 
     @contextmanager
     def watching(self, name: str, progress: str, control_size: int | None) -> Iterator[None]:

@@ -60,7 +60,7 @@ class WorkerSession:
         from pytest_ckptguard.workers.child.limits import LimitMonitor
 
         with open(self.scratch / messages.JOURNAL.format(task_number=self._tasks_done), "ab") as journal:
-            yield LimitMonitor(settings, journal, self._earlier_loads, self._channel)
+            yield LimitMonitor(settings, journal, self._earlier_loads, self._channel, self._request.claims)
 
     def request_for(self, item: pytest.Item) -> CheckpointRequest:
         return self._request

@@ -48,13 +48,12 @@ class Launcher:
         self._mark = f"CKPTGUARD_RUN_{os.urandom(6).hex().upper()}"
         self._numbers = itertools.count(1)
         self._alive: list[WorkerProcess] = []
-        self._scratch: Path | None = None
+        self.scratch = Path(os.path.realpath(tempfile.mkdtemp(prefix="ckptguard-")))
         self._reaper: subprocess.Popen[bytes] | None = None
 
     def launch(self, mode: str, files: Sequence[str]) -> WorkerProcess:
         config = self._config
-        self._scratch = self._scratch or Path(os.path.realpath(tempfile.mkdtemp(prefix="ckptguard-")))
-        scratch = self._scratch / str(next(self._numbers))
+        scratch = self.scratch / str(next(self._numbers))
         scratch.mkdir()
         environment = {**self._environment, self._mark: scratch.name, MODE_VARIABLE: mode}
         flags = self._flags
@@ -107,13 +106,12 @@ class Launcher:
                 self._reaper.communicate(b"\n")
             for worker in self._alive:
                 worker.close()
-            if self._scratch:
-                remove_tree(self._scratch)
+            remove_tree(self.scratch)
 
     def _tell_reaper(self) -> None:
         self._reaper = self._reaper or start_python(
             "pytest_ckptguard.workers.parent.reaper",
-            [self._mark, str(self._scratch)],
+            [self._mark, str(self.scratch)],
             ["-S"],  # it needs only what is on the path, and starts in half the time
             [*self._path, str(Path(__file__).parents[3])],
             env=self._environment,
@@ -133,7 +131,8 @@ def _interpreter_flags() -> list[str]:
 
 def _arguments(config: pytest.Config, scratch: Path) -> list[str]:
     given = [str(argument) for argument in config.invocation_params.args]
-    added = [f"--rootdir={config.rootpath}"]
+    root = str(config.rootpath)
+    added = [f"--rootdir={root}"] if os.path.expandvars(root) == root else []  # pytest would expand a "$" in it
     if config.pluginmanager.has_plugin("cacheprovider"):
         added += ["-o", f"cache_dir={scratch / 'cache'}"]
     end = given.index("--") if "--" in given else len(given)

@@ -165,9 +165,11 @@ class WorkerProcess:
             process = psutil.Process(self.pid)
             total = process.memory_info().rss
             for child in process.children(recursive=True) if with_children else ():
-                details = child.memory_info()
-                # A forked child shows its parent's pages as its own; only what it has beyond them is counted.
-                total += max(0, details.rss - total) if child.cmdline() == process.cmdline() else details.rss
+                size, command = child.memory_info().rss, child.cmdline()
+                if command == process.cmdline():  # a forked child shows its parent's pages as its own
+                    total += max(0, size - total)
+                elif not any("pytest_ckptguard." in word for word in command):  # one of ours is not the loader's
+                    total += size
         return total
 
     def _request_stack(self) -> None:

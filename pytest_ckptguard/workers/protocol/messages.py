@@ -62,7 +62,7 @@ class RunTasks(NamedTuple):
     """Run these without waiting for the parent, and say Done after each."""
 
     tasks: Sequence[Task]
-    earlier_loads: Mapping[str, Outcome]  # by name; what workers that died on the first task found out
+    earlier_loads: Mapping[str, Outcome]  # by name; what other workers have found out for the first task
 
 
 class Parameters(NamedTuple):
@@ -137,6 +137,14 @@ class LoadEnded(NamedTuple):
 
     name: str
     outcome: Outcome
+
+
+class GapFound(NamedTuple):
+    """The first gap of an item that does the loader's users harm."""
+
+    case: str
+    verdict: str
+    description: str
 
 
 class OverMemoryLimit(NamedTuple):
