@@ -72,7 +72,11 @@ def compare_with_loads(folder, library):
     seconds["import"][0] += seconds["other"].pop(0)
     alone = seconds["import"][0] + sum(seconds["case"])
     print(f"\n{library} with one job, in one mode: {cpu:.1f} s of CPU")
-    for kind, label in (("import", "imports, with a first load"), ("case", "cases"), ("other", "controls, probes and traces")):
+    for kind, label in (
+        ("import", "import and first load"),
+        ("case", "cases"),
+        ("other", "controls and probes"),
+    ):
         print(f"  {len(seconds[kind]):4} {label:28}{sum(seconds[kind]):6.1f} s")
     print(f"  ratio to one import and the cases (target: at most 1.2): {cpu / alone:.2f}", flush=True)
 

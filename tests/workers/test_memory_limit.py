@@ -47,9 +47,10 @@ def test_the_limits_cover_a_program_and_leave_none_running(project):
             time.sleep(60)
     """})  # fmt: skip
     body = "import sys, pytest_ckptguard; pytest_ckptguard.run_program([sys.executable, 'program.py', checkpoint])"
-    small_zoo.write_test(project, f"malformed_checkpoints(cases='tensor-shape/*-first:{EMBED}', optimized=False)", body)
+    shrink = f"tensor-shape/shrink-first:{EMBED}"
+    small_zoo.write_test(project, f"malformed_checkpoints(cases={[GROW_EMBED, shrink]}, optimized=False)", body)
     result = project.run_with_report()
-    assert result.verdicts() == {GROW_EMBED: "crashed", f"tensor-shape/shrink-first:{EMBED}": "hung"}
+    assert result.verdicts() == {GROW_EMBED: "crashed", shrink: "hung"}
     pids = [int(file.name.removeprefix("pid-")) for file in project.path.glob("pid-*")]
     assert pids
     assert [pid for pid in pids if psutil.pid_exists(pid) and psutil.Process(pid).status() != "zombie"] == []
