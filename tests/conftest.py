@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import pytest
 from scratch_project import Project
@@ -22,6 +23,10 @@ def pytest_configure(config):
         run = os.environ.get("ALLOWED_SKIPS")
         allowed = allowed_reasons(config.rootpath / ".ci" / "allowed-skips.toml", run) if run else None
         config.pluginmanager.register(SkipReport(allowed))
+        # The workers of xdist share it, so transformers computes each reference once, and never from an earlier run.
+        cache = tempfile.TemporaryDirectory(prefix="reference-outputs-")
+        config.add_cleanup(cache.cleanup)
+        os.environ["CKPTGUARD_CACHE_DIR"] = cache.name
 
 
 @pytest.fixture

@@ -49,10 +49,14 @@ def test_valid(checkpoint):
 """
 
 
-def distilgpt2():
-    from huggingface_hub import snapshot_download
+def distilgpt2(folder):
+    """Link the weights and the config alone, whatever else of the model is in the cache."""
+    from huggingface_hub import hf_hub_download
 
-    return snapshot_download("distilbert/distilgpt2", allow_patterns=["model.safetensors", "config.json"])
+    folder.mkdir()
+    for name in ("model.safetensors", "config.json"):
+        (folder / name).symlink_to(hf_hub_download("distilbert/distilgpt2", name))
+    return folder
 
 
 def cost_of_a_copy(files, folder):
@@ -116,4 +120,4 @@ if __name__ == "__main__":
     parser.add_argument("checkpoint", nargs="?")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
-        main(Path(options.checkpoint or distilgpt2()).absolute(), Path(temporary))
+        main(Path(options.checkpoint or distilgpt2(Path(temporary, "distilgpt2"))).absolute(), Path(temporary))
