@@ -26,7 +26,7 @@ from pytest_ckptguard.formats.unknown import Unknown
 
 
 @pytest.mark.parametrize("sample", sorted(SAMPLES.keys() - {"gguf-split"}))
-@pytest.mark.parametrize("name", ["blob", "wrong.safetensors"])
+@pytest.mark.parametrize("name", ["blob", "wrong.npz"])
 def test_a_format_is_found_by_content(sample, name, tmp_path):
     file = make(sample, tmp_path)
     expected = Layout.read(file.parent).format

@@ -116,7 +116,8 @@ def _differing_numbers(
     ]
     stored_once = _Table(filter(None, map(summarise, _with_bytes(unshared))))
     rounding = _ROUNDING_OF_A_CAST if restated == "tensors" else 1e-6
-    wrong, unsure = [], []
+    wrong: list[str] = []
+    unsure: list[str] = []
     for side, others in (sides, sides[::-1]):
         table, namesakes = _Table(others), {other.member: other for other in others}
         for summary in side:

@@ -7,7 +7,7 @@ from pytest_ckptguard.checkpoints.faults.case import (
     Fault,
 )
 from pytest_ckptguard.checkpoints.faults.catalogue import sections_of
-from pytest_ckptguard.checkpoints.faults.groups import GROUPS, Group
+from pytest_ckptguard.checkpoints.faults.groups import GROUPS, Compared, Group
 from pytest_ckptguard.checkpoints.model import config_fields
 from pytest_ckptguard.checkpoints.model.tensor_names import BUFFERS, CAUSAL_MASKS
 from pytest_ckptguard.formats.base import Rule
@@ -30,7 +30,8 @@ def faults_of(group: str) -> list[Fault]:
 def _sections() -> Iterator[tuple[str, tuple[str, ...], Rows]]:
     for name, group in GROUPS.items():
         heading = ("variant", "what differs") if group.is_valid else ("fault", "what is wrong")
-        note = "" if group.is_default else " (only when named in `groups=`)"
+        also = ", or in a test that takes `token_ids`" if group.compared is Compared.WITH_REFERENCE else ""
+        note = "" if group.is_default else f" (only when named in `groups=`{also})"
         if faults_of(name):
             yield f"`{name}`{note}", heading, _rows(faults_of(name))
         yield from ((f"`{name}`: {formats}{note}", heading, rows) for rows, formats in _format_rows(group).items())

@@ -36,7 +36,7 @@ class ShardedContainer(Indexed):
         listed = self.index.get(WEIGHT_MAP)
         if listed and isinstance(listed, dict) and all(map(_is_list_of_names, listed.values())):
             raise self._unparsed("its `weight_map` holds lists, as Keras writes it", chain(*listed.values()))
-        listed = parse_index(text, file.name)[WEIGHT_MAP]
+        listed = parse_index(text, file.name, unique_keys=False)[WEIGHT_MAP]
         self.shards: dict[str, Format] = {}
         for name in sorted(set(listed.values())):
             try:

@@ -7,6 +7,7 @@ import pytest
 from case_runner import accepted, cases_of, copy_of, outcome, outcomes
 from format_samples import SAMPLES, facts, make, write_gguf
 
+from pytest_ckptguard import Checkpoint
 from pytest_ckptguard.checkpoints.faults.catalogue import plan
 from pytest_ckptguard.checkpoints.faults.groups import GROUPS
 from pytest_ckptguard.checkpoints.parts.part import Kind, Part
@@ -120,3 +121,12 @@ def test_a_torch_file_that_holds_no_mapping_gets_variants_of_the_same_value(tmp_
     assert "header/root-list:values.pt" not in cases_of(copy, "header")
     for result in outcomes(copy, cases_of(copy, "valid").values(), torch.load, tmp_path).values():
         torch.testing.assert_close(result, saved)
+
+
+@pytest.mark.parametrize("name", ["safetensors", "shards", "ftw", "gguf", "torch"])
+def test_a_form_in_bfloat16_holds_the_values_of_its_control(name, tmp_path):
+    copy = copy_of(make(name, tmp_path).parent, tmp_path)
+    case = cases_of(copy, "forms")["forms/dtype:bfloat16"]
+    form, control = (outcome(copy, write, Checkpoint.read, tmp_path).tensors for write in (case.write, case.control))
+    assert "bfloat16" in {array.dtype.name for array in form.values()}
+    assert [key for key, array in control.items() if not np.array_equal(form[key].astype(array.dtype), array)] == []

@@ -8,6 +8,8 @@ import pytest
 from case_runner import cases_of, copy_of, outcomes
 from format_samples import read_safetensors, write_safetensors
 
+from pytest_ckptguard import Checkpoint
+
 TABLE = np.arange(6, dtype=np.float32).reshape(3, 2)
 EMBEDDING = {"wte.weight": TABLE, "norm.weight": TABLE[0]}
 
@@ -84,3 +86,11 @@ def test_weights_may_be_absent_where_they_are_there_in_another_format(tmp_path, 
     write_safetensors(tmp_path / "valid", EMBEDDING, "weights.safetensors")
     np.savez(tmp_path / "valid" / other, **EMBEDDING)
     assert ("file/absent:weights.safetensors" in cases_of(copy_of(tmp_path / "valid", tmp_path), "file")) == is_needed
+
+
+def test_an_index_as_it_is_published_may_be_the_valid_checkpoint(tmp_path):
+    copy = sharded(tmp_path, {"part.safetensors": EMBEDDING})
+    cases = [cases_of(copy, "forms")[f"forms/index-{name}"] for name in ("ghost-entry", "duplicate-key")]
+    assert [read.tensors.keys() for read in outcomes(copy, cases, Checkpoint.read, tmp_path).values()] == [
+        EMBEDDING.keys()
+    ] * 2

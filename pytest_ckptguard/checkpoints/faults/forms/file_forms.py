@@ -79,13 +79,13 @@ class Weights(NamedTuple):
         return Change(self.workspace.writer(lambda: self.workspace.layout.placed(files())), target, detail)
 
     @property
-    def index(self) -> str:
+    def index_name(self) -> str:
         return index_name(self.single)
 
     def index_file(self, weight_map: Mapping[str, str], **fields: Json | None) -> dict[str, Entry]:
         total = sum(tensor.nbytes for tensor in self.tensors.values())
         document = {"metadata": {"total_size": total}, **fields, "weight_map": weight_map}
-        return {self.index: dump({key: value for key, value in document.items() if value is not None})}
+        return {self.index_name: dump({key: value for key, value in document.items() if value is not None})}
 
     def shards(self, weight_map: Mapping[str, str], **fields: Json | None) -> dict[str, Entry]:
         return {**self.index_file(weight_map, **fields), **encode_shards(self.container, self.tensors, weight_map)}
@@ -147,13 +147,13 @@ def _sharded(weights: Weights) -> Iterator[Change]:
     }
     for target, weight_map in maps.items():
         yield weights.replaced_by(partial(weights.shards, weight_map), target, _listing(weights, weight_map))
-    detail = f"{weights.index} and its two shards are links into ../blobs"
+    detail = f"{weights.index_name} and its two shards are links into ../blobs"
     yield weights.replaced_by(lambda: _linked(weights.shards(weights.halves())), "linked", detail)
 
 
 def _listing(weights: Weights, weight_map: Mapping[str, str]) -> str:
     first, *others = sorted(set(weight_map.values()))
-    return f"{weights.index} lists {first}" + (f" and {len(others)} more" if others else " alone")
+    return f"{weights.index_name} lists {first}" + (f" and {len(others)} more" if others else " alone")
 
 
 def _linked(files: Changes) -> Changes:
@@ -166,7 +166,7 @@ def _index_metadata(weights: Weights) -> Iterator[Change]:
     # Some writers count the files' bytes, or a tied tensor twice.
     forms: dict[str, Json | None] = {"absent": None, "empty": {}, "other-total": {"total_size": 1}}
     for target, metadata in forms.items():
-        detail = f"in {weights.index}, it is {'left out' if metadata is None else json.dumps(metadata)}"
+        detail = f"in {weights.index_name}, it is {'left out' if metadata is None else json.dumps(metadata)}"
         yield weights.replaced_by(partial(weights.shards, weights.halves(), metadata=metadata), target, detail)
 
 
@@ -188,19 +188,19 @@ def _stale_index(weights: Weights) -> Iterator[Change]:
 
 def _no_index(weights: Weights) -> Iterator[Change]:
     detail = f"there are only {' and '.join(shard_names(weights.single, 2))}"
-    yield weights.replaced_by(lambda: weights.shards(weights.halves()) | {weights.index: None}, "", detail)
+    yield weights.replaced_by(lambda: weights.shards(weights.halves()) | {weights.index_name: None}, "", detail)
 
 
 def _ghost_entry(weights: Weights) -> Iterator[Change]:
     halves = weights.halves()
     index = partial(weights.index_file, {**halves, _GHOST: max(halves.values())})
-    yield weights.replaced_by(lambda: weights.shards(halves) | index(), "", f"{weights.index} has {_GHOST}")
+    yield weights.replaced_by(lambda: weights.shards(halves) | index(), "", f"{weights.index_name} has {_GHOST}")
 
 
 def _repeated_entry(weights: Weights) -> Iterator[Change]:
     halves, name = weights.halves(), max(weights.tensors)
     index = partial(weights.index_file, with_duplicate(halves, name, halves[name]))
-    yield weights.replaced_by(lambda: weights.shards(halves) | index(), "", f"{weights.index} has {name} twice")
+    yield weights.replaced_by(lambda: weights.shards(halves) | index(), "", f"{weights.index_name} has {name} twice")
 
 
 def _unlisted_shard(weights: Weights) -> Iterator[Change]:

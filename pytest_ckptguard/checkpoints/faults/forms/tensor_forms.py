@@ -1,7 +1,7 @@
 """Forms that store the same model as other tensors: in other dtypes, or with other buffers."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -27,21 +27,25 @@ from pytest_ckptguard.checkpoints.workspace import CaseWorkspace
 from pytest_ckptguard.formats.content import Piece, chunks, pieces
 from pytest_ckptguard.formats.gguf import ARCHITECTURE, Gguf
 from pytest_ckptguard.formats.npz import Npz
-from pytest_ckptguard.formats.tensor import Array, Tensor, dtype_named
+from pytest_ckptguard.formats.tensor import Array, Packing, Tensor
 
 _DTYPES = ("float32", "bfloat16", "float16", "float64")
+# The high half of each float32. To import a library that has the type takes longer than all these cases.
+_BFLOAT16 = Packing("bfloat16", 1, 2)
 _LONGEST_TABLE = 2048  # of positions
 _EXPERT = re.compile(r"(.*\.mlp\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 
 
-def _mapped(tensor: Tensor, dtype: str, change: Callable[[Array], Array] = np.asarray) -> Tensor:
-    """The tensor with ``change`` applied to its values, a block at a time, and then cast to ``dtype``."""
+def _rounded_to(tensor: Tensor, dtype: str) -> Tensor:
+    """The tensor with its values rounded, a block at a time, and stored as ``dtype``."""
 
     def content() -> Iterator[bytes]:
-        for values in _blocks(tensor):
-            yield change(values).astype(dtype_named(dtype)).tobytes()
+        for values in map(_rounded, _blocks(tensor)):
+            yield (values.view("<u2")[1::2] if dtype == _BFLOAT16.name else values.astype(dtype)).tobytes()
 
-    return replace(tensor, dtype=dtype_named(dtype), content=content)
+    if dtype == _BFLOAT16.name:
+        return Tensor(np.dtype(np.uint8), tensor.shape, content, _BFLOAT16)
+    return Tensor(np.dtype(dtype), tensor.shape, content)
 
 
 def _blocks(tensor: Tensor) -> Iterator[Array]:
@@ -71,13 +75,13 @@ def _other_dtypes(workspace: CaseWorkspace) -> Iterator[Change]:
     chosen = {name: stored.tensors[name] for name in structure.weights}
     chosen = {name: t for name, t in chosen.items() if t.type_name in _DTYPES and len(t.shape) >= least_rank}
     is_exact = all(np.array_equal(_rounded(values), values) for t in chosen.values() for values in _blocks(t))
-    rounded = {name: _mapped(tensor, tensor.type_name, _rounded) for name, tensor in chosen.items()}
+    rounded = {name: _rounded_to(tensor, tensor.type_name) for name, tensor in chosen.items()}
     control = None if is_exact else replacing(workspace, dict(rounded))
     forms = {dtype: dict.fromkeys(chosen, dtype) for dtype in offered}
     forms["mixed"] = {name: "bfloat16" if len(t.shape) > 1 else "float32" for name, t in chosen.items()}
     seen = [{name: tensor.type_name for name, tensor in chosen.items()}]
     for target, dtypes in forms.items():
-        cast = {name: _mapped(chosen[name], dtype, _rounded) for name, dtype in dtypes.items()}
+        cast = {name: _rounded_to(chosen[name], dtype) for name, dtype in dtypes.items()}
         if dtypes not in seen and all(stored.can_store(name, tensor) for name, tensor in cast.items()):
             yield storing(workspace, cast, Restatement("dtypes"), target, control)
         seen.append(dtypes)
@@ -141,9 +145,11 @@ def _prediction_head(workspace: CaseWorkspace) -> Iterator[Change]:
     """Its norm is a copy of the model's last, so that a loader may treat it as any other norm, and return it."""
     structure = workspace.structure
     norms = [name for name in structure.weights if name.endswith("norm.weight")]
-    is_language_model = any(map(LANGUAGE_EMBEDDING.fullmatch, structure.tensors)) or any(
-        setting.field is VOCABULARY for setting in structure.settings
+    has_vocabulary = any(setting.field is VOCABULARY for setting in structure.settings)
+    is_named_so = (
+        LANGUAGE_EMBEDDING.fullmatch(name) or name.endswith("model.norm.weight") for name in structure.tensors
     )
+    is_language_model = has_vocabulary or any(is_named_so)
     has_head = any(".mtp." in f".{name}" for name in structure.tensors)
     # llama.cpp refuses any tensor that its model does not have, so no GGUF file is published with one.
     if norms and is_language_model and not has_head and not isinstance(workspace.layout.format, Gguf):
