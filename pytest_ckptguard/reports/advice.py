@@ -74,13 +74,12 @@ class Adviser:
             return None
         covered = [case for case in gaps if case.verdict == Verdict.WRONG_ERROR and case.refusal_class in refusals]
         line = self._errors_line(covered, refusals)
-        text = f"{counted(distinct(covered), 'case')} raised a deliberate error. To count it as a refusal, "
+        text = f"{counted(distinct(covered), 'case')} raised a deliberate error. To count those as refusals, "
         if self._run.run_command:
-            flags = " ".join(f"--error {name}" for name in refusals)
-            return Advice(f"{text}pass `{flags}`, or put this in the settings:", [line])
-        if self._declared(covered) == _DEFAULT_ERRORS:
-            return Advice(f"{text}set:", [line])
-        return Advice(f"{text}replace your `errors` with:", [line])
+            command = with_options(self._run, " ".join(f"--error {name}" for name in refusals))
+            return Advice(f"{text}use this command, or this line in the settings:", [command, line])
+        is_default = self._declared(covered) == _DEFAULT_ERRORS
+        return Advice(text + ("set:" if is_default else "replace your `errors` with:"), [line])
 
     def after_causes(self, causes: Sequence[Cause]) -> list[Advice]:
         """Return what is said once for all of ``causes``."""

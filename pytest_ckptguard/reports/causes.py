@@ -68,7 +68,11 @@ class Cause(NamedTuple):
     @property
     def extent(self) -> str:
         """Such as "12 cases in 4 families"."""
-        return " in ".join(filter(None, (counted(self.size, "case"), families(self.families))))
+        extent = " in ".join(filter(None, (counted(self.size, "case"), families(self.families))))
+        loading = distinct(case for case in self.cases if case.verdict == Verdict.ACCEPTED)
+        if self.defect.fault and 0 < loading < self.size:  # the others get a poor error
+            return f"{extent}, of which {loading:,} {'loads' if loading == 1 else 'load'}"
+        return extent
 
     @property
     def telling_cases(self) -> list[CaseResult]:
@@ -141,6 +145,8 @@ def _cause(cause_id: str, defect: Defect, gaps: Sequence[CaseResult]) -> Cause:
         title = f"{defect.fault} surfaces as {error or 'various errors'}"
         if all(case.verdict == Verdict.INCIDENTAL for case in gaps):
             title = f"{defect.fault} is caught only by chance, in a library"
+            if all(case.refusal_class for case in gaps):
+                title = f"{defect.fault} is refused by a library, whose message does not name it"
     return Cause(cause_id, title, defect, error, gaps)
 
 

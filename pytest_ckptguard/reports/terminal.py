@@ -1,5 +1,6 @@
 """The summary at the end of a run, as lines for the terminal."""
 
+import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -173,16 +174,21 @@ def _in_brief(numbered: Sequence[tuple[int, Cause]], limit: int) -> Iterator[str
     limit += len(numbered) == limit + 1  # the last one takes no more room than its count would
     for number, cause in numbered[:limit]:
         place = cause.example().where or cause.example().site
-        yield f"{number:>2}. {cause.title}: {cause.extent}" + (f", as at {place}" if place else "")
+        yield f"{number:>2}. {cause.title}: {cause.extent}" + (f"; e.g. {_short(place)}" if place else "")
     if numbered[limit:]:
         yield f"    and {counted(len(numbered[limit:]), 'more cause')}"
+
+
+def _short(place: str) -> str:
+    """Leave out a long way to the installed packages, which would push the file and line off the screen."""
+    return re.sub(r"^\.\./.{30,}(?=/(site|dist)-packages/)", "...", place)
 
 
 def _places(cause: Cause, room: int) -> str:
     example = cause.example()
     first = example.where or example.site
     places = sorted((place.where for place in cause.places()), key=lambda where: where != first)
-    shown = places[:MAX_PLACES]
+    shown = list(map(_short, places[:MAX_PLACES]))
     if len(", ".join(shown)) > room:
         shown = shown[:1]
     more = len(places) - len(shown)

@@ -46,6 +46,13 @@ def test_a_cause_that_names_an_error_holds_no_other():
     ]
 
 
+def test_what_a_library_refuses_on_purpose_is_not_called_chance():
+    [(by_chance, _, _)] = listed([case("incidental", error="ValueError")])
+    [(on_purpose, _, _)] = listed([case("incidental", error="ValueError", refusal_class="ValueError")])
+    assert by_chance.endswith("is caught only by chance, in a library")
+    assert on_purpose.endswith("is refused by a library, whose message does not name it")
+
+
 def test_one_cause_spans_groups_and_families():
     places = [("a", "file", "empty"), ("b", "header", "bom"), ("c", "index", "shard-short")]
     cases = [case("wrong-error", family=f, group=g, fault=fault, error="SafetensorError") for f, g, fault in places]

@@ -73,7 +73,7 @@ def test_poor_errors_take_a_few_lines_and_offer_the_line_to_paste():
     block = summary(run).partition("Poor errors.")[2].partition("\n\n")[0].splitlines()
     assert len(block) <= 8
     assert block[-1] == 'errors = ["ValueError", "safetensors.SafetensorError"]'
-    assert "`--error safetensors.SafetensorError`" in summary(run._replace(run_command="ckptguard run"))
+    assert "\nrun m --error safetensors.SafetensorError\n" in summary(run._replace(run_command="run m {options}"))
     assert "errors =" not in summary(run_of(slips))
 
 
@@ -92,6 +92,13 @@ def test_nobody_is_told_to_fix_an_installed_library():
     run = run_of([case("assert", where=f"{path}:3")], guard=[Finding(path, 3, "assert", "load")])
     assert "ckptguard fix" not in summary(run)
     assert "ckptguard fix a.py" in summary(run_of([case("assert", where="a.py:3")], run_command="ckptguard run"))
+
+
+def test_a_cause_says_how_many_of_its_cases_load_and_shortens_the_way_to_a_library():
+    where = "../../../home/someone/venvs/zoo/lib/python3.11/site-packages/lib/core.py:3"
+    text = summary(run_of([case("accepted", where=where), case("incidental", target="b", error="ValueError")]))
+    assert "2 cases in llama, of which 1 loads\n" in text
+    assert "\nat .../site-packages/lib/core.py:3\n" in text
 
 
 def test_only_an_assert_that_stopped_a_checkpoint_is_said_to_let_one_load():
