@@ -39,6 +39,7 @@ class ProjectCode:
         self._installed = {name for file in boundary.files if (name := installed_name(str(file)))}
         self.is_installed = bool(self._installed)
         self._paths: dict[str, str | None] = {}
+        self._shown: dict[str, str] = {}
 
     def path_of(self, file: str) -> str | None:
         """Return the path that reports give for a file, or None if the file is not the project's."""
@@ -64,6 +65,8 @@ class ProjectCode:
 
     def shown(self, file: str) -> str:
         """Return the path that reports give for any file."""
-        path = display_path(file, self.root)
-        resolved = display_path(os.path.realpath(file), Path(os.path.realpath(self.root)))
-        return resolved if path.startswith("../") and not resolved.startswith("../") else path
+        if file not in self._shown:
+            path = display_path(file, self.root)
+            resolved = display_path(os.path.realpath(file), Path(os.path.realpath(self.root)))
+            self._shown[file] = resolved if path.startswith("../") and not resolved.startswith("../") else path
+        return self._shown[file]

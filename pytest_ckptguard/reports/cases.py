@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
-from pytest_ckptguard.checkpoints.faults.groups import GROUPS
+from pytest_ckptguard.checkpoints.faults.groups import GROUPS, Compared, group_named
 from pytest_ckptguard.support.results import NORMAL, OPTIMIZED, TWIN_SUFFIX, CaseResult
 from pytest_ckptguard.support.verdicts import Verdict
 
@@ -52,7 +52,7 @@ def is_of_program(case: CaseResult) -> bool:
 
 def is_option(case: CaseResult) -> bool:
     """Tell whether the case is the family's model with one option of its config changed, or the control of those."""
-    return case.group == "options"
+    return group_named(case.group).compared is Compared.WITH_REFERENCE
 
 
 def option_of(case: CaseResult) -> str:
