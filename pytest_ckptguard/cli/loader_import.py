@@ -73,7 +73,7 @@ def guess_loader(text: str) -> Loader:
     if not all(name.isidentifier() for name in f"{module}.{function}".split(".")):
         raise SettingsError(f"--loader must be MODULE:FUNCTION, such as zoo.models:load, not {text!r}")
 
-    places = (Path(folder, *module.split(".")) for folder in (*folders, *sys.path))
+    places = (Path(folder, *module.split(".")) for folder in [*map(str, folders), *sys.path])
     files = (file for place in places for file in (f"{place}{os.sep}__init__.py", f"{place}.py"))
     source = next(filter(os.path.isfile, files), None)
     definition = rf"\bdef\s+{function.rpartition('.')[2]}\s*\([^)]*\b{TOKEN_IDS}\b"

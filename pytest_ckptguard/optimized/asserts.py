@@ -47,10 +47,15 @@ class Side(enum.Enum):
 class AssertPolicy:
     """Tells the side of each module. Any part of one that is in the boundary loses its asserts all the same."""
 
-    def __init__(self, test_files: Sequence[Path], project: ProjectCode, kept: Boundary | None) -> None:
+    def __init__(
+        self, test_files: Sequence[Path], project: ProjectCode, kept: Boundary | None, has_checks: bool
+    ) -> None:
+        """``has_checks`` is false for a test that only loads, in which no assert is in doubt."""
+        self._has_checks = has_checks
         self.boundary = project.boundary
         self.rewritable: set[str] = set()  # the files that pytest would rewrite
         self._project = project
+        self._is_projects: dict[str, bool] = {}  # by installed package, else by file
         self._kept = kept
         self._real_root = Path(_real(project.root))
         self._test_files = set(map(_real, test_files))
@@ -58,12 +63,16 @@ class AssertPolicy:
         self._checks = {name for file in test_files for name in _CALLED_CHECK.findall(bytes_if_readable(file))}
 
     def side_of(self, module: str, file: str) -> Side:
+        if not self._has_checks:
+            return Side.CODE
         if self._kept and self._kept.touches(file):
             return Side.TESTS
         installed = installed_name(file)
         if module == "_pytest.pytester_assertions" or (installed and module.startswith("pytest_")):
             return Side.TESTS if file in self.rewritable or module.startswith("_") else Side.CODE
-        is_projects = self._project.path_of(os.path.abspath(file)) is not None
+        if (installed or file) not in self._is_projects:
+            self._is_projects[installed or file] = self._project.path_of(os.path.abspath(file)) is not None
+        is_projects = self._is_projects[installed or file]
         if not installed or file in self.rewritable:
             path = _real(file)
             if path in self._test_files or os.path.basename(path) == "conftest.py":

@@ -102,9 +102,13 @@ class Scheduler:
         return True
 
     @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_runtestloop(self) -> Generator[None, object, object]:
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
         try:
             return (yield)
+        except KeyboardInterrupt:
+            # pytest notes this only after some work, and a second signal during that would leave the run "complete".
+            session.exitstatus = pytest.ExitCode.INTERRUPTED
+            raise
         finally:
             if self._side_by_side:
                 self._side_by_side.abandon()

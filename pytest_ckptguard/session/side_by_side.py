@@ -82,6 +82,8 @@ class SideBySide:
 
     def abandon(self) -> None:
         """Stop the workers that were started here, since the run has been cut short."""
+        for worker in itertools.chain(*self._teams.values()):
+            worker.interrupt()  # all first, so that they wind down together
         for worker in self._helpers():
             worker.abandon()
 

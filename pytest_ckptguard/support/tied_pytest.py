@@ -3,13 +3,10 @@
 import os
 import subprocess
 import sys
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-
-from pytest_ckptguard.support.scratch import remove_tree
 
 
 @contextmanager
@@ -21,32 +18,9 @@ def tied_pytest(
     pytest watches a pipe that only this process holds open. If this process dies, pytest removes ``scratch`` and exits.
     """
     reading, writing = os.pipe()
-    command = [sys.executable, "-m", __name__, str(scratch or ""), *arguments]
+    command = [sys.executable, "-m", "pytest_ckptguard.session.tied_main", str(scratch or ""), *arguments]
     with open(reading, "rb") as tie, open(writing, "wb"), subprocess.Popen(command, stdin=tie, **options) as process:
         try:
             yield process
         finally:
             process.kill()
-
-
-def _end_with_command(tie: int, scratch: str) -> None:
-    os.read(tie, 1)
-    if scratch:
-        remove_tree(scratch)
-    os._exit(1)
-
-
-def _main(scratch: str, *arguments: str) -> int:
-    threading.Thread(target=_end_with_command, args=(os.dup(0), scratch), daemon=True).start()
-    with open(os.devnull, "rb") as nothing:
-        os.dup2(nothing.fileno(), 0)
-    import pytest
-
-    from pytest_ckptguard.support import pytest_internals
-
-    pytest_internals.take_files_literally()
-    return pytest.main(list(arguments))
-
-
-if __name__ == "__main__":
-    sys.exit(_main(*sys.argv[1:]))

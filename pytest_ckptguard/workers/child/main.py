@@ -30,7 +30,8 @@ def main() -> None:
     doubts = DoubtfulAsserts(start.project.root)
     plugins: list[object] = [WorkerSession(start, channel, measurement, doubts)]
     if start.mode == OPTIMIZED:
-        asserts.install(asserts.AssertPolicy(start.test_files, start.project, start.keep_asserts), start.optimize)
+        policy = asserts.AssertPolicy(start.test_files, start.project, start.keep_asserts, start.has_checks)
+        asserts.install(policy, start.optimize)
         plugins.append(doubts)
     gc.freeze()  # pytest's own modules: nothing of the project is loaded yet, so its garbage is collected as ever
     status = pytest.main(list(start.arguments), plugins=[*start.plugins, *plugins])

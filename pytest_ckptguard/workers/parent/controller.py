@@ -82,13 +82,18 @@ class WorkerController:
             self._process = None
         self._pending.clear()
 
+    def interrupt(self) -> None:
+        """Interrupt a worker in mid-task as Ctrl-C would, so that its fixtures are finished."""
+        if self._process and self._pending and self._process.interrupted_at is None:
+            self._process.interrupt()
+
     def abandon(self) -> None:
         """Stop the worker in mid-task, since the run has been cut short."""
+        self.interrupt()
         process, self._process = self._process, None
         if process:
-            if self._pending:  # as Ctrl-C would, so that its fixtures are finished
-                process.interrupt()
-                process.has_exited(within=_SECONDS_TO_WIND_DOWN)
+            if process.interrupted_at is not None:
+                process.has_exited(within=max(process.interrupted_at + _SECONDS_TO_WIND_DOWN - time.monotonic(), 0))
             self._launcher.kill_and_collect(process)
         self._pending.clear()
 

@@ -35,6 +35,7 @@ class Launcher:
         self._config = run.config
         self._project = project_code(run.settings)
         self._keep_asserts = _modules_to_keep(run.settings) if run.settings.keep_asserts else None
+        self._has_checks = not run.jobs
         self._test_files = test_files
         self._optimize = max(1, run.started_optimized)
         self._path = [str(entry) for entry in dict.fromkeys([*first_path, *sys.path])]
@@ -75,6 +76,7 @@ class Launcher:
                 test_files=self._test_files,
                 project=self._project,
                 keep_asserts=self._keep_asserts,
+                has_checks=self._has_checks,
                 optimize=self._optimize if mode == OPTIMIZED else 0,
                 xdist_input=pytest_internals.xdist_input(config),
                 coverage_options=line_coverage.options_of(self._measurement) if self._measurement else None,

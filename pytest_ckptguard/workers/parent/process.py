@@ -77,6 +77,7 @@ class WorkerProcess:
     ) -> None:
         self.scratch = scratch
         self.tasks_done = 0
+        self.interrupted_at: float | None = None
         with open(scratch / messages.OUTPUT, "ab") as output:
             self._process: subprocess.Popen[bytes] = start_python(
                 "pytest_ckptguard.workers.child.main",
@@ -127,6 +128,7 @@ class WorkerProcess:
         return True
 
     def interrupt(self) -> None:
+        self.interrupted_at = monotonic()
         if sys.platform != "win32":
             self._process.send_signal(signal.SIGINT)
 

@@ -44,6 +44,7 @@ class Start(NamedTuple):
     test_files: Sequence[Path]  # those of both modes
     project: "ProjectCode"
     keep_asserts: "Boundary | None"
+    has_checks: bool  # false under `ckptguard run`, whose test only loads
     optimize: int  # the level at which the interpreter must have started
     xdist_input: Mapping[str, Any] | None
     coverage_options: Mapping[str, Any] | None

@@ -1,0 +1,29 @@
+"""The pytest process that ``support.tied_pytest`` starts. It ends when its standard input closes."""
+
+import os
+import sys
+import threading
+
+import pytest
+
+from pytest_ckptguard.support import pytest_internals
+from pytest_ckptguard.support.scratch import remove_tree
+
+
+def _end_with_command(tie: int, scratch: str) -> None:
+    os.read(tie, 1)
+    if scratch:
+        remove_tree(scratch)
+    os._exit(1)
+
+
+def _main(scratch: str, *arguments: str) -> int:
+    threading.Thread(target=_end_with_command, args=(os.dup(0), scratch), daemon=True).start()
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+    pytest_internals.take_files_literally()
+    return pytest.main(list(arguments))
+
+
+if __name__ == "__main__":
+    sys.exit(_main(*sys.argv[1:]))
