@@ -54,7 +54,7 @@ def _model_layout(subject: Subject) -> Layout:
     """Return the one model that the loader uses, with its config. Raises NoCases unless transformers could load it."""
     layout = subject.workspace.layout
     models = [part for part in subject.parts if Kind.TENSORS in part.kind and not part.needs_evidence]
-    configs = [part.name for part in subject.parts if Kind.CONFIG in part.kind]
+    configs = [part.name for part in subject.parts if Kind.CONFIG in part.kind and part.is_config_file]
     if len(models) > 1:
         raise NoCases(f"the loader uses several sets of weights, such as {models[0].name} and {models[1].name}")
     layout = replace(layout, format=models[0].layout.format) if models else layout
