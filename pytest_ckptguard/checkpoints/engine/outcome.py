@@ -41,6 +41,7 @@ class Outcome(NamedTuple):
         """Say what a load that did not return did."""
         if not self.errors:
             return f"{self.detail} (at {self.site})" if self.site else self.detail or self.ending
-        name, message, site = self.errors[0][:3]
+        name, message = self.errors[0][:2]
+        site = self.errors[0].library_site or self.errors[0].site
         said = f"{name}: {message[:MAX_MESSAGE]}" if message else name
         return f"{said} (at {site})" if site else said

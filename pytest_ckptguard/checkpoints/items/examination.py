@@ -161,7 +161,7 @@ class Examination:
         absent = {renamed.get(case, case) for case in recorded} - ids if not run.case_patterns else set()
         discovery, result = selection.discovery, self._facts.result
         used = {name: "" for part in discovery.parts for name in part.listed_names}
-        formats = (part.layout.format for part in discovery.parts)
+        formats = [part.layout.format for part in discovery.parts]
         tensors = {(each.case.part, each.case.tensor) for each in judged if each.case.tensor}
         return Findings(
             cases=[self._result(each, selection.plan) for each in judged],
@@ -177,7 +177,7 @@ class Examination:
             cases_by_part=Counter(each.case.damages for each in judged),
             unparsed={stored.file.name: stored.why_unparsed for stored in formats if stored.why_unparsed},
             tensors_untried=selection.untried_tensors() if tensors and not run.case_patterns else 0,
-            unchecked=self._unchecked,
+            unchecked=[*self._unchecked, *filter(None, (stored.why_partly_checked for stored in formats))],
             tensors_tried=len(tensors),
             tensors_unused=sum(each.judgement.verdict == Verdict.UNUSED for each in judged),
             control_digest=result.value if result else None,

@@ -8,7 +8,7 @@ from functools import cache, cached_property
 from typing import Any
 
 from pytest_ckptguard.checkpoints.builders.architecture import Architecture
-from pytest_ckptguard.checkpoints.builders.configs import Config, changed, scope_of
+from pytest_ckptguard.checkpoints.builders.configs import Config, changed, is_size, scope_of, size_key
 from pytest_ckptguard.checkpoints.faults.options import rope
 from pytest_ckptguard.checkpoints.faults.options.values import ACTIVATION, EPSILON, NO_OPTION, Field
 from pytest_ckptguard.checkpoints.model import config_fields as table
@@ -58,6 +58,7 @@ class ParsedConfig:
 
     def with_changes(self, changes: Config) -> "ParsedConfig":
         """Make the changes under each name that the config has for a field, and work out again what follows."""
+        changes = {other: value for key in changes for other, value in self._with_heads(key, changes[key])} | changes
         spelled = {name: value for key, value in changes.items() for name in self._spellings(key)}
         unstated = dict.fromkeys(self._derived - spelled.keys(), ABSENT)
         saved = ParsedConfig(self._architecture, changed(self.stated, spelled | unstated)).saved
@@ -88,6 +89,19 @@ class ParsedConfig:
         ]
         without = ((key, self._architecture.saved_config(changed(self.stated, {key: ABSENT}))) for key in keys)
         return {key for key, saved in without if saved and stated(saved, key) == stated(self.saved, key)}
+
+    def _with_heads(self, key: str, heads: Any) -> Iterator[tuple[str, int]]:
+        """Give the sizes that follow a new count of heads: ungrouped key heads, and a head size that is unread."""
+        scope = scope_of(key, table.HEADS)
+        if scope is None or not is_size(heads):
+            return
+        flat, old = dict(_leaves(self.stated)), self.value_of(key)
+        groups, size = (size_key(flat, field, scope) for field in (table.KV_HEADS, table.HEAD_SIZE))
+        if groups and flat[groups] == old:
+            yield groups, heads
+        hidden = size_key(flat, table.HIDDEN, scope)
+        if size in self.fields and not self.fields[size].annotation and hidden and flat[size] * old == flat[hidden]:
+            yield size, flat[hidden] // heads
 
     def _spellings(self, key: str) -> list[str]:
         """Return the keys under which the config states a field. A loader may read any of them."""

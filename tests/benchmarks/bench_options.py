@@ -1,0 +1,144 @@
+"""What the group `options` finds in real runtimes, whether it accuses a right loader, and what it costs.
+
+    python tests/benchmarks/bench_options.py mlx-lm [TYPE...]        every type that transformers has too
+    python tests/benchmarks/bench_options.py ctranslate2 [TYPE...]   its converter, and then its runtime
+    python tests/benchmarks/bench_options.py right [TYPE...]         transformers itself in bfloat16: any gap is false
+    python tests/benchmarks/bench_options.py cost
+
+Each family is the tiny model of `Checkpoint.from_transformers`. Where it has one RoPE, its config gets the older
+spelling too, so that a runtime which reads only that one is judged by what it does with the values.
+"""
+
+import argparse
+import json
+import pkgutil
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+from timing import best_of, print_table, python
+
+from pytest_ckptguard import Checkpoint
+from pytest_ckptguard.errors import CheckpointError
+
+PYTEST = ("-m", "pytest", "-q", "-p", "ckptguard", "--ckptguard-mode=normal", "--ckptguard-report=report.json")
+SETTINGS = '[tool.ckptguard]\ncheckpoints = "models/{family}"\ntimeout = 120\n'
+TEST = """
+import pytest
+{imports}
+
+@pytest.mark.valid_variants(groups=["{group}"])
+def test_outputs(checkpoint, token_ids, tmp_path):
+{body}
+"""
+LOADERS = {
+    "mlx-lm": (
+        "import mlx.core as mx, mlx_lm.utils",
+        "    return mlx_lm.utils.load_model(checkpoint)[0](mx.array([token_ids]))",
+    ),
+    "ctranslate2": (
+        "import ctranslate2, numpy",
+        """
+    ctranslate2.converters.TransformersConverter(str(checkpoint)).convert(str(tmp_path), force=True)
+    return numpy.array(ctranslate2.Generator(str(tmp_path), intra_threads=1).forward_batch([token_ids]))
+""",
+    ),
+    "right": (
+        "import json, torch, transformers",
+        """
+    name = json.loads((checkpoint / "config.json").read_text())["architectures"][0]
+    model = getattr(transformers, name).from_pretrained(checkpoint, attn_implementation="eager", dtype="bfloat16")
+    with torch.no_grad():
+        return model(torch.tensor([token_ids]), use_cache=False).logits
+""",
+    ),
+    "cost": (
+        "from safetensors.numpy import load_file",
+        "    return load_file(checkpoint / 'model.safetensors')['model.embed_tokens.weight'][token_ids]",
+    ),
+}
+CTRANSLATE2_TYPES = (
+    *("bloom", "codegen", "falcon", "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_bigcode", "gpt_neox", "gptj"),
+    *("llama", "mistral", "mpt", "opt", "phi", "phi3", "qwen2", "qwen3"),
+)
+
+
+def mlx_types():
+    import mlx_lm.models
+    import transformers
+    from mlx_lm.utils import MODEL_REMAPPING
+
+    names = {module.name for module in pkgutil.iter_modules(mlx_lm.models.__path__)} | set(MODEL_REMAPPING)
+    return sorted(name for name in names if name in transformers.CONFIG_MAPPING)
+
+
+def write_project(folder, loader, types, group="options"):
+    for model_type in types:
+        try:
+            checkpoint = Checkpoint.from_transformers(model_type, tokenizer=loader == "ctranslate2")
+        except CheckpointError as error:
+            print(f"{model_type}: no tiny model: {error}"[:160])
+            continue
+        config = checkpoint.config.get("text_config", checkpoint.config)
+        rope = dict(config.get("rope_parameters") or {})
+        if "rope_theta" in rope:
+            config |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+            config["rope_scaling"] = None if rope == {"rope_type": "default"} else rope
+        checkpoint.write(folder / "models" / model_type)
+    imports, body = LOADERS[loader]
+    (folder / "pyproject.toml").write_text(SETTINGS)
+    (folder / "test_outputs.py").write_text(TEST.format(imports=imports, body=body, group=group))
+
+
+def print_counts(report):
+    by_family = {item["family"]: [] for item in report["items"]}
+    for case in report["cases"]:
+        by_family[case["family"]].append(case)
+    reasons = {item["family"]: item["reason"] for item in report["items"]}
+    for family, cases in sorted(by_family.items()):
+        gaps = [case["case"].removeprefix("options/") for case in cases if case["gap"]]
+        counts = dict(Counter(case["verdict"] for case in cases))
+        print(f"{family}: {counts or reasons[family][:200]} {' '.join(gaps)}")
+    controls = Counter(cases[0]["verdict"] if cases else "not judged" for cases in by_family.values())
+    options = Counter(case["verdict"] for case in report["cases"] if case["case"] != "options/control")
+    print(f"\n{len(by_family)} types. Controls: {dict(controls)}. Options: {dict(options)}")
+
+
+def print_costs(folder, runs):
+    write_project(folder, "cost", ["llama"])
+    (folder / "test_plain.py").write_text((folder / "test_outputs.py").read_text().replace('"options"', '"valid"'))
+
+    def run(file, cache):
+        return python(*PYTEST, file, folder=folder, statuses=(0, 1), CKPTGUARD_CACHE_DIR=cache)
+
+    commands = {
+        "import of transformers": lambda: python("-c", "from transformers import LlamaForCausalLM", folder=folder),
+        "a run without options": lambda: run("test_plain.py", "cache"),
+        "first run of options": lambda: run("test_outputs.py", tempfile.mkdtemp(dir=folder)),
+        "later run of options": lambda: run("test_outputs.py", "cache"),
+    }
+    commands["later run of options"]()
+    print_table("A tiny llama", best_of(runs, commands))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("loader", choices=LOADERS)
+    parser.add_argument("types", nargs="*")
+    parser.add_argument("--folder", type=Path, help="keep the project and its report.json here")
+    parser.add_argument("--runs", type=int, default=3)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = (arguments.folder or Path(scratch)).resolve()
+        if arguments.loader == "cost":
+            print_costs(folder, arguments.runs)
+            return
+        types = arguments.types or (CTRANSLATE2_TYPES if arguments.loader == "ctranslate2" else mlx_types())
+        write_project(folder, arguments.loader, types)
+        cost = python(*PYTEST, folder=folder, statuses=(0, 1), OMP_NUM_THREADS="1")
+        print_counts(json.loads((folder / "report.json").read_text()))
+        print(f"{cost.cpu:.0f} s of CPU")
+
+
+if __name__ == "__main__":
+    main()
