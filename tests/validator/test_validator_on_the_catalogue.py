@@ -1,87 +1,106 @@
-"""The validator refuses the catalogue's faults of files, headers and indexes, and takes all of its valid cases."""
+"""With a contract, the validator refuses every fault of files, headers, indexes and configs, and no valid case."""
 
 import json
+import warnings
 
+import adapter_samples
 import pytest
-from format_samples import SAMPLES, make
+from case_runner import cases_of, copy_of, outcomes
+from contract_samples import decoder, decoder_contract, write
+from format_samples import SAMPLES, SHAPES, make
 
-from pytest_ckptguard.checkpoints.faults.catalogue import plan
 from pytest_ckptguard.checkpoints.faults.groups import GROUPS, REFERENCES_GROUP
-from pytest_ckptguard.checkpoints.workspace import CaseWorkspace
-from pytest_ckptguard.errors import CannotBuild
-from pytest_ckptguard.validator import MalformedCheckpoint, validate
+from pytest_ckptguard.validator import CheckpointInfo, MalformedCheckpoint, UncheckedWarning, validate
 
-PARSED = ("safetensors", "shards", "ftw", "ftw-one-shard", "gguf", "gguf-split")
+CONTAINER_GROUPS = ("file", "header", "index")
+VALID_GROUPS = [name for name, group in GROUPS.items() if group.is_valid and name not in (REFERENCES_GROUP, "options")]
 CONFIG = {"model_type": "llama", "hidden_size": 16, "num_hidden_layers": 2, "vocab_size": 37}
-# Published files break these rules.
-ONLY_STRICT = {"config/duplicate-key", "header/rank-5", "header/name-too-long", "header/no-quantization-version"}
+# By format, the faults that show only in the values, in YAML or in DCP's chunks, none of which the validator reads.
+UNSEEN = {
+    "npz": {"bad-crc"},
+    "onnx": {"checksum-wrong"},
+    "nemo": {"config-absent", "config-empty", "config-not-yaml", "config-not-mapping", "config-duplicate-key"},
+    "dcp": {
+        *("item-zeros", "item-not-tensor", "item-short", "item-long", "item-dtype"),
+        *("chunk-absent", "chunk-outside", "chunks-overlap", "place-absent", "length-short"),
+    },
+}
 
 
-def workspace_of(sample, tmp_path):
+def contract_for(sample):
+    model = {
+        "config": "gguf" if sample.startswith("gguf") else "config.json",
+        "tensors": {name: {"shape": list(shape)} for name, shape in SHAPES.items() if all(shape)},
+    }
+    return {"format": "ckptguard-contract", "version": 1, "models": {"sample": model}}
+
+
+def sample_folder(sample, tmp_path):
     folder = make(sample, tmp_path).parent
     if not sample.startswith("gguf"):
         (folder / "config.json").write_text(json.dumps(CONFIG))
-    (tmp_path / "work").mkdir()
-    return CaseWorkspace.of(folder, tmp_path / "work", 64)
+    return folder
 
 
-def refusal(path, strict):
-    try:
-        validate(path, strict=strict)
-    except MalformedCheckpoint as error:
-        return str(error)
-    return None
+def answers(folder, groups, contract, tmp_path):
+    """Each case, with what the validator returned or raised."""
+
+    def load(path):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UncheckedWarning)
+            return validate(path, contract)
+
+    copy = copy_of(folder, tmp_path, 64)
+    cases = cases_of(copy, *groups)
+    return [(cases[case_id], answer) for case_id, answer in outcomes(copy, cases.values(), load, tmp_path).items()]
 
 
-def outcomes(workspace, groups, tmp_path):
-    """Each case that can be built here, with the message of its refusal by default, and else under ``strict``."""
-    found = []
-    for group in groups:
-        for case in plan(workspace, group).cases:
-            with workspace.case_folder(tmp_path) as folder:
-                try:
-                    path = case.write(folder)
-                except CannotBuild:
-                    continue
-                message = refusal(path, strict=False)
-                is_settled = message or GROUPS[group].is_valid
-                found.append((case, message, message if is_settled else refusal(path, strict=True)))
-    assert found
-    return found
+def check_refusals(found, unseen=frozenset()):
+    """Each fault is refused with a message that names it, but for the faults in ``unseen``."""
+    taken = {case.id: answer for case, answer in found if not isinstance(answer, MalformedCheckpoint)}
+    assert {case.id for case, _ in found if case.fault in unseen} == taken.keys()
+    assert all(isinstance(answer, CheckpointInfo) for answer in taken.values())
+    vague = {
+        case.id: str(answer)
+        for case, answer in found
+        if case.id not in taken
+        and not any(word.lower() in str(answer).lower() for word in (*case.expected.names, *case.expected.values))
+    }
+    assert vague == {}
 
 
-@pytest.mark.parametrize("sample", PARSED)
-def test_every_fault_of_a_parsed_format_is_refused_by_name(sample, tmp_path):
-    found = outcomes(workspace_of(sample, tmp_path), ("file", "header", "index"), tmp_path)
-    assert [case.id for case, _, strictly in found if not strictly] == []
-    assert {f"{case.group}/{case.fault}" for case, message, _ in found if not message} <= ONLY_STRICT
-    vague = [
-        (case.id, message)
-        for case, _, message in found
-        if not any(word.lower() in message.lower() for word in (*case.expected.names, *case.expected.values))
-    ]
-    assert vague == []
-
-
-@pytest.mark.parametrize("sample", sorted(set(SAMPLES) - set(PARSED)))
-def test_accidents_to_other_formats_are_refused(sample, tmp_path):
-    found = outcomes(workspace_of(sample, tmp_path), ["file"], tmp_path)
-    assert [case.id for case, _, strictly in found if not strictly] == []
-    # A safetensors file that is named ckpt.pt loads with safetensors.
-    assert {case.id for case, message, _ in found if not message} <= {"file/other-format:ckpt.pt"}
-
-
-def test_faults_of_the_config_file_are_refused(tmp_path):
-    found = outcomes(workspace_of("safetensors", tmp_path), ["config"], tmp_path)
-    # Only a contract knows the fields, and that the model needs a config at all.
-    found = [each for each in found if each[0].role is None and each[0].fault != "absent"]
-    assert {case.fault for case, _, _ in found} >= {"cut", "not-object", "empty", "html", "folder", "duplicate-key"}
-    assert [case.id for case, _, strictly in found if "config.json" not in (strictly or "")] == []
-    assert {f"{case.group}/{case.fault}" for case, message, _ in found if not message} <= ONLY_STRICT
+def refused(found):
+    return {case.id: answer for case, answer in found if not isinstance(answer, CheckpointInfo)}
 
 
 @pytest.mark.parametrize("sample", SAMPLES)
-def test_every_valid_case_is_accepted(sample, tmp_path):
-    groups = [group.name for group in GROUPS.values() if group.is_valid and group.name != REFERENCES_GROUP]
-    found = outcomes(workspace_of(sample, tmp_path), groups, tmp_path)
-    assert [(case.id, message) for case, message, _ in found if message] == []
+def test_every_fault_of_a_container_is_refused_by_name(sample, tmp_path):
+    folder, contract = sample_folder(sample, tmp_path), contract_for(sample)
+    assert validate(folder, contract).status == "valid"
+    check_refusals(answers(folder, CONTAINER_GROUPS, contract, tmp_path), UNSEEN.get(sample.partition("-")[0], ()))
+
+
+def test_every_fault_of_the_config_is_refused_by_name(tmp_path):
+    config, shapes = decoder(layer_types=["full", "local"])
+    found = answers(write(tmp_path / "valid", config, shapes), ["config"], decoder_contract(), tmp_path)
+    assert {case.fault for case, _ in found} >= {"cut", "absent", "plus-one", "too-long", "unknown-model-type"}
+    check_refusals(found)
+
+
+@pytest.mark.parametrize("sample", SAMPLES)
+def test_no_valid_case_of_a_container_is_refused(sample, tmp_path):
+    assert refused(answers(sample_folder(sample, tmp_path), VALID_GROUPS, None, tmp_path)) == {}
+
+
+def test_no_variant_or_form_is_refused_with_a_contract(tmp_path):
+    found = answers(write(tmp_path / "valid", *decoder()), ["valid", "forms"], decoder_contract(), tmp_path)
+    assert refused(found) == {}
+    assert {case.fault for case, answer in found if answer.status != "valid"} == {"wrapped"}
+
+
+@pytest.mark.parametrize("sample", ["onnx", "onnx-files", "dcp", "nemo", "nemo-gzip"])
+def test_a_format_whose_tensors_are_not_listed_is_refused_for_what_its_structure_shows(sample, tmp_path):
+    (tmp_path / "valid").mkdir()
+    folder = adapter_samples.WRITERS[sample](tmp_path / "valid").parent
+    check_refusals(answers(folder, CONTAINER_GROUPS, None, tmp_path), UNSEEN[sample.partition("-")[0]])
+    assert refused(answers(folder, VALID_GROUPS, None, tmp_path)) == {}
