@@ -14,6 +14,7 @@ from .errors import MalformedCheckpoint, UncheckedWarning, UnknownWord, printabl
 from .files import unreadable
 from .findings import Findings
 from .info import CheckpointInfo, TensorInfo, Unchecked, Weights
+from .pytorch import IS_LIST
 
 __all__ = [
     "CheckpointInfo",
@@ -55,6 +56,7 @@ def validate(
 def _hold_to_contract(info: CheckpointInfo, contract: Contract, strict: bool) -> None:
     if info.weights:
         check_contract(info, contract, strict)
+    _refuse_lists(info, contract)
     doubt = next((each for each in info.unchecked if each.is_main), None)
     if doubt is None:
         return
@@ -62,3 +64,12 @@ def _hold_to_contract(info: CheckpointInfo, contract: Contract, strict: bool) ->
     if strict:
         raise MalformedCheckpoint(message)
     warnings.warn(printable(message), UncheckedWarning, stacklevel=3)
+
+
+def _refuse_lists(info: CheckpointInfo, contract: Contract) -> None:
+    """Refuse a list of tensors from ``torch.save``, unless the contract too knows tensors by their positions."""
+    for weights in info.weights.values():
+        if weights.is_main and weights.format == "pytorch" and IS_LIST in weights.metadata:
+            patterns = [pattern for model in contract.models for pattern in (model.proposed or model).tensors]
+            if patterns and not any(pattern[:1] in "{0123456789" for pattern in patterns):
+                raise MalformedCheckpoint(f"{weights.file} holds a list, and the contract needs a dict of tensors")

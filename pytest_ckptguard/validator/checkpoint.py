@@ -7,11 +7,11 @@ from . import configs, ftw, names
 from .errors import MalformedCheckpoint
 from .findings import Findings
 from .folders import read_folder
-from .info import CheckpointInfo, Weights
+from .info import OTHER, CheckpointInfo, Weights
 from .json_text import parse_json, read_json_bytes
 from .sets import FolderSets, unfinished
 from .sharded import WEIGHT_MAP, WeightSet, read_index, read_sharded, series_of
-from .weights import OTHER, ftw_weights, read_file
+from .weights import ftw_weights, read_file
 
 
 def read_checkpoint(path: Path, findings: Findings) -> CheckpointInfo:

@@ -23,10 +23,9 @@ from typing import Any
 from . import contents, names
 from .configs import describes_model
 from .files import file_size
-from .info import Weights
+from .info import OTHER, Weights
 from .sets import Broken, FolderSets
 from .sharded import WeightSet
-from .weights import OTHER
 
 
 @dataclass

@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from . import contents, names
 from .errors import MalformedCheckpoint, shortened
 from .gguf_types import TENSOR_TYPES
-from .info import CheckpointInfo, Unchecked, Weights
+from .info import OTHER, CheckpointInfo, Unchecked, Weights
 from .sharded import WeightSet
-from .weights import OTHER
 
 _NOT_LISTED = "its tensors cannot be listed, so it was checked only for signs of a failed download"
 _GGUF_DTYPES = {kind.dtype for kind in TENSOR_TYPES.values()}

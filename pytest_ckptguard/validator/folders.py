@@ -17,11 +17,11 @@ from .choice import Choice
 from .errors import MalformedCheckpoint, shown
 from .files import HEAD_SIZE, LFS_SIGNATURE, file_size, is_text, unreadable
 from .findings import Findings
-from .info import Weights
+from .info import OTHER, Weights
 from .names import Preference
 from .sets import FolderSets
 from .sharded import WeightSet
-from .weights import OTHER, read_file
+from .weights import read_file
 
 DEPTH_LIMIT = 8
 # Past this, spare folders are not read: a data set beside a model must not hold up its loading.
@@ -148,6 +148,7 @@ class _Walk:
             return False
         # A container's mount of a file that does not exist leaves an empty folder in its place.
         is_file_name = entry in names.CONFIGS or entry in names.VOCABULARIES or names.holds_weights(entry)
+        is_file_name = is_file_name or bool(names.header_of(entry))
         return not is_file_name or bool(os.listdir(self.root / path))
 
     def _read_json(self, folder: _Folder, name: str) -> None:

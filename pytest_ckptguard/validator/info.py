@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+OTHER = "other"  # the format of weights whose tensors are not listed
+
 
 class TensorInfo(NamedTuple):
     """One tensor, as its header describes it."""

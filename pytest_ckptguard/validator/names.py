@@ -1,5 +1,6 @@
 """What the name of a file in a checkpoint's folder says about it. This is the package's one table of such names."""
 
+import posixpath
 import re
 from enum import IntEnum
 
@@ -57,6 +58,7 @@ _USUAL_STEM = re.compile(r"(diffusion_)?(pytorch_)?model")
 _MODEL_STEM = re.compile(r"((diffusion_)?pytorch_|tf_|(diffusion_)?flax_|rust_|ggml-)?model|consolidated|weights")
 _INDEX = re.compile(r".+\.(safetensors|bin|pth?|h5|msgpack)(\.[\w-]+)?\.index(\.[\w-]+)?\.json")
 _WEIGHTS = re.compile(rf".+\.({_SUFFIXES})")
+_ONNX_DATA = re.compile(r"(.+\.onnx)[._]data(_[0-9]+)?", re.DOTALL)
 _JSON_WEIGHTS = re.compile(r"(model|.*weights?)\.json")
 _TRAINING_STATE = re.compile(
     r"(training_args|optimizer|scheduler|scaler|sampler|rng_state|random_states)(_[0-9]+)?\.\w+|.*_optim_states\.pt"
@@ -126,6 +128,14 @@ def rank(name: str) -> Preference:
     return Preference.UNKNOWN if found is None else found
 
 
+def header_of(name: str) -> str | None:
+    """The file that describes this file of bare data, and without which no loader can read it."""
+    if name.endswith((".ftw", ".distcp")):
+        return posixpath.join(posixpath.dirname(name), ftw.INDEX_NAME if name.endswith(".ftw") else DCP_METADATA)
+    match = _ONNX_DATA.fullmatch(name)
+    return match[1] if match else None
+
+
 def is_globbed(name: str) -> bool:
     """Whether mlx-lm takes the file, as it takes all such files without an index."""
     return name.startswith("model") and name.endswith(".safetensors")
@@ -188,7 +198,7 @@ def without_variant(name: str) -> str:
 
 def model_key(name: str) -> str:
     """What the files of one model have in common, whatever their format, precision and split."""
-    if name in (ftw.INDEX_NAME, DCP_METADATA) or name.endswith(".ftw"):
+    if name in (ftw.INDEX_NAME, DCP_METADATA):
         return MODEL
     stem = without_number(name)
     stem = stem.rpartition(".index")[0] if is_index(name) else stem

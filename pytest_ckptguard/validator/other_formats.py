@@ -6,7 +6,7 @@ from pathlib import Path, PureWindowsPath
 from typing import BinaryIO
 
 from .errors import MalformedCheckpoint, shown
-from .files import CUT_SHORT, BoundedStream, PastEnd, PastLimit, opened
+from .files import CUT_SHORT, HEAD_SIZE, BoundedStream, PastEnd, PastLimit, opened, refuse_zeros
 from .pickles import BadPickle, Built, read_pickle
 
 HDF5 = b"\x89HDF\r\n\x1a\n"
@@ -147,7 +147,8 @@ def check_dcp(root: Path, name: str, stream: BinaryIO, size: int) -> list[str]:
         if len(path) > 255 or PureWindowsPath(path).anchor or ".." in PureWindowsPath(path).parts:
             raise MalformedCheckpoint(f"{name} lists {shown(path)}, which is no file inside its folder")
         files.append(posixpath.join(posixpath.dirname(name), path))
-        with opened(root, files[-1]) as (_, found):
+        with opened(root, files[-1]) as (data, found):
+            refuse_zeros(files[-1], data.read(HEAD_SIZE))
             if end > found:
                 raise MalformedCheckpoint(
                     f"{files[-1]} has {found} bytes, but an offset and a length in {name} reach {end}; {CUT_SHORT}"

@@ -10,10 +10,11 @@ from .archives import Zip
 from .errors import MalformedCheckpoint, shortened, shown
 from .files import CUT_SHORT, HEADER_LIMIT, BoundedStream, PastEnd, PastLimit
 from .ftw import DTYPE_SIZES
-from .info import TensorInfo
+from .info import OTHER, TensorInfo, Weights
 from .pickles import BadPickle, Built, Global, Persistent, Pickle, read_pickle
 
 PICKLE = "data.pkl"
+IS_LIST = "is_list"  # in the metadata of a file that holds a list, and no dict of names
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _NEWEST_VERSION = 99  # torch reads versions up to 10; this leaves room for those to come
 _RANK_LIMIT = 64
@@ -24,8 +25,6 @@ _STORAGE_DTYPES = {
 }
 _PLAIN_TENSORS = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3")
 _STORAGE_RECORD = re.compile(r"[^/]+/data/[0-9]+")
-
-Tensors = dict[str, TensorInfo]
 
 
 class _Storage(NamedTuple):
@@ -52,21 +51,21 @@ def is_legacy(head: bytes) -> bool:
     return _LEGACY_MAGIC.to_bytes(10, "little") in head[:32] or str(_LEGACY_MAGIC).encode() in head[:32]
 
 
-def parse_zip(archive: Zip, name: str) -> Tensors | None:
-    """Check a zip file of ``torch.save``. Returns its tensors, or None if they cannot all be listed."""
+def parse_zip(archive: Zip, name: str) -> Weights:
+    """Check a zip file of ``torch.save``. Its format is "other" if its tensors cannot all be listed."""
     top = next(iter(archive.members)).partition("/")[0]
     if f"{top}/{PICKLE}" not in archive.members:
         raise MalformedCheckpoint(f"{name} has no {PICKLE} in its first folder, so nothing describes its storages")
     _check_records(archive, top, name)
     if archive.members[f"{top}/{PICKLE}"].file_size > HEADER_LIMIT:
-        return None
+        return Weights(name, OTHER, (name,))
     data = archive.read(f"{top}/{PICKLE}", HEADER_LIMIT)
     try:
         saved = _read(BoundedStream(io.BytesIO(data), len(data)), f"{name}: {PICKLE}")
     except PastEnd:
         raise MalformedCheckpoint(f"{name}: {PICKLE} is a pickle that lacks its end") from None
     except PastLimit:
-        return None
+        return Weights(name, OTHER, (name,))
     offsets = {}
     for storage in _storages(saved):
         record = f"{top}/data/{storage.key}"
@@ -85,7 +84,7 @@ def parse_zip(archive: Zip, name: str) -> Tensors | None:
     return _listed(saved, offsets, name)
 
 
-def parse_legacy(stream: BinaryIO, size: int, name: str) -> Tensors | None:
+def parse_legacy(stream: BinaryIO, size: int, name: str) -> Weights:
     """As ``parse_zip``, for the older format: five pickles, and then each storage after its count of elements."""
     stream.seek(0)
     bounded = BoundedStream(stream, size)
@@ -94,13 +93,13 @@ def parse_legacy(stream: BinaryIO, size: int, name: str) -> Tensors | None:
     except PastEnd:
         raise MalformedCheckpoint(f"{name} ends inside the pickle that describes its tensors; {CUT_SHORT}") from None
     except PastLimit:
-        return None
+        return Weights(name, OTHER, (name,))
     storages = {storage.key: storage for storage in _storages(saved)}
     offsets, end = {}, stream.tell()
     for key in order.root.items.values() if isinstance(order.root, Built) else ():
         nbytes = storages[key].nbytes if isinstance(key, str) and key in storages else None
         if nbytes is None:
-            return None
+            return Weights(name, OTHER, (name,))
         offsets[key] = end + 8
         end += 8 + nbytes
     if end > size:
@@ -146,8 +145,8 @@ def _storages(saved: Pickle) -> Iterator[_Storage]:
     return filter(None, map(_storage, saved.references))
 
 
-def _listed(saved: Pickle, offsets: dict[str, int], file: str) -> Tensors | None:
-    """The tensors by their dotted paths. None if there is one elsewhere, as in a whole module that was pickled."""
+def _listed(saved: Pickle, offsets: dict[str, int], file: str) -> Weights:
+    """The tensors by their dotted paths. None is listed if one lies elsewhere, as in a module that was pickled."""
     if saved.is_list and "pytorch_model" in file.rpartition("/")[2]:
         raise MalformedCheckpoint(f"{file} holds a list, and loaders need a dict that maps names to tensors")
     tensors, used = {}, set()
@@ -156,8 +155,10 @@ def _listed(saved: Pickle, offsets: dict[str, int], file: str) -> Tensors | None
             key, tensors[name] = _tensor(call, offsets, file, name)
             used.add(key)
     except _Unlisted:
-        return None
-    return tensors if tensors and used.issuperset(offsets) else None
+        tensors = {}
+    if not tensors or not used.issuperset(offsets):
+        return Weights(file, OTHER, (file,))
+    return Weights(file, "pytorch", (file,), tensors, {IS_LIST: True} if saved.is_list else {})
 
 
 def _leaves(root: Any) -> Iterator[tuple[str, Built]]:

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from . import ftw, names
+from . import names
 from .errors import MalformedCheckpoint
 from .findings import Findings
-from .info import Weights
+from .info import OTHER, Weights
 from .sharded import WEIGHT_MAP, WeightSet, read_index, read_series, read_sharded, series_of, shard_files, siblings
-from .weights import OTHER, read_file
+from .weights import read_file
 
 
 @dataclass
@@ -42,6 +42,7 @@ class FolderSets:
     def read(self, files: list[str]) -> None:
         """Read every set that the folder's files belong to."""
         candidates = [name for name in files if names.holds_weights(posixpath.basename(name))]
+        candidates = [name for name in candidates if not names.header_of(name)]
         if not any(name.endswith(".distcp") for name in files):  # other programs write a .metadata too
             candidates = [name for name in candidates if posixpath.basename(name) != names.DCP_METADATA]
         # An index comes first, since it decides which files are its shards.
@@ -52,10 +53,15 @@ class FolderSets:
             match = names.PIECE_NAME.fullmatch(name) or names.UNFINISHED_NAME.fullmatch(name)
             if match and names.holds_weights(posixpath.basename(match["whole"])):
                 self._add_unfinished(name, match["whole"])
+            header = names.header_of(name)
+            if header and header not in self._claimed and name not in self._claimed:
+                self._claimed.add(header)
+                message = f"{header} does not exist, and without it {name} is bare data"
+                self.broken.append(Broken(header, MalformedCheckpoint(message, is_absent=True)))
 
     def read_set(self, name: str, beside: list[str]) -> None:
         """Read the set that the file belongs to."""
-        series = [] if name.endswith((".gguf", ".ftw", ".json")) else siblings(name, beside)
+        series = [] if name.endswith((".gguf", ".json")) else siblings(name, beside)
         self._claimed.update([name], series)
         if names.is_index(posixpath.basename(name)):
             self._read_index(name, beside)
@@ -82,9 +88,6 @@ class FolderSets:
         self._claimed.update(found.weights.files)
 
     def _read_unlisted(self, name: str, series: list[str]) -> Weights:
-        if name.endswith(".ftw"):
-            message = f"{name} is a shard, but {ftw.INDEX_NAME} is absent or does not list it"
-            raise MalformedCheckpoint(message, is_absent=True)
         if series:
             return read_series(self.root, series, self.findings.strict)
         return read_file(self.root, name, self.findings.strict)

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 
 from .errors import MalformedCheckpoint, shortened, shown
-from .info import TensorInfo, Weights
+from .info import OTHER, TensorInfo, Weights
 from .json_text import Json, may_repeat_keys, parse_object, read_json_bytes
 from .names import NUMBERED_NAME, SHARD_NAME, needs_config
 from .tensor_table import joined_tables
-from .weights import OTHER, read_file
+from .weights import read_file
 
 WEIGHT_MAP = "weight_map"
 METADATA = "metadata"

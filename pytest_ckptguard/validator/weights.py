@@ -9,17 +9,16 @@ from . import archives, arrays, ftw, names, other_formats, pytorch
 from .errors import MalformedCheckpoint
 from .files import CUT_SHORT, HEAD_SIZE, format_by_content, is_text, opened, refuse_zeros, text_in_place_of
 from .gguf import read_gguf
-from .info import TensorInfo, Weights
+from .info import OTHER, TensorInfo, Weights
 from .onnx import check_onnx
 from .safetensors import read_safetensors
 
-OTHER = "other"  # the format of weights whose tensors are not listed
 # Names that promise a header. Any other file, such as weights.bin, may be bare data.
 _HAS_HEADER = re.compile(
     r"(\.(pth?|ckpt|np[yz]|h5|hdf5|keras|onnx|nemo|msgpack|tflite|sft|ot)|(pytorch|adapter)_model[^/]*\.bin)$"
 )
 # Names whose loaders take only formats that are known here.
-_KNOWN_FORMAT = re.compile(r"(\.(np[yz]|h5|hdf5|keras|onnx|nemo|tflite)|(pytorch|adapter)_model[^/]*\.bin)$")
+_KNOWN_FORMAT = re.compile(r"(\.(np[yz]|h5|hdf5|keras|onnx|nemo|tflite|metadata)|(pytorch|adapter)_model[^/]*\.bin)$")
 _PICKLE_START = re.compile(rb"\x80[\x02-\x05]")
 _LONGEST_MESSAGE = 1 << 16  # a longer file of bare data is not taken for a server's answer
 
@@ -59,7 +58,7 @@ def _read_other(root: Path, name: str, stream: BinaryIO, size: int, head: bytes)
     if head.startswith((archives.ZIP, archives.ZIP_END)):
         return _read_zip(archives.Zip(stream, size, name), name)
     if pytorch.is_legacy(head):
-        return _weights(name, "pytorch", pytorch.parse_legacy(stream, size, name))
+        return pytorch.parse_legacy(stream, size, name)
     stream.seek(0)
     if posixpath.basename(name) == names.DCP_METADATA:
         return Weights(name, OTHER, (name, *other_formats.check_dcp(root, name, stream, size)))
@@ -78,7 +77,7 @@ def _weights(name: str, format_name: str, tensors: dict[str, TensorInfo] | None)
 
 def _read_zip(archive: archives.Zip, name: str) -> Weights:
     if archive.is_readable and pytorch.is_pytorch_zip(archive):
-        return _weights(name, "pytorch", pytorch.parse_zip(archive, name))
+        return pytorch.parse_zip(archive, name)
     if archive.is_readable and name.endswith(".npz"):
         return _weights(name, "npz", arrays.parse_npz(archive, name))
     return Weights(name, OTHER, (name,))

@@ -28,9 +28,10 @@ UNSEEN = {
 
 
 def contract_for(sample):
+    prefix = "model." if sample == "torch-nested" else ""
     model = {
         "config": "gguf" if sample.startswith("gguf") else "config.json",
-        "tensors": {name: {"shape": list(shape)} for name, shape in SHAPES.items() if all(shape)},
+        "tensors": {prefix + name: {"shape": list(shape)} for name, shape in SHAPES.items() if all(shape)},
     }
     return {"format": "ckptguard-contract", "version": 1, "models": {"sample": model}}
 
@@ -64,6 +65,7 @@ def check_refusals(found, unseen=frozenset()):
         case.id: str(answer)
         for case, answer in found
         if case.id not in taken
+        and case.fault != "absent"  # nothing may be left that has the file's name
         and not any(word.lower() in str(answer).lower() for word in (*case.expected.names, *case.expected.values))
     }
     assert vague == {}
@@ -93,12 +95,14 @@ def test_no_valid_case_of_a_container_is_refused(sample, tmp_path):
 
 
 def test_no_variant_or_form_is_refused_with_a_contract(tmp_path):
-    found = answers(write(tmp_path / "valid", *decoder()), ["valid", "forms"], decoder_contract(), tmp_path)
+    found = answers(
+        write(tmp_path / "valid", *decoder(heads=8, groups=8)), ["valid", "forms"], decoder_contract(), tmp_path
+    )
     assert refused(found) == {}
-    assert {case.fault for case, answer in found if answer.status != "valid"} == {"wrapped"}
+    assert {case.fault for case, answer in found if answer.status != "valid"} == {"wrapped", "language-prefix"}
 
 
-@pytest.mark.parametrize("sample", ["onnx", "onnx-files", "dcp", "nemo", "nemo-gzip"])
+@pytest.mark.parametrize("sample", ["onnx", "dcp", "nemo", "nemo-gzip"])
 def test_a_format_whose_tensors_are_not_listed_is_refused_for_what_its_structure_shows(sample, tmp_path):
     (tmp_path / "valid").mkdir()
     folder = adapter_samples.WRITERS[sample](tmp_path / "valid").parent
