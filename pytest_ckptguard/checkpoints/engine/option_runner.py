@@ -25,7 +25,7 @@ from pytest_ckptguard.checkpoints.model.outputs import compared_columns, distanc
 from pytest_ckptguard.formats.tensor import Array
 from pytest_ckptguard.support.verdicts import Verdict
 
-_APPROXIMATION = 0.015  # an approximate GELU or exponential stays below this distance
+_APPROXIMATION = 0.03  # GELU as a sigmoid, the coarsest approximation in use, is about half as far off
 _LEAST_TOLERANCE = 0.002
 _COARSE = 0.1  # a larger error of the loader's own would hide a wrong activation
 _EXACT = 1e-4  # a loader with a smaller error sends no token to another expert, so one input decides
@@ -132,7 +132,7 @@ class OptionRunner:
                 self._inputs[: len(long)],
                 long,
             )
-            if math.isinf(least) or least > _APPROXIMATION + allowed:
+            if math.isinf(least) or least > allowed:
                 difference = _difference(least) + self._likeness(compared, least)
                 return JudgedCase(case, outcome, Judgement(Verdict.CHANGED, difference=difference))
         if self._error > _COARSE:

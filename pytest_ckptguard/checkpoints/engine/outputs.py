@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pytest_ckptguard.checkpoints.engine.loads import Loads
-from pytest_ckptguard.checkpoints.engine.outcome import Outcome
+from pytest_ckptguard.checkpoints.engine.outcome import CONTROL, Outcome
 from pytest_ckptguard.checkpoints.model.outputs import distance
 from pytest_ckptguard.checkpoints.model.visible_weights import generator_for, in_16_bits
 from pytest_ckptguard.checkpoints.workspace import Writer
@@ -17,7 +17,7 @@ from pytest_ckptguard.formats.tensor import Array, is_float
 Nudge = Callable[[str, Array], Array]  # gets a tensor's name and values, and returns other values
 
 _NUDGE = 0.01  # of each weight. It takes some weights of 4 bits to their next value, and bends the output little
-_MARGIN = 3  # the error of a loader with 4 bits is 1.3 times its roughness, and that of a finer one less
+_MARGIN = 4  # a loader with 4 bits is about twice as far off as the nudges show, and a finer one less
 
 
 def as_output(result: Any) -> Array | None:
@@ -48,21 +48,18 @@ def rounding_allowance(
     way and then the other. In exact arithmetic the two changes of the output cancel, and what is left is rounding.
     ``outputs`` are those of the checkpoint itself for ``inputs``.
     """
-    bends = []
-    for token_ids, output in zip(inputs, outputs, strict=True):
-        sides = [
-            control_output(
-                loads, f"the control with nudged weights ({sign:+})", nudged(partial(_nudge, sign)), token_ids
-            )[1]
-            for sign in (1, -1)
-        ]
-        up, down = (side if side is not None and side.shape == output.shape else None for side in sides)
-        if up is None or down is None:
+    count = 1 if outputs[0].size > outputs[0].shape[-1] else len(outputs)  # the positions of one input are enough
+    bent = []
+    for token_ids, output in zip(inputs[:count], outputs, strict=False):
+        writers = {sign: nudged(partial(_nudge, sign)) for sign in (1, -1)}
+        up, down = (
+            control_output(loads, f"{CONTROL}, nudged {sign:+}", w, token_ids)[1] for sign, w in writers.items()
+        )
+        if up is None or down is None or not up.shape == down.shape == output.shape:
             return math.inf
-        bends.append(distance(up + down - output, output))
-        if output.size > output.shape[-1]:  # the positions of one input are enough
-            break
-    return _MARGIN * float(np.median(bends))
+        bent.append(up + down - output)
+    # Rounding touches every position, while the nudge sends only some tokens to other experts.
+    return _MARGIN * distance(np.stack(bent), np.stack(outputs[:count]), quantile=0.25)
 
 
 def _nudge(sign: int, name: str, values: Array) -> Array:

@@ -63,6 +63,8 @@ class Examination:
     def findings(self, request: CheckpointRequest) -> Findings:
         """Run the item's cases, or do the smaller job that the parent asks for."""
         if request.only_control:
+            if request.claims:
+                self._facts.result = None  # it is loaded anew, to see whether other workers' cases disturb it
             trace = self._start_trace() if request.is_traced else None
             result = self._runner.control_result()
             suspects = trace.asserts_with_effects(self._item.path) if trace else ()
@@ -70,6 +72,7 @@ class Examination:
         if not self._compares_forms_by_outputs:
             return self._examine(request)
         self._runner.control_result()  # the user's own checkpoint must load, and the modes are compared by it
+        self._runner.find_parts(self._run.settings.parts_for(self._spec.family))
         with with_visible_weights(self._loads) as self._loads:
             self._runner = CaseRunner(self._loads, LoaderFacts(), self._spec.group)
             return self._examine(request)

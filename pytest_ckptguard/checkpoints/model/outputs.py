@@ -46,7 +46,7 @@ class Inputs(NamedTuple):
         return self.long + self.short
 
 
-def distance(found: Array, expected: Array) -> float:
+def distance(found: Array, expected: Array, quantile: float = 0.75) -> float:
     """Return how far one output is from another of the same shape, as a share of the size of ``expected``.
 
     Each position is centred, so that logits and log-probabilities agree. The upper quartile of the positions stands
@@ -57,8 +57,8 @@ def distance(found: Array, expected: Array) -> float:
     found, expected = (np.atleast_2d(each).astype(np.float64) for each in (found, expected))
     with np.errstate(all="ignore"):
         errors = (found - expected).std(axis=-1) / np.maximum(expected.std(axis=-1), 1e-30)
-        quartile = float(np.quantile(errors, 0.75))
-    return math.inf if math.isnan(quartile) else quartile
+        error = float(np.quantile(errors, quantile))
+    return math.inf if math.isnan(error) else error
 
 
 def compared_columns(width: int) -> slice:

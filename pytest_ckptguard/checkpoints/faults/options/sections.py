@@ -46,7 +46,7 @@ def option_cases(subject: Subject) -> Iterator[Case]:
                 partial(write, {}),
                 MustCompute(sibling, siblings, inputs, write),
                 role=sibling.field,
-                published_by=_published_by(sibling, siblings.architecture),
+                published_by=_published_by(sibling),
             )
 
 
@@ -65,7 +65,8 @@ def _model_layout(subject: Subject) -> Layout:
         )
     if configs and layout.config_file not in configs:
         raise NoCases(f"the loader takes its config from {configs[0]}, and transformers from {layout.config_file}")
-    if is_quantised(layout.config):
+    matrices = (tensor for name, tensor in layout.format.tensors.items() if name.endswith("weight"))
+    if is_quantised(layout.config) or any(not tensor.is_float or tensor.dtype.itemsize < 2 for tensor in matrices):
         raise NoCases("the checkpoint is quantised. Add a family that has the same model in floats")
     return layout
 
@@ -93,12 +94,12 @@ def _write(
     return workspace.write(folder, spares | layout.with_config(sibling.config, widest_first))
 
 
-def _published_by(sibling: Sibling, architecture: str) -> str:
+def _published_by(sibling: Sibling) -> str:
     if sibling.field == CONTROL:
         return ""
     if sibling.field == "rope_type" and sibling.value != "default":
         return "releases and fine-tunes that extend a model's context"
-    return f"anyone who saves a {architecture} of transformers with this option"
+    return "whoever trains this architecture with the option"
 
 
 SECTIONS = (WholeSection(GROUP, FAULTS, option_cases),)

@@ -1,0 +1,180 @@
+"""A right runtime has no gap, and each planted bug is found under the option that shows it."""
+
+import numpy as np
+import pytest
+from option_runs import by_name, judged_options, loads_of, named, needs_transformers
+from safetensors.numpy import load_file
+from small_decoder import CONFIGS, Runtime, valid_checkpoint
+
+from pytest_ckptguard.checkpoints.engine.added_tensors import judge_added_tensors
+from pytest_ckptguard.checkpoints.engine.digest import Digest
+from pytest_ckptguard.checkpoints.engine.keep import keep_case
+from pytest_ckptguard.checkpoints.engine.loads import NotJudged
+from pytest_ckptguard.checkpoints.faults.catalogue import plan
+
+pytestmark = needs_transformers
+
+ROPE_TYPES = {f"rope_type:{name}" for name in ("dynamic", "linear", "llama3", "longrope", "proportional", "yarn")}
+YARN_KEYS = {"attention_factor:1.5", "beta_slow:0.125"}
+UNSUPPORTED = {"rope_type:proportional", "use_bidirectional_attention:true", "is_decoder:true"}
+
+
+@pytest.fixture
+def judge(tmp_path):
+    return lambda family, loader: judged_options(tmp_path, valid_checkpoint(family), loader)
+
+
+def last_position(runtime):
+    return lambda path, token_ids: runtime(path, token_ids)[-1]
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+def test_a_right_runtime_loads_every_option_that_it_does_not_refuse(judge, family):
+    judged = judge(family, Runtime(approximates_gelu=True))
+    assert named(judged, "declined") == UNSUPPORTED & judged.keys()
+    assert named(judged, "loaded") == judged.keys() - UNSUPPORTED
+
+
+@pytest.mark.parametrize(
+    ("family", "loader"),
+    [
+        ("llama", Runtime(dtype="float16")),
+        ("gemma2", Runtime(dtype="bfloat16")),
+        ("qwen3_moe", Runtime(dtype="bfloat16")),
+        ("qwen3_moe", last_position(Runtime(dtype="bfloat16"))),
+        ("qwen3_moe", Runtime(bits=8)),
+        ("bert", Runtime(dtype="bfloat16")),
+    ],
+)
+def test_rounding_is_no_gap_and_leaves_most_options_checked(judge, family, loader):
+    judged = judge(family, loader)
+    assert not named(judged, "changed")
+    assert "control" in named(judged, "loaded")
+    assert len(named(judged, "loaded-unchecked")) <= len(judged) / 5
+
+
+def test_a_coarse_quantiser_is_judged_only_where_the_effect_stands_clear(judge):
+    judged = judge("gemma2", Runtime(bits=6, ignores=("sliding_window", "query_pre_attn_scalar")))
+    assert named(judged, "changed") == {"sliding_window:5"}
+    assert any(name.startswith("query_pre_attn_scalar") for name in named(judged, "loaded-unchecked"))
+    judged = judge("llama", Runtime(bits=4))
+    assert not named(judged, "changed")
+    assert {"control", "hidden_act:gelu"} <= named(judged, "loaded-unchecked")
+
+
+@pytest.mark.parametrize(
+    ("family", "field", "dtype"),
+    [
+        ("llama", "hidden_act", "bfloat16"),
+        ("llama", "rms_norm_eps", "bfloat16"),
+        ("llama", "rope_theta", "float32"),
+        ("gemma2", "tie_word_embeddings", "float32"),
+        ("gemma2", "query_pre_attn_scalar", "float32"),
+        ("gemma2", "attn_logit_softcapping", "bfloat16"),
+        ("gemma2", "final_logit_softcapping", "float32"),
+        ("gemma2", "layer_types", "float32"),
+        ("qwen3_moe", "norm_topk_prob", "bfloat16"),
+        ("qwen3_moe", "num_experts_per_tok", "float32"),
+        ("bert", "layer_norm_eps", "float32"),
+        ("bert", "num_attention_heads", "float32"),
+    ],
+)
+def test_an_ignored_field_is_found_and_named_and_no_other(judge, family, field, dtype):
+    judged = judge(family, Runtime(ignores=(field,), dtype=dtype))
+    assert named(judged, "changed") == {name for name in judged if name.startswith(f"{field}:")} != set()
+    for name in named(judged, "changed"):
+        assert f"`{field}` is ignored" in judged[name].judgement.difference
+
+
+@pytest.mark.parametrize(
+    ("family", "bug", "expected"),
+    [
+        ("llama", "no-output-bias", {"attention_bias:true"}),
+        ("llama", "fixed-scale", {"head_dim:24"}),
+        ("llama", "llama3-unblended", {"rope_type:llama3"}),
+        ("llama", "always-long", {"rope_type:longrope"}),
+        ("llama", "yarn-no-gain", {"rope_type:yarn", "beta_slow:0.125"}),
+        ("gemma2", "wide-window", {"sliding_window:5", "layer_types:full,sliding"}),
+    ],
+)
+@pytest.mark.parametrize("returned", [lambda runtime: runtime, last_position], ids=["all", "last"])
+def test_an_option_that_is_computed_wrongly_is_found(judge, family, bug, expected, returned):
+    judged = judge(family, returned(Runtime(bug)))
+    assert named(judged, "changed") == expected
+    assert not any("is ignored" in judged[name].judgement.difference for name in expected)
+
+
+def test_a_window_is_found_behind_the_switch_that_turns_it_on(judge):
+    judged = judge("qwen3_moe", Runtime(ignores=("sliding_window",)))
+    assert named(judged, "changed") == {"sliding_window:5"}
+    assert "`use_sliding_window` true" in judged["sliding_window:5"].case.description
+
+
+def test_options_that_fail_for_one_reason_share_their_subject(judge):
+    judged = judge("gemma2", Runtime(ignores=("rope_parameters",)))
+    assert named(judged, "changed") == {"rope_theta:137.0", *ROPE_TYPES, *YARN_KEYS}
+    assert {judged[name].case.role for name in named(judged, "changed")} == {"rope_parameters"}
+
+
+@pytest.mark.parametrize("runtime", [Runtime("paired-rope"), Runtime("tiled-heads", dtype="bfloat16")])
+def test_a_wrong_control_is_the_one_gap(judge, runtime):
+    judged = judge("qwen3_moe", runtime)
+    assert named(judged, "changed") == {"control"}
+    assert named(judged, "skipped") == judged.keys() - {"control"}
+
+
+def test_a_wrong_control_names_the_model_that_is_computed(tmp_path):
+    valid = valid_checkpoint("bert", hidden_act="relu")
+    judged = judged_options(tmp_path, valid, Runtime(ignores=("hidden_act",)))
+    assert "is that of the model in which `hidden_act` is gelu" in judged["control"].judgement.difference
+
+
+def test_a_loader_that_refuses_other_weights_is_not_judged(judge):
+    def refuse(path, token_ids):
+        raise ValueError("wrong checksum")
+
+    judged = judge("llama", refuse)
+    assert named(judged, "skipped") == judged.keys()
+    assert "wrong checksum" in judged["control"].judgement.detail
+
+
+def test_log_probabilities_in_a_batch_of_lists_are_an_output_too(judge):
+    def log_probabilities(path, token_ids):
+        logits = Runtime()(path, token_ids)
+        return [(logits - np.log(np.exp(logits).sum(-1, keepdims=True))).tolist()]
+
+    assert named(judge("llama", log_probabilities), "loaded") > {"control", "hidden_act:gelu"}
+
+
+@pytest.mark.parametrize(
+    ("result", "said"),
+    [(np.zeros((41, 24)), r"shape \(41, 24\)"), (None, "nothing"), (np.zeros(24, int), "no array of floats")],
+)
+def test_an_output_of_the_wrong_shape_is_a_usage_error_with_both_shapes(judge, result, said):
+    with pytest.raises(NotJudged, match=rf"{said}.* \(24, 41\) for the logits"):
+        judge("llama", lambda path, token_ids: result)
+
+
+def test_a_kept_case_has_the_expected_output(judge, tmp_path):
+    case = judge("llama", Runtime(ignores=("hidden_act",)))["hidden_act:gelu"].case
+    kept = keep_case(case, tmp_path / "keep", ("test",), tmp_path)
+    with np.load(kept.parent / "expected-output.npz") as expected:
+        np.testing.assert_allclose(Runtime()(kept, expected["token_ids"][0]), expected["logits"][0], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("is_returned", "attention", "mlp"),
+    [
+        (lambda name: True, "loaded", "loaded"),
+        (lambda name: not name.endswith("o_proj.bias"), "unused", "loaded"),
+        (lambda name: ".mlp." not in name, "loaded", "loaded-unchecked"),
+    ],
+)
+def test_without_token_ids_the_added_tensors_must_reach_the_result(tmp_path, is_returned, attention, mlp):
+    def load(path):
+        return {name: array for name, array in load_file(path / "model.safetensors").items() if is_returned(name)}
+
+    loads = loads_of(tmp_path, valid_checkpoint("llama"), load, has_token_ids=False)
+    judged = by_name(judge_added_tensors(loads, plan(loads.workspace, "options").cases, Digest(b"steady")))
+    verdicts = {name: each.judgement.verdict for name, each in judged.items()}
+    assert verdicts == {"attention_bias:true": attention, "mlp_bias:true": mlp}

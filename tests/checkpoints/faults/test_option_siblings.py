@@ -1,0 +1,98 @@
+"""Which siblings a checkpoint gets, how they are written, and how they are cached."""
+
+import json
+import sys
+
+import numpy as np
+import pytest
+from option_runs import judged_options, named, needs_transformers, options_plan
+from small_decoder import Runtime, valid_checkpoint
+
+from pytest_ckptguard import Checkpoint
+from pytest_ckptguard.checkpoints.faults.options import cache
+from pytest_ckptguard.errors import CkptguardError
+from pytest_ckptguard.formats.tensor import dtype_named
+
+pytestmark = needs_transformers
+
+
+def written(tmp_path, valid, name):
+    case = next(case for case in options_plan(tmp_path, valid).cases if case.id == f"options/{name}")
+    folder = tmp_path / name.partition(":")[0]
+    folder.mkdir()
+    return case.write(folder)
+
+
+def test_a_sibling_keeps_the_other_files_and_the_dtype_and_drops_a_spare_copy(tmp_path):
+    checkpoint = valid_checkpoint("llama")
+    checkpoint.tensors = {name: array.astype(dtype_named("bfloat16")) for name, array in checkpoint.tensors.items()}
+    valid = checkpoint.write(tmp_path / "valid")
+    (valid / "tokenizer.json").write_text("{}")
+    (valid / "model.fp16.safetensors").write_bytes((valid / "model.safetensors").read_bytes())
+    path = written(tmp_path, valid, "mlp_bias:true")
+    assert {file.name for file in path.iterdir()} == {"config.json", "model.safetensors", "tokenizer.json"}
+    sibling = Checkpoint.read(path)
+    assert sibling.config == {**checkpoint.config, "mlp_bias": True}
+    assert {array.dtype.name for array in sibling.tensors.values()} == {"bfloat16"}
+    control = Checkpoint.read(written(tmp_path, valid, "control")).tensors
+    assert control.keys() == checkpoint.tensors.keys()
+    assert all(np.array_equal(array, sibling.tensors[name]) for name, array in control.items())
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "absent"),
+    [("llama", "rope_scaling", "rope_parameters"), ("gemma2", "rope_parameters", "rope_scaling")],
+)
+def test_rope_keeps_the_spelling_of_the_users_config(tmp_path, family, key, absent):
+    config = json.loads((written(tmp_path, valid_checkpoint(family), "rope_type:yarn") / "config.json").read_text())
+    assert absent not in config
+    assert config[key]["rope_type"] == "yarn"
+    assert config[key]["factor"] * config[key]["original_max_position_embeddings"] == config["max_position_embeddings"]
+
+
+def test_a_large_model_gets_tiny_siblings_with_its_whole_vocabulary(tmp_path):
+    valid = valid_checkpoint("llama", hidden_size=512, intermediate_size=1024, num_hidden_layers=6, vocab_size=1500)
+    sibling = Checkpoint.read(written(tmp_path, valid, "control"))
+    assert sibling.tensors["model.embed_tokens.weight"].shape == (1500, 64)
+    judged = judged_options(tmp_path, valid, Runtime(ignores=("hidden_act",)))
+    assert named(judged, "changed") == {"hidden_act:gelu", "hidden_act:relu"}
+
+
+@pytest.mark.parametrize(
+    ("changes", "lacking", "reason"),
+    [
+        ({"model_type": "own"}, "", "has no model type 'own'"),
+        ({"model_type": "t5"}, "", "neither a decoder nor a text encoder"),
+        ({"quantization_config": {"bits": 4}}, "", "is quantised"),
+        ({"intermediate_size": 7}, "", "has the shape"),
+        ({}, "model.norm.weight", "has no model.norm.weight"),
+    ],
+)
+def test_a_model_without_a_reference_says_why(tmp_path, changes, lacking, reason):
+    valid = valid_checkpoint("llama")
+    valid.config |= changes
+    valid.tensors.pop(lacking, None)
+    planned = options_plan(tmp_path, valid)
+    assert not planned.cases
+    assert reason in planned.why_empty
+
+
+def test_the_cache_serves_a_second_plan_and_mends_a_damaged_entry(tmp_path, monkeypatch):
+    monkeypatch.setenv(cache.FOLDER_VARIABLE, str(tmp_path / "cache"))
+
+    def ids():
+        return [case.id for case in options_plan(tmp_path, valid_checkpoint("bert")).cases]
+
+    first = ids()
+    with monkeypatch.context() as patch:
+        patch.setattr(cache, "_reference", None)
+        assert ids() == first
+    (entry,) = (tmp_path / "cache").glob("*.npz")
+    entry.write_bytes(entry.read_bytes()[:100])
+    assert ids() == first
+
+
+def test_without_transformers_the_group_fails_with_the_cause(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(CkptguardError, match=r"transformers is not installed.*pytest-ckptguard\[transformers\]"):
+        options_plan(tmp_path, valid_checkpoint("llama"))
