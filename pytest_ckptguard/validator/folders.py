@@ -15,15 +15,15 @@ from typing import Any
 from . import configs, contents, ftw, names
 from .choice import Choice
 from .errors import MalformedCheckpoint, shown
-from .files import HEAD_SIZE, LFS_SIGNATURE, file_size, is_text, unreadable
+from .files import HEAD_SIZE, LFS_SIGNATURE, file_size, is_text
 from .findings import Findings
 from .info import OTHER, Weights
 from .names import Preference
 from .sets import FolderSets
 from .sharded import WeightSet
+from .tree import Folder, Tree
 from .weights import read_file
 
-DEPTH_LIMIT = 8
 # Past this, spare folders are not read: a data set beside a model must not hold up its loading.
 FILE_LIMIT = 20_000
 _SINGLE_FILE_PREFIX = "model.diffusion_model."  # of a whole pipeline in one file
@@ -32,20 +32,6 @@ _SINGLE_FILE_PREFIX = "model.diffusion_model."  # of a whole pipeline in one fil
 def read_folder(root: Path, findings: Findings) -> None:
     """Check the folder and its subfolders, and list each file that was not checked."""
     _Walk(root, findings).read()
-
-
-@dataclass
-class _Folder:
-    """The entries of one folder, by their paths from the root."""
-
-    name: str
-    files: list[str] = field(default_factory=list)
-    folders: list[str] = field(default_factory=list)
-    faults: dict[str, MalformedCheckpoint] = field(default_factory=dict)  # of its configs and vocabularies
-    modules: dict[str, bool] = field(default_factory=dict)
-
-    def path(self, entry: str) -> str:
-        return posixpath.join(self.name, entry)
 
 
 @dataclass
@@ -68,121 +54,47 @@ class _Walk:
     def __init__(self, root: Path, findings: Findings) -> None:
         self.root = root
         self.findings = findings
-        self.files: list[str] = []
+        self.tree = Tree(root, findings)
         self._spares: deque[str] = deque()
-        self._entered = {os.path.realpath(root)}
-        self._read_as_main: set[str] = set()
-        self._has_unread_part = False  # one that may hold the weights
 
     def read(self) -> None:
-        top = self._list("")
+        top = self.tree.listed("")
         found = self._read_main(top)
-        if not self._has_weights(found, self._config(top)) and not self._has_unread_part:
+        if not self._has_weights(found, top.config) and not self.tree.has_unread_part:
             usual = f"model.safetensors, pytorch_model.bin, model.gguf or {ftw.INDEX_NAME}"
-            held = shown(self.files[:20]) if self.files else "no file"
+            held = shown(self.tree.files[:20]) if self.tree.files else "no file"
             raise MalformedCheckpoint(
                 f"{self.root} has no file of weights that is a model, such as {usual}; it holds {held}", is_absent=True
             )
-        limit = len(self.files) + len(self._entered) + FILE_LIMIT
+        limit = len(self.tree) + FILE_LIMIT
         while self._spares:  # shallow folders first
             name = self._spares.popleft()
-            if len(self.files) + len(self._entered) > limit:
-                self.findings.note(
-                    name, f"a loader need not read it, and it lies past the limit of {FILE_LIMIT:,} files"
-                )
-            elif folder := self._enter(name, is_main=False):
+            if len(self.tree) > limit:
+                self.findings.note(name, f"it is a spare folder past the limit of {FILE_LIMIT:,} files")
+            elif folder := self.tree.enter(name, is_main=False):
                 self._read_spare(folder)
-        for name in self.files:
+        for name in self.tree.files:
             if name not in self.findings.explained:
                 self.findings.note(name, "its name is not that of a config or of weights")
         info = self.findings.info
         info.weights = dict(sorted(info.weights.items(), key=lambda item: not item[1].is_main))
 
-    def _config(self, folder: _Folder, name: str = names.MODEL_CONFIG) -> dict[str, Any]:
-        return self.findings.info.configs.get(folder.path(name), {})
-
-    def _enter(self, name: str, is_main: bool, is_named: bool = False) -> _Folder | None:
-        """List a subfolder. None if it cannot be read, or is a link to one that has been and no index names it."""
-        if is_main:
-            self._read_as_main.add(name)
-        real = os.path.realpath(self.root / name)
-        leads_up = Path(os.path.realpath((self.root / name).parent)).is_relative_to(real)
-        if leads_up or (real in self._entered and not is_named):
-            return None
-        if name.count("/") >= DEPTH_LIMIT:
-            self._skip(name, f"it lies past the limit of {DEPTH_LIMIT} levels of folders", is_main)
-            return None
-        self._entered.add(real)
-        try:
-            return self._list(name)
-        except MalformedCheckpoint as error:
-            self._skip(name, str(error), is_main)
-            return None
-
-    def _skip(self, folder: str, reason: str, is_main: bool) -> None:
-        self.findings.note(folder, reason, is_main=is_main)
-        self._has_unread_part |= is_main
-
-    def _list(self, name: str) -> _Folder:
-        """List a folder, and read its configs and vocabularies."""
-        folder = _Folder(name)
-        try:
-            entries = sorted(os.listdir(self.root / name))
-            for entry in entries:
-                if not names.is_ignored(entry):
-                    path = folder.path(entry)
-                    (folder.folders if self._is_folder(path, entry) else folder.files).append(path)
-        except OSError as error:
-            raise unreadable(name or os.fspath(self.root), error) from None
-        self.files += folder.files
-        for file in folder.files:
-            if file.endswith(".json"):
-                try:
-                    self._read_json(folder, file)
-                except MalformedCheckpoint as error:
-                    folder.faults[file] = error
-        return folder
-
-    def _is_folder(self, path: str, entry: str) -> bool:
-        if not os.path.isdir(os.path.join(self.root, path)):
-            return False
-        # A container's mount of a file that does not exist leaves an empty folder in its place.
-        is_file_name = entry in names.CONFIGS or entry in names.VOCABULARIES or names.holds_weights(entry)
-        is_file_name = is_file_name or bool(names.header_of(entry))
-        return not is_file_name or bool(os.listdir(self.root / path))
-
-    def _read_json(self, folder: _Folder, name: str) -> None:
-        base, findings = posixpath.basename(name), self.findings
-        if base in names.CONFIGS:
-            findings.info.configs[name] = configs.read_config(self.root, name, findings.strict)
-        elif base in names.VOCABULARIES:
-            configs.check_vocabulary(self.root, name)
-            findings.note(name, "a vocabulary is checked only for signs of a failed download")
-        elif base == names.MODULE_LIST:
-            folder.modules = configs.module_folders(self.root, name, findings.strict)
-            findings.explained.add(name)
-        elif "config" in base:
-            with suppress(MalformedCheckpoint):  # it may be any program's, with comments for example
-                findings.info.configs[name] = configs.read_config(self.root, name, strict=False)
-        if name in findings.info.configs:
-            findings.explained.add(name)
-
-    def _sets_in(self, folder: _Folder) -> FolderSets:
+    def _sets_in(self, folder: Folder) -> FolderSets:
         sets = FolderSets(self.root, self.findings)
         sets.read(folder.files)
         return sets
 
-    def _read_spare(self, folder: _Folder) -> None:
+    def _read_spare(self, folder: Folder) -> None:
         self._sets_in(folder).report(main=[])
         for name, error in folder.faults.items():
             self.findings.tolerate(name, error, "a loader need not read it")
         self._spares += folder.folders
 
-    def _read_main(self, folder: _Folder, outer: dict[str, Any] | None = None) -> _Found:
+    def _read_main(self, folder: Folder, outer: dict[str, Any] | None = None) -> _Found:
         """Read a main folder. ``outer`` is the config of the folder above it, if that has no weights."""
-        sets, config = self._sets_in(folder), self._config(folder) or outer or {}
+        sets, config = self._sets_in(folder), folder.config or outer or {}
         choice = Choice(sets, config, folder.path(names.ADAPTER_CONFIG) in folder.files)
-        classes = configs.component_classes(self._config(folder, names.PIPELINE_INDEX))
+        classes = configs.component_classes(self.findings.info.configs.get(folder.path(names.PIPELINE_INDEX), {}))
         components = {folder.path(key): name for key, name in classes.items()}
         if any(component in folder.folders for component in components):
             own, found = self._read_pipeline(folder, components, sets)
@@ -194,10 +106,10 @@ class _Walk:
         sets.report(own)
         found.main[:0] = [each.weights for each in own]
         self._read_modules(folder, found)
-        self._spares += [name for name in folder.folders if name not in self._read_as_main]
+        self._spares += [name for name in folder.folders if name not in self.tree.main_folders]
         return found
 
-    def _read_model(self, folder: _Folder, choice: Choice, config: dict[str, Any]) -> tuple[list[WeightSet], _Found]:
+    def _read_model(self, folder: Folder, choice: Choice, config: dict[str, Any]) -> tuple[list[WeightSet], _Found]:
         """The folder's own main weights, or else what its subfolders hold."""
         others = [name for name in folder.folders if name not in folder.modules]
         try:
@@ -217,18 +129,18 @@ class _Walk:
         found.unknown += [
             name for name in folder.files if names.preference(posixpath.basename(name)) is Preference.UNKNOWN
         ]
-        if configs.describes_model(self._config(folder)):
+        if configs.describes_model(folder.config):
             self._match_config(folder, found)
         return [], found
 
-    def _read_modules(self, folder: _Folder, found: _Found) -> None:
+    def _read_modules(self, folder: Folder, found: _Found) -> None:
         """Read the modules of sentence-transformers, one of which is often the folder itself."""
-        config = self._config(folder)
+        config = folder.config
         for name, has_weights in folder.modules.items():
             if name == folder.name:
                 if (has_weights or configs.describes_model(config)) and not self._has_weights(found, config):
                     raise _no_weights(name or os.fspath(self.root), names.MODULE_LIST)
-            elif name in folder.folders and name not in self._read_as_main:
+            elif name in folder.folders and name not in self.tree.main_folders:
                 found.add(self._read_named(name, names.MODULE_LIST, has_weights or None))
             elif has_weights and not os.path.isdir(self.root / name):
                 self.findings.note(name, f"{names.MODULE_LIST} names it, and it is absent", is_main=True)
@@ -237,7 +149,7 @@ class _Walk:
         """Read each as a main folder. A broken one is refused, unless it only is another precision of a whole one."""
         found, whole, faults = _Found(), set(), {}
         for name in folders:
-            folder = self._enter(name, is_main=True)
+            folder = self.tree.enter(name, is_main=True)
             if folder is None:
                 continue
             try:
@@ -254,9 +166,9 @@ class _Walk:
             self.findings.tolerate(name, fault, "another precision of it is whole", is_main=True)
         return found
 
-    def _match_config(self, folder: _Folder, found: _Found) -> None:
+    def _match_config(self, folder: Folder, found: _Found) -> None:
         """Look in the subfolders' weights for the model whose config lies above them."""
-        config, known = self._config(folder), self.findings.info.configs
+        config, known = folder.config, self.findings.info.configs
         fits = []
         for weights in found.main:
             own = known.get(posixpath.join(posixpath.dirname(weights.file), names.MODEL_CONFIG), {})
@@ -269,14 +181,14 @@ class _Walk:
             found.configs_alone.append(folder.path(names.MODEL_CONFIG))
 
     def _read_pipeline(
-        self, folder: _Folder, components: dict[str, str], sets: FolderSets
+        self, folder: Folder, components: dict[str, str], sets: FolderSets
     ) -> tuple[list[WeightSet], _Found]:
         """Read each component. For a broken one, a file in the pipeline's own folder that has them all stands in."""
         own, found = [], _Found()
         for name, component_class in components.items():
             if name not in folder.folders or not os.listdir(self.root / name):
                 reason = f"{names.PIPELINE_INDEX} names it, and it is absent; a caller may supply it"
-                self._skip(name, reason, is_main=True)
+                self.tree.skip(name, reason, is_main=True)
                 continue
             try:
                 has_weights = False if configs.is_weightless(component_class) else None
@@ -290,20 +202,25 @@ class _Walk:
 
     def _read_named(self, name: str, listed_in: str, has_weights: bool | None) -> _Found:
         """Read a component or a module. Where ``has_weights`` is None, its config shows whether it needs any."""
-        folder = self._enter(name, is_main=True, is_named=True)
+        folder = self.tree.enter(name, is_main=True, is_named=True)
         if folder is None:
             return _Found()
         if folder.faults:
             raise next(iter(folder.faults.values()))
-        found, config = self._read_main(folder), self._config(folder)
+        found, config = self._read_main(folder), folder.config
         if listed_in == names.PIPELINE_INDEX and any(names.needs_config(posixpath.basename(n)) for n in folder.files):
             file_size(self.root, folder.path(names.MODEL_CONFIG))
         needs_weights = configs.describes_model(config) if has_weights is None else has_weights
         if needs_weights and not self._has_weights(found, config):
             raise _no_weights(name, listed_in)
+        other_configs = names.CONFIGS.difference(names.MODEL_CONFIGS).intersection(
+            map(posixpath.basename, folder.files)
+        )
+        if listed_in == names.PIPELINE_INDEX and has_weights is None and not found.main and not other_configs:
+            self.tree.skip(name, f"{listed_in} names it, and it has no weights that are known", is_main=True)
         return _Found(found.main)
 
-    def _judge_configs(self, folder: _Folder, own: list[Weights], below: list[Weights]) -> None:
+    def _judge_configs(self, folder: Folder, own: list[Weights], below: list[Weights]) -> None:
         """Refuse a broken config from which the model is built. A contract needs every file that libraries read."""
         files = [posixpath.basename(weights.file) for weights in own]
         needed = {

@@ -185,6 +185,10 @@ UNCHECKED = {
     "a cut tokenizer": ({**SINGLE, "tokenizer.json": b'{"model": '}, "tokenizer.json is JSON that lacks its end"),
     "a pipeline less a component": ({**PIPELINE, "scheduler/scheduler_config.json": None}, "a caller may supply it"),
     "a pipeline less its only model": ({**PIPELINE, VAE: None, "vae/config.json": None}, "a caller may supply it"),
+    "a component of which only a note arrived": (
+        {**PIPELINE, VAE: None, "vae/config.json": None, "vae/README.md": b"x"},
+        "it has no weights",
+    ),
     "modules less one with weights": ({**MODULES, DENSE: None}, "modules.json names it"),
     "a config above another model": ({"config.json": CONFIG, "codec/model.safetensors": WHOLE}, "were not found"),
     "no embedding": ({**SIZED, "tower.safetensors": shaped({**LAYERS, "embed.weight": (2, 2)})}, "no embedding"),
