@@ -97,7 +97,7 @@ class Examination:
         if request.claims:
             return Findings(why_no_digest=self._facts.result.why_unread if self._facts.result else "")
         if self._group.compared is Compared.WITH_REFERENCE and not selection.plan.cases:
-            self._unchecked.append(f"{_NOT_COMPARED if spec.has_token_ids else 'no option was tried'}: {why_no_case}")
+            self._unchecked += [f"{_NOT_COMPARED}: {why_no_case}"] if spec.has_token_ids else []
         elif not judged and not run.case_patterns and not any(other.cases()[0] for other in self._others(selection)):
             raise NotJudged(f"the family {spec.family!r} has no case at all in this test: {why_no_case}")
 
@@ -182,7 +182,7 @@ class Examination:
             tensors_untried=selection.untried_tensors() if tensors and not run.case_patterns else 0,
             unchecked=[*self._unchecked, *filter(None, (stored.why_partly_checked for stored in formats))],
             tensors_tried=len(tensors),
-            tensors_unused=sum(each.judgement.verdict == Verdict.UNUSED for each in judged),
+            tensors_unused=sum(each.judgement.verdict == Verdict.UNUSED for each in judged if each.case.tensor),
             control_digest=result.value if result else None,
             why_no_digest=result.why_unread if result else "",
         )

@@ -23,6 +23,13 @@ FAULTS = (
     Fault(CONTROL, "the family's own config, with weights in which every option has a visible effect"),
     Fault("FIELD:VALUE", "the same with one option changed, such as `hidden_act:gelu` or `rope_type:yarn`"),
 )
+_PUBLISHED_BY = {
+    "rope_type": "releases and fine-tunes with another length of context",
+    "rope_theta": "releases and fine-tunes with another length of context",
+    "tie_word_embeddings": "families whose small models are tied, and whose large ones are not",
+    "num_key_value_heads": "families whose sizes group their heads differently",
+    "head_dim": "pruned and distilled models",
+}
 _ROPE_TABLE = re.compile(r"freq|_cached$")
 
 
@@ -46,7 +53,7 @@ def option_cases(subject: Subject) -> Iterator[Case]:
                 partial(write, {}),
                 MustCompute(sibling, siblings, inputs, write),
                 role=sibling.field,
-                published_by=_published_by(sibling),
+                published_by=_PUBLISHED_BY.get(sibling.field, ""),
             )
 
 
@@ -92,14 +99,6 @@ def _write(
     widest_first = dict(sorted(ordered.items(), key=lambda item: -item[1].dtype.itemsize))  # keeps all aligned
     spares = dict.fromkeys(spare_weights(layout))  # they would hold another model
     return workspace.write(folder, spares | layout.with_config(sibling.config, widest_first))
-
-
-def _published_by(sibling: Sibling) -> str:
-    if sibling.field == CONTROL:
-        return ""
-    if sibling.field == "rope_type" and sibling.value != "default":
-        return "releases and fine-tunes that extend a model's context"
-    return "whoever trains this architecture with the option"
 
 
 SECTIONS = (WholeSection(GROUP, FAULTS, option_cases),)
