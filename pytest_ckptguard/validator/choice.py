@@ -95,6 +95,8 @@ class Choice:
 
     def _is_free(self, weights: Weights) -> bool:
         base, key = posixpath.basename(weights.file), self._key(weights.file)
+        if names.NUMBERED_NAME.fullmatch(base):  # its name does not count the parts
+            return True
         has_known_variant = names.without_variant(names.without_number(base)).count(".") == 1
         is_named = key == names.MODEL and (has_known_variant or base.endswith(".json") or base == self._explicit)
         return not is_named and key != names.ADAPTER and weights.format != "gguf"
@@ -115,7 +117,7 @@ class Choice:
         if fits is False:
             return [found for found in whole if not self._is_free(found.weights)]
         for found in free if fits is None else ():
-            found.doubts.append(f"it has too few tensors, or no embedding, to be the model of {names.MODEL_CONFIG}")
+            found.doubts.append(f"it seems to have too few tensors to be the whole model of {names.MODEL_CONFIG}")
         return whole
 
     def _best(self, copies: _Copies, others: list[WeightSet]) -> list[WeightSet]:

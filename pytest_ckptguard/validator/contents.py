@@ -42,15 +42,15 @@ def is_lora(weights: Weights) -> bool:
 
 
 def could_be_model(sets: list[Weights], config: Mapping[str, Any]) -> bool | None:
-    """Whether the tensors are enough for the config's layers, and have its embedding. None if that is in doubt."""
+    """Whether the tensors have the config's embedding and last layer. None if they lack one, and False if very few."""
     shapes = [tensor.shape for weights in sets for tensor in outlines_of(weights.tensors).values()]
-    if not states_sizes(config):
+    layers, vocabulary = _size(config, _LAYER_COUNTS), _size(config, ("vocab_size",))
+    if layers <= 0:
         return len(shapes) >= _FEWEST_TENSORS or None
-    vocabulary = _size(config, ("vocab_size",))
     has_embedding = any(max(shape, default=0) >= vocabulary for shape in shapes)
-    if len(shapes) >= min(3 * _size(config, _LAYER_COUNTS) + 2, _FEWEST_TENSORS):
-        return has_embedding or None
-    return None if vocabulary and has_embedding else False
+    if len(shapes) < min(3 * layers + 2, _FEWEST_TENSORS):
+        return None if vocabulary and has_embedding else False
+    return (has_embedding and any(f".{layers - 1}." in name for weights in sets for name in weights.tensors)) or None
 
 
 def least_bytes(config: Mapping[str, Any]) -> int:
@@ -70,7 +70,7 @@ def ungathered(weights: Weights) -> str | None:
     if len(empty) < 2 and not any(map(_EMBEDDING.search, empty)):
         return None
     problem = (
-        f"{shortened(empty[0])} has the shape (0,), as {len(empty)} of the weights have in all; "
+        f"{shortened(empty[0])} has the shape (0,), and so have {len(empty) - 1} more weights; "
         "they were probably saved under DeepSpeed ZeRO-3 without being gathered"
     )
     if not any(len(tensor.shape) > 1 and all(tensor.shape) for tensor in weights.tensors.values()):

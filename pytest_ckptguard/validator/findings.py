@@ -31,7 +31,7 @@ class Findings:
         """Note a fault in spite of which a loader gets a whole model. ``strict`` refuses it."""
         if self.strict:
             raise error
-        self.note(file, f"{why}, but {error}", is_main=is_main)
+        self.note(file, f"{error}; {why}", is_main=is_main)
 
     def add(self, found: WeightSet, is_main: bool) -> None:
         """Add a set of weights to the result, and list what is amiss in it."""

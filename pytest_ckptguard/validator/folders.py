@@ -6,6 +6,7 @@ subfolder of a main folder that has no weights of its own. Every other folder ho
 
 import os
 import posixpath
+import re
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -26,6 +27,7 @@ from .weights import read_file
 
 # Past this, spare folders are not read: a data set beside a model must not hold up its loading.
 FILE_LIMIT = 20_000
+_MEDIA = re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8|RIFF|%PDF|OggS|ID3|SQLite format|....ftyp", re.DOTALL)
 _SINGLE_FILE_PREFIX = "model.diffusion_model."  # of a whole pipeline in one file
 
 
@@ -119,7 +121,8 @@ class _Walk:
             with suppress(MalformedCheckpoint):
                 found = self._read_subfolders(exports, config)
                 if found.main:
-                    self.findings.tolerate(found.main[0].file, error, "it is whole", is_main=True)
+                    file = found.main[0].file
+                    self.findings.tolerate(file, error, f"{file} was read in its place", is_main=True)
                     return [], found
             raise
         if own:
@@ -259,12 +262,12 @@ class _Walk:
         return os.path.getsize(self.root / name) if os.path.isfile(self.root / name) else 0
 
     def _is_note(self, name: str) -> bool:
-        """Whether a file of an unknown kind is text, and no pointer to weights."""
+        """Whether a file of an unknown kind is text, a picture or the like. A pointer may stand for weights."""
         if not self._size(name) or names.is_json_weights(posixpath.basename(name)):
             return False
         with open(self.root / name, "rb") as stream:
             head = stream.read(HEAD_SIZE)
-        return is_text(head) and not head.startswith(LFS_SIGNATURE)
+        return bool(_MEDIA.match(head)) or (is_text(head) and not head.startswith(LFS_SIGNATURE))
 
 
 def _no_weights(folder: str, listed_in: str) -> MalformedCheckpoint:

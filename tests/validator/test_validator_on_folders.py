@@ -191,7 +191,11 @@ UNCHECKED = {
     ),
     "modules less one with weights": ({**MODULES, DENSE: None}, "modules.json names it"),
     "a config above another model": ({"config.json": CONFIG, "codec/model.safetensors": WHOLE}, "were not found"),
-    "no embedding": ({**SIZED, "tower.safetensors": shaped({**LAYERS, "embed.weight": (2, 2)})}, "no embedding"),
+    "no embedding": ({**SIZED, "tower.safetensors": shaped({**LAYERS, "embed.weight": (2, 2)})}, "too few"),
+    "no last layer": (
+        {**SIZED, "weights.00.safetensors": shaped({f"layers.0.{n}": (37,) for n in range(9)})},
+        "too few",
+    ),
     "a few tensors for a config with no sizes": ({"config.json": CONFIG, "stats.safetensors": WHOLE}, "too few"),
     "a broken file beside the model": (
         {**SIZED, "x.safetensors": shaped(LAYERS), "y.pt": POINTER},
@@ -209,7 +213,7 @@ MALFORMED = {
     "nothing": ({}, "has no file of weights"),
     "no weights": ({"config.json": CONFIG, "training_args.bin": PICKLE, "README.md": b"x"}, "has no file of weights"),
     "a figure and notes": (
-        {**SIZED, "a.svg": b"<svg/>", "CITATION.cff": b"x: 1", "b.dat": b"\0\1"},
+        {**SIZED, "a.svg": b"<svg/>", "CITATION.cff": b"x: 1", "b.dat": b"\0\1", "logo": b"\x89PNG" + bytes(999)},
         "no file of weights",
     ),
     "a value head": ({"config.json": CONFIG, "value_head.safetensors": WHOLE}, "no file of weights"),
