@@ -21,7 +21,7 @@ def describe_cause(cause: Cause, run: Run) -> str:
         "diff": case.difference,
         "at": case.where or case.site,
         "files": case.kept,
-        "fix": Adviser(run).remedy(cause),
+        "fix": Adviser(run).fix(cause),
         "rerun": rerun(case, run),
     }
     head = f"{what_it_is(case)}. Under {MODE_NAMES[case.mode]}, {MEANINGS[case.verdict]}."

@@ -193,7 +193,7 @@ _BY_VERDICT = {
         Defect(
             Verdict.CHANGED,
             "a valid checkpoint loads as another model",
-            "Make the result independent of the order, the layout and the names of the files, and read every shard.",
+            "Make the result independent of earlier loads, and of the order, the layout and the names of the files.",
         ),
         Defect(
             Verdict.DECLINED,

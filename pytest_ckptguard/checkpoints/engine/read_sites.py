@@ -125,9 +125,9 @@ class _Reads:
         return None
 
     def _field_site(self, case: Case) -> str | None:
-        if case.tensor is None and not case.group.startswith("tensor-") and case.role:
+        if case.tensor is None and not case.group.startswith("tensor-"):
             for mentions in (self.keys, self.attributes):
-                for key in _spellings(case.target):
+                for key in (*_spellings(case.target), case.role or ""):  # an option's target is its value
                     if key in mentions:
                         return min(mentions[key], key=lambda found: (found.is_in_body, found.use.is_test)).place
         return None

@@ -4,6 +4,7 @@ import runpy
 import subprocess
 import sys
 import textwrap
+from dataclasses import replace
 
 import pytest
 
@@ -109,6 +110,12 @@ def test_the_places_of_a_wrapper_are_the_lines_of_its_library(project, library):
     [case, *_] = plan(project.workspace, "file").cases
     assert project.sites.where(case, "loader.py:6").startswith("site-packages/shelf/core.py:")
     assert project.sites.where(case, "loader.py:7") == "loader.py:7"
+
+
+def test_an_option_leads_to_the_line_that_reads_its_field(project):
+    project.record(BY_NAME)
+    [case, *_] = plan(project.workspace, "valid").cases
+    assert project.line_of(replace(case, group="options", target="3", role="num_hidden_layers")) == "layers"
 
 
 def test_a_library_that_reads_only_the_config_does_not_take_the_loaders_place(project, library):
