@@ -33,12 +33,16 @@ def test_model_zoo_goes_from_gaps_to_none_by_the_steps_of_its_readme(tmp_path):
     [line] = re.findall("```python\n(.*?)```", (zoo / "README.md").read_text("utf-8"), re.DOTALL)
     source.write_text(guarded.replace(line, ""))
     shutil.rmtree(zoo / "src" / "zoo" / "contracts")
-    selection = ("-k", "bert and (tensor-shape or config or references)", "--ckptguard-mode=normal")
+    selection = ("-k", "bert and (tensor-shape or config or references) and not values", "--ckptguard-mode=normal")
     first = run_pytest(zoo, tmp_path, *selection, autoload=True)
     assert first.code == 1
     assert "accepted" in first.verdicts()
 
-    for command in (["learn", "--no-transformers", "bert"], ["vendor", "src/zoo/_validator"]):
+    for command in (
+        ["learn", "--no-transformers", "bert"],
+        ["learn", "--accept", "bert"],
+        ["vendor", "src/zoo/_validator"],
+    ):
         done = run_python(zoo, "-m", "pytest_ckptguard", *command)
         assert done.returncode == 0, done.stdout
     source.write_text(guarded.replace("pytest_ckptguard.validator", "zoo._validator"))

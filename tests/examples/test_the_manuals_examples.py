@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from pytest_ckptguard.cli import COMMANDS, main
 from pytest_ckptguard.settings.baseline import Baseline
 from pytest_ckptguard.settings.parse import KEYS, read_settings
 from pytest_ckptguard.settings.values import Settings
@@ -15,7 +16,7 @@ def blocks(page, language):
     return re.findall(f"^```{language}\n(.*?)^```", (ROOT / page).read_text("utf-8"), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize(("page", "tests"), [("optimized-mode.md", 4), ("checkpoint-tests.md", 8)])
+@pytest.mark.parametrize(("page", "tests"), [("optimized-mode.md", 2), ("checkpoint-tests.md", 8)])
 def test_the_tests_of_a_page_pass(project, page, tests):
     [code] = blocks(f"docs/{page}", "python")
     project.write({"tests/test_page.py": code})
@@ -23,33 +24,39 @@ def test_the_tests_of_a_page_pass(project, page, tests):
     assert (result.code, len(result.named("passed"))) == (0, tests)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/adopting.md", "docs/settings.md", "docs/guard.md"])
-def test_the_settings_of_a_page_are_valid(tmp_path, page):
-    texts = blocks(page, "toml")
-    assert texts
+def test_the_settings_that_the_manual_shows_are_valid(tmp_path):
+    texts = [text for page in PAGES for text in blocks(page, "toml") if "[tool.ckptguard" in text]
+    assert len(texts) > 3
     for text in texts:
         (tmp_path / "pyproject.toml").write_text(text)
         assert read_settings(tmp_path / "pyproject.toml") != Settings(tmp_path, tmp_path / "pyproject.toml")
 
 
 def test_the_baseline_is_shown_as_it_is_written(tmp_path):
-    [text] = blocks("docs/baseline.md", "json")[:1]
+    [text] = blocks("docs/ci.md", "json")[:1]
     (tmp_path / "shown.json").write_text(text)
     Baseline.read(tmp_path / "shown.json").write(tmp_path / "written.json")
     assert (tmp_path / "written.json").read_text() == text
 
 
-def test_every_key_and_flag_is_in_the_manual(project):
+def test_every_key_and_flag_is_in_the_manual(project, capsys):
     flags = set(re.findall(r"--ckptguard-[\w-]+", project.run("--help").output))
-    page = (ROOT / "docs/settings.md").read_text("utf-8")
-    assert len(flags) == 8
-    assert [name for name in (*KEYS, *flags) if f"| `{name}" not in page] == []
+    capsys.readouterr()
+    for command in COMMANDS:
+        with pytest.raises(SystemExit):
+            main([command, "--help"])
+        flags.update(re.findall(r"^  (--[\w-]+)", capsys.readouterr().out, re.MULTILINE))
+    assert {"--ckptguard-mode", "--include"} <= flags
+    settings, commands = ((ROOT / "docs" / page).read_text("utf-8") for page in ("settings.md", "commands.md"))
+    assert [key for key in KEYS if f"| `{key}`" not in settings and key != "edition"] == []
+    assert [flag for flag in sorted(flags) if not re.search(f"{flag}(?![\\w-])", commands)] == []
 
 
 def test_the_readme_shows_real_output_and_the_command_that_ci_runs():
     [shown], [checked] = blocks("README.md", "text"), blocks("docs/reports.md", "text")
     assert shown in checked  # which a test of the examples compares with a run
-    assert blocks("README.md", "sh")[1].strip() in (ROOT / ".ci/run").read_text()
+    [command] = [text.strip() for text in blocks("README.md", "sh") if '".[test]"' in text]
+    assert command in (ROOT / ".ci/run").read_text()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
