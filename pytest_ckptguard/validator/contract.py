@@ -26,6 +26,7 @@ __all__ = [
 ]
 
 ContractSource = str | os.PathLike[str] | Contract | Mapping[str, Any]
+_NO_MODEL = "the contract describes no model for this file"
 # The name of a file that may hold only some layers, or one rank's slice of each tensor.
 _NUMBERED = re.compile(r"[._-]\d+\.[a-z]+$|\d-of-\d|(rank|part|mp)[_-]?\d")
 
@@ -144,7 +145,7 @@ class _ContractCheck:
         folder, is_alone = posixpath.dirname(weights.file), not any(self._pairings.values())
         expected = [file for file in self._needed_configs() if posixpath.dirname(file) == folder or is_alone]
         if not expected or weights.format == "gguf" or self._configs_in(folder):
-            return Outcome(doubts=["the contract describes no model for this file"])
+            return Outcome(doubts=[_NO_MODEL])
         if not self._info.is_folder:
             return Outcome(doubts=[f"the contract needs {posixpath.basename(expected[0])}, and none lies beside it"])
         return Outcome(
@@ -183,11 +184,18 @@ class _ContractCheck:
         is_about_tensors = outcome.violation.section == "tensors"
         has_other_owner = not self._info.is_folder or len(self._configs_in(posixpath.dirname(weights.file))) > 1
         if not outcome.found and (not pairing.is_exact or (is_about_tensors and has_other_owner)):
-            return Outcome(doubts=["the contract describes no model for this file", *outcome.doubts])
-        if is_about_tensors and not self._info.is_folder and _may_be_a_part(weights):
-            reason = f"it may be one part of the model, so pass its folder: {outcome.violation.message}"
+            return Outcome(doubts=[_NO_MODEL, *outcome.doubts])
+        if is_about_tensors and self._may_be_a_part(weights):
+            reason = f"it may hold only some layers, or one rank's slice of each: {outcome.violation.message}"
             return Outcome(doubts=[reason], found=outcome.found)
         return outcome
+
+    def _may_be_a_part(self, weights: Weights) -> bool:
+        """Whether it is one numbered file, and others of its series lie beside it or may do so."""
+        if weights.format == "gguf" or len(weights.files) > 1 or not _NUMBERED.search(posixpath.basename(weights.file)):
+            return False
+        series = [re.sub(r"\d+", "", file) for file in self._info.weights]
+        return not self._info.is_folder or series.count(re.sub(r"\d+", "", weights.file)) > 1
 
     def _is_the_only_one_of_its_kind(self, pairing: _Pairing) -> bool:
         """Whether the contract is for this spare and for no main weights, as for a GGUF file beside safetensors."""
@@ -199,31 +207,25 @@ class _ContractCheck:
         """Refuse a folder if each copy of its model breaks the contract. Yield what was not judged."""
         most = max((each.outcome.found for each in results if each.is_binding), default=0)
         copies = [each for each in results if each.is_binding and 2 * each.outcome.found >= most]
-        is_sliced = _are_slices(copies)
-        if not is_sliced and all(each.outcome.violation for each in copies):
+        if all(each.outcome.violation for each in copies):
             _refuse(copies)
-        if self._strict:
-            _refuse([each for each in results if each.outcome.found and 2 * each.outcome.found >= most])
         has_main_copy = any(each.sets[0].is_main for each in copies)
         for result in results:
-            weights, outcome = result.sets[0], result.outcome
-            is_copy = any(result is each for each in copies)
-            reasons = outcome.doubts
-            if not is_copy and not (outcome.found and 2 * outcome.found >= most):
-                reasons = (
-                    ["the contract describes no model for this file"] if weights.tensors or weights.is_main else []
-                )
-            elif outcome.violation:
-                excuse = "it may be one rank's slice" if is_sliced else "a loader may take other weights beside it"
-                reasons = [f"{excuse}, and it breaks the contract: {outcome.violation.message}"]
-            if reasons:
-                yield Unchecked(weights.file, reasons[0], is_main=weights.is_main and (is_copy or not has_main_copy))
-            if is_copy:
+            (weights, *parts), outcome = result.sets, result.outcome
+            is_model = 2 * outcome.found >= most and (result.is_binding or outcome.found > 0)
+            reasons = outcome.doubts if is_model else [_NO_MODEL]
+            if is_model and outcome.violation:
+                if self._strict:
+                    _refuse([result])
+                reasons = [
+                    f"a loader may take other weights, and these break the contract: {outcome.violation.message}"
+                ]
+            if reasons and (weights.tensors or weights.is_main):
+                yield Unchecked(weights.file, reasons[0], is_main=weights.is_main and (is_model or not has_main_copy))
+            if is_model and result.is_binding:
                 yield from outcome.unchecked
-                needed = f"it holds a part of the model, so a loader that reads only {weights.file} gets no whole one"
-                yield from (Unchecked(each.file, needed) for each in result.sets[1:] if outcome.is_held)
-            for each in result.sets:
-                each.is_held = not reasons and outcome.found > 0
+                reason = f"it was taken as more of {weights.file}, which not every loader does"
+                yield from (Unchecked(each.file, reason) for each in parts)
 
 
 def _refuse(results: list[_Result]) -> None:
@@ -254,17 +256,3 @@ def _are_read_together(one: Weights, other: Weights) -> bool:
     if one.format != "safetensors":
         return all(name.endswith((".bin", ".pt", ".pth", ".npz", ".json")) for name in names)
     return not any(map(is_index, names)) or all(name.startswith("model") for name in names)
-
-
-def _may_be_a_part(weights: Weights) -> bool:
-    return weights.format != "gguf" and len(weights.files) == 1 and bool(_NUMBERED.search(weights.file))
-
-
-def _are_slices(copies: list[_Result]) -> bool:
-    """Whether numbered files hold the same names in shapes that are not the model's, as tensor parallelism saves it."""
-    series = {re.sub(r"\d+", "", each.sets[0].file) for each in copies}
-    violations = [each.outcome.violation for each in copies]
-    is_misshapen = all(each and each.section == "tensors" and each.aspect != "required" for each in violations)
-    return (
-        len(copies) > 1 and len(series) == 1 and is_misshapen and all(_may_be_a_part(each.sets[0]) for each in copies)
-    )

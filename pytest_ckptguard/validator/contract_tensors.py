@@ -350,7 +350,9 @@ class TensorCheck:
             self._doubt(name, "it is quantised, with parts that the validator does not know")
         elif finding.kind == "shape":
             tensor = parts[finding.part]
-            message = f"{name} has the shape {tensor.shape}, but {self._wanted(gap)}, which is stored as {finding.text}"
+            message = f"{name} has the shape {tensor.shape}, but {self._wanted(gap)}"
+            if finding.text != as_text(gap.sizes or ()):
+                message += f", which is stored as {finding.text}"
             yield Violation("tensors", gap.pattern, "shape", f"{tensor.file}: {message}")
         elif self._model.tensors[gap.pattern].required:
             message = f"{name} is missing, though {module}.{next(iter(parts))} of the same quantised weight is stored"
