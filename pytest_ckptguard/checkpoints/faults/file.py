@@ -1,7 +1,6 @@
 """The group ``file``: what a failed download or a wrong copy does to a file, in any format."""
 
 import posixpath
-import re
 import struct
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -23,12 +22,11 @@ from pytest_ckptguard.formats.registry import LFS_SIGNATURE, read_head
 from pytest_ckptguard.formats.safetensors import Safetensors, encode_safetensors
 from pytest_ckptguard.formats.sharded import Sharded
 from pytest_ckptguard.formats.tensor import Tensor
+from pytest_ckptguard.validator.names import MODEL, holds_weights, is_index, model_key
 
 _LFS_POINTER = LFS_SIGNATURE + b".github.com/spec/v1\noid sha256:" + b"0123456789abcdef" * 4 + b"\nsize %d\n"
 _HTML_PAGE = b"<!DOCTYPE html>\n<html><head><title>404 Not Found</title></head><body>Not Found</body></html>\n"
 _EMPTY_GGUF = b"GGUF" + struct.pack("<IQQ", 3, 0, 0) + bytes(8)
-_USUAL_STEMS = "(pytorch_|tf_|flax_)?model|consolidated"
-_SUFFIXES = "safetensors|bin|pth?|h5|msgpack|gguf|npz"
 
 # Gets the valid file and its extent. Returns the entry in its place, or the valid file where that would be no fault.
 Damage = Callable[[Span, Extent], Entry]
@@ -109,9 +107,9 @@ def spare_weights(layout: Layout) -> list[str]:
     own = {layout.name_of(name) for name in layout.format.files}
     folder = posixpath.dirname(layout.name_of(layout.format.file.name))
     beside = (name for name in layout.names if posixpath.dirname(name) == folder)
-    stem = re.escape(layout.format.file.name.partition(".")[0])
-    same_model = re.compile(rf"(^|/)({_USUAL_STEMS}|{stem}(?=\.))[^/]*\.({_SUFFIXES})\b")
-    return [name for name in beside if name not in own and same_model.search(name)]
+    keys = (MODEL, model_key(layout.format.file.name))
+    files = {name: posixpath.basename(name) for name in beside if name not in own}
+    return [name for name, file in files.items() if (holds_weights(file) or is_index(file)) and model_key(file) in keys]
 
 
 def file_cases(

@@ -127,11 +127,11 @@ def _record_rule(name: str, summary: str, change: Callable[[GgufFile, Record], R
     return Rule(name, summary, edits)
 
 
-def _added_record_rule(name: str, summary: str, record: Callable[[GgufContainer], Record | None], *names: str) -> Rule:
+def _added_record_rule(name: str, summary: str, record: Callable[[GgufContainer], Record], *names: str) -> Rule:
     def edits(stored: GgufContainer) -> Iterator[Edit]:
-        added = record(stored) if stored.tensors else None
-        if added is None:
+        if not stored.tensors:
             return
+        added = record(stored)
         last = list(stored.parts)[-1]
         parts = {
             file: part.with_value(SPLIT_TENSORS, len(stored.tensors) + 1) if part.find(SPLIT_TENSORS) else part
@@ -152,16 +152,13 @@ def _namesake(stored: GgufContainer) -> Record:
     return [record for part in stored.parts.values() for record in part.records][-1]
 
 
-def _long_named(stored: GgufContainer) -> Record | None:
-    # A loader that takes the control's own long names cannot be asked to refuse one more.
-    is_usual = all(len(name.encode(errors="surrogateescape")) <= MAX_NAME for name in stored.tensors)
-    return Record(LONG_NAME, SPARE.shape, 0, SPARE) if is_usual else None
+def _long_named(stored: GgufContainer) -> Record:
+    return Record(LONG_NAME, SPARE.shape, 0, SPARE)
 
 
 def _of_rank_5(part: GgufFile, record: Record) -> Record | None:
-    if any(len(other.shape) > MAX_RANK for other in part.records):
-        return None
-    return record._replace(shape=((1,) * (MAX_RANK + 1) + record.shape)[-MAX_RANK - 1 :])
+    missing = MAX_RANK + 1 - len(record.shape)
+    return record._replace(shape=(1,) * missing + record.shape) if missing > 0 else None
 
 
 def _wrapping_shape(part: GgufFile, record: Record) -> Record | None:

@@ -16,11 +16,11 @@ from pytest_ckptguard.formats.safetensors import Safetensors
 from pytest_ckptguard.formats.tensor import Tensor
 from pytest_ckptguard.formats.unknown import describe_unknown
 from pytest_ckptguard.validator.json_text import parse_object
+from pytest_ckptguard.validator.names import is_globbed
 from pytest_ckptguard.validator.sharded import METADATA, WEIGHT_MAP, parse_index
 
 _TOTALS = {"total_size": "nbytes", "total_parameters": "size"}
 INDEX_SUFFIX = ".index.json"
-_GLOBBED = re.compile(r"model[^/]*\.safetensors|[^/]*\.(bin|pt)")
 _VARIANT = re.compile(r"((?:\w+_)?model)\.([^.]+)\.(safetensors|bin)")
 
 
@@ -142,7 +142,7 @@ class ShardedContainer(Indexed):
 
 def is_found_without_index(name: str) -> bool:
     """Whether a common loader takes a file so named and reads no index, as mlx-lm and, for PyTorch files, vLLM do."""
-    return bool(_GLOBBED.fullmatch(name))
+    return is_globbed(name) or name.endswith((".bin", ".pt"))
 
 
 def reshard(stored: Format) -> Changes | None:
