@@ -69,7 +69,8 @@ def run(options: argparse.Namespace) -> int:
         guess_loader(options.loader) if options.loader else None,
         options.program,
     )
-    jobs = options.jobs or default_jobs((_WORKER_MIB + _MEMORY_PER_MIB * mebibytes) * _MIB)
+    is_one_case = len(options.case) == 1 and "*" not in options.case[0]
+    jobs = options.jobs or (1 if is_one_case else default_jobs((_WORKER_MIB + _MEMORY_PER_MIB * mebibytes) * _MIB))
     status, project = _run_project(project, options, jobs)
     if status in (0, 1):
         print(project.as_permanent_test())

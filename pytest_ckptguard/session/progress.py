@@ -64,19 +64,14 @@ class RunProgress(Progress):
         self._counts: Mapping[pytest.Item, int] = {}  # of cases
         self._done: dict[pytest.Item, set[str]] = {}
         self._finished: set[pytest.Item] = set()
-        self._began = 0.0
+        self._began, self._done_before = 0.0, 0
         self._has_shown_gap = False
 
-    def start_clock(self) -> None:
-        """Measure the pace from now on, as the loader has been imported."""
-        self._began = time.monotonic()
-        self._next = self._began + _QUIET_SECONDS
-
     def expect(self, counts: Mapping[pytest.Item, int]) -> None:
-        """Take note of each item's number of cases."""
-        if not self._began:
-            self.start_clock()
-        self._counts = counts
+        """Take note of each item's number of cases, and measure the pace from now on."""
+        with self._lock:
+            self._counts, self._began = counts, time.monotonic()
+            self._done_before, self._next = self._count_done(), self._began + _QUIET_SECONDS
 
     def finish(self, item: pytest.Item) -> None:
         self._finished.add(item)
@@ -95,14 +90,11 @@ class RunProgress(Progress):
             now = time.monotonic()
             if now < self._next:
                 return
-            total = sum(self._counts.values())
-            done = sum(
-                count if each in self._finished else min(count, len(self._done.get(each, ())))
-                for each, count in self._counts.items()
-            )
-            if not 0 < done < total:
+            done, total = self._count_done(), sum(self._counts.values())
+            if not self._done_before < done < total:
                 return
-            text = f"{done:,} of {total:,} cases, about {_duration((now - self._began) / done * (total - done))} left"
+            seconds = (now - self._began) / (done - self._done_before) * (total - done)
+            text = f"{done:,} of {total:,} cases, about {_duration(seconds)} left"
             if sys.stdout.isatty():
                 self._draw(text)
             else:
@@ -125,6 +117,12 @@ class RunProgress(Progress):
                     self._writer.line()
                 self._writer.line(printable(f"ckptguard: {text}"))
                 self._writer.flush()
+
+    def _count_done(self) -> int:
+        return sum(
+            count if item in self._finished else min(count, len(self._done.get(item, ())))
+            for item, count in self._counts.items()
+        )
 
 
 def _duration(seconds: float) -> str:

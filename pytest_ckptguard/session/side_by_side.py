@@ -25,6 +25,7 @@ from pytest_ckptguard.workers.protocol.addresses import Address
 from pytest_ckptguard.workers.protocol.messages import Task
 
 _CONTROL_ONLY = CheckpointRequest(only_control=True, is_traced=False)
+_CONTROLS_AMID_CASES = 3
 
 
 class _Job(NamedTuple):
@@ -56,6 +57,7 @@ class SideBySide:
         self._seconds = seconds
         self._items = {mode: {_group(item): item for item in items if mode_of(item) == mode} for mode in workers}
         self._teams = {mode: [worker] for mode, worker in workers.items()}
+        self._first_worker = next(iter(workers.values()))
         self._outcomes: dict[str, dict[str, Outcome]] = {mode: {} for mode in workers}
         self._scratch = scratch
         self._to_share = set(map(_group, items))
@@ -106,22 +108,24 @@ class SideBySide:
     def _counting_jobs(self, claims: Path | None) -> list[_Job]:
         """Have the first worker count each group's cases, from which the time left is known."""
         self._is_counted = True
-        mode, team = next(iter(self._teams.items()))
         request = CheckpointRequest(only_count=True, claims=claims)
-        return [self._job(team[0], item, request) for item in self._items[mode].values()]
+        return [self._job(self._first_worker, item, request) for item in next(iter(self._items.values())).values()]
 
     def _try_controls(self, group: str) -> None:
         """Have each worker import the loader and load the control. Then have all load it at the same moment."""
         self._run_all(self._for_all(group, _CONTROL_ONLY, with_claims=False))
         self._run_all(self._for_all(group, _CONTROL_ONLY, with_claims=True))
-        self.progress.start_clock()
 
     def _share(self, group: str) -> None:
         self._to_share.remove(group)
         queues = self._for_all(group, CheckpointRequest(), with_claims=True)
         shares = [queue[0].task_run for queue in queues]
         if not self._is_counted:
-            queues[0][:0] = self._counting_jobs(queues[0][0].request.claims)
+            # Controls amid the others' cases show a loader that passes each checkpoint through one fixed path.
+            counts = self._counting_jobs(queues[0][0].request.claims)
+            request = _CONTROL_ONLY._replace(claims=counts[0].request.claims)
+            controls = [self._job(self._first_worker, shares[0].item, request) for _ in range(_CONTROLS_AMID_CASES)]
+            queues[0][:0] = [counts[0], *controls, *counts[1:]]
         runs = self._run_all(queues)
         if all(share.findings for share in shares):  # else the item cannot run, and will say why
             for each in runs:

@@ -18,9 +18,10 @@ def _end_with_command(tie: int, scratch: str) -> None:
 
 
 def _main(scratch: str, *arguments: str) -> int:
-    threading.Thread(target=_end_with_command, args=(os.dup(0), scratch), daemon=True).start()
+    tie = os.dup(0)
     with open(os.devnull, "rb") as nothing:
         os.dup2(nothing.fileno(), 0)
+    threading.Thread(target=_end_with_command, args=(tie, scratch), daemon=True).start()
     pytest_internals.take_files_literally()
     return pytest.main(list(arguments))
 

@@ -90,6 +90,14 @@ def test_where_controls_fail_side_by_side_the_run_goes_on_with_one_job(tmp_path,
     assert {case["verdict"] for case in shared.cases if case["mode"] == "optimized"} == {"accepted", "unused"}
 
 
+def test_a_fixed_path_is_noticed_even_where_controls_alone_can_share_it(tmp_path, alone):
+    stage = "mine.write_bytes((folder / 'model.safetensors').read_bytes()); mine.replace('staged'); time.sleep(0.03)"
+    read = "weights = load_file('staged'); shapes = {name: tensor.shape for name, tensor in weights.items()}"
+    shared = run(tmp_path, f"{stage}; {read}", "--jobs=2", "--mode=normal")
+    assert "goes on with one job" in shared.output
+    assert outline(shared) == outline(alone)
+
+
 def test_a_log_gets_the_time_left_at_growing_intervals(pytestconfig, monkeypatch):
     now, lines = [time.monotonic()], []
     monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: now[0]))
