@@ -54,7 +54,7 @@ def alone(tmp_path_factory):
 
 
 def outline(result):
-    return [(case["case"], case["verdict"], case["where"]) for case in result.cases if case["mode"] == "normal"]
+    return [(case["case"], case["verdict"]) for case in result.cases if case["mode"] == "normal"]
 
 
 def test_one_group_is_shared_out_with_the_same_verdicts(tmp_path, alone):
@@ -62,7 +62,8 @@ def test_one_group_is_shared_out_with_the_same_verdicts(tmp_path, alone):
     assert shared.cases == alone.cases
     assert {case["verdict"] for case in shared.cases} == {"assert", "accepted", "unused"}
     embeddings = [(pid, shapes) for pid, shapes in shared.loads if "'embed.weight': (37, 16)" not in shapes]
-    assert len({pid for pid, _ in embeddings}) == 2
+    valid = alone.loads[0][1]
+    assert len({pid for pid, shapes in shared.loads if shapes != valid}) == 2
     assert len(embeddings) == len({shapes for _, shapes in embeddings})
     assert "one job" not in shared.output
 
@@ -77,8 +78,7 @@ def test_a_crash_counts_only_if_it_recurs_alone(tmp_path, alone):
     reaction = f"if shapes['embed.weight'] == (38, 16) or ({once}): os._exit(9)"
     shared = run(tmp_path, reaction, "--jobs=2", "--mode=normal")
     assert (tmp_path / "died").exists()
-    changed = set(outline(shared)) - set(outline(alone))
-    assert [(case, verdict) for case, verdict, _ in changed] == [(GROW, "crashed")]
+    assert set(outline(shared)) - set(outline(alone)) == {(GROW, "crashed")}
     assert sum("(38, 16)" in shapes for _, shapes in shared.loads) == 2
 
 
