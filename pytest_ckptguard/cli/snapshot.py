@@ -11,7 +11,6 @@ from pytest_ckptguard.checkpoints.snapshots.snapshot import is_snapshot_text
 from pytest_ckptguard.errors import CannotBuild, CheckpointError, SettingsError
 from pytest_ckptguard.support.files import write_atomically
 from pytest_ckptguard.support.outputs import check_output_file
-from pytest_ckptguard.support.passwords import hide_passwords
 from pytest_ckptguard.support.text import counted, printable
 
 _SOURCES = "a file, a folder, or hf://org/name[@revision][/path]"
@@ -65,5 +64,5 @@ def _summary(recording: Recording, out: Path) -> Iterator[str]:
 
 
 def _fail(message: str) -> int:
-    print(printable(hide_passwords(f"ckptguard: error: {message}")), file=sys.stderr)
+    print(printable(f"ckptguard: error: {message}"), file=sys.stderr)
     return 1

@@ -79,7 +79,7 @@ def model_folders(root: Path, info: CheckpointInfo, weights: Iterable[str]) -> s
     folders = {"", *map(posixpath.dirname, weights)}
     for name, config in info.configs.items():
         if posixpath.basename(name) == names.PIPELINE_INDEX and not is_in_a_log(name):
-            folders.update(posixpath.join(posixpath.dirname(name), key) for key in configs.component_names(config))
+            folders.update(posixpath.join(posixpath.dirname(name), key) for key in configs.component_classes(config))
     folders |= {parent.as_posix() for folder in folders for parent in Path(folder).parents[:-1]}
     for folder in list(folders):
         listing = posixpath.join(folder, names.MODULE_LIST)

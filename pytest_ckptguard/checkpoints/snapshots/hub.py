@@ -74,7 +74,7 @@ def mirror_headers(source: str, folder: Path, include: Sequence[str]) -> Mirror:
 @contextmanager
 def _login_as_header() -> Iterator[dict[str, str]]:
     """Move the login in HF_ENDPOINT into a header, since huggingface_hub puts URLs in its warnings and errors."""
-    constants = import_extra("huggingface_hub.constants", "hub", _PURPOSE)
+    constants: Any = import_extra("huggingface_hub.constants", "hub", _PURPOSE)
     endpoint = constants.ENDPOINT
     parts = re.fullmatch(r"(\w+://)?(.*)@(.*)", endpoint, re.DOTALL)
     if not parts:

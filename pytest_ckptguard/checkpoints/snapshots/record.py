@@ -16,7 +16,7 @@ from pytest_ckptguard.checkpoints.snapshots.snapshot import FORMAT, VERSION
 from pytest_ckptguard.checkpoints.snapshots.tensor_table import TensorSpec, to_table
 from pytest_ckptguard.errors import CheckpointError
 from pytest_ckptguard.support.files import decode_text
-from pytest_ckptguard.validator import MalformedCheckpoint, Weights, ftw, names, validate
+from pytest_ckptguard.validator import CheckpointInfo, MalformedCheckpoint, Weights, ftw, names, validate
 from pytest_ckptguard.validator.files import HEADER_LIMIT
 from pytest_ckptguard.validator.gguf import read_gguf
 from pytest_ckptguard.validator.safetensors import read_safetensors
@@ -55,9 +55,7 @@ def take_snapshot(source: str, include: Sequence[str] = ()) -> Recording:
 def _record(path: Path, source: str, include: Sequence[str], unfetched: list[str]) -> Recording:
     info = validate(path)
     root = path if info.is_folder else path.parent
-    all_weights = _chosen_weights(
-        [each for each in info.weights.values() if each.is_main or not is_in_a_log(each.file)]
-    )
+    all_weights = _chosen_weights(info)
     weight_files = {file for weights in all_weights for file in weights.files}
     folders = chosen_files.model_folders(root, info, weight_files) if info.is_folder else set()
     files = sorted({*chosen_files.visible_files(root, folders), *unfetched}) if info.is_folder or include else []
@@ -111,8 +109,9 @@ def _text_of(root: Path, name: str) -> str | None:
     return None if "\0" in text else text
 
 
-def _chosen_weights(all_weights: list[Weights]) -> list[Weights]:
+def _chosen_weights(info: CheckpointInfo) -> list[Weights]:
     """Those of the parsed formats, and PyTorch files only where their folder has no others."""
+    all_weights = [each for each in info.weights.values() if each.is_main or not is_in_a_log(each.file)]
     parsed_folders = {posixpath.dirname(weights.file) for weights in all_weights if weights.format in _PARSED}
     chosen = [
         weights

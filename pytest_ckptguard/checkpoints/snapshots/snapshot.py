@@ -105,9 +105,11 @@ def _decode(document: dict[str, Any], path: Path) -> Snapshot:
         snapshot.files[name] = SparseFile.of(text.encode(errors="surrogateescape"))
     for entry in _typed(document, "weights", list):
         _add_weights(snapshot, entry)
+    if not all(isinstance(name, str) for name in snapshot.left_out):
+        raise TypeError("left_out must be a list of names")
     if not snapshot.weights:
         raise ValueError("it lists no weights")
-    for name in (*snapshot.files, *snapshot.state_dicts, *snapshot.left_out):
+    for name in (*snapshot.files, *snapshot.state_dicts):
         place = PureWindowsPath(name)  # it knows both kinds of slash
         if place.anchor or not place.parts or ".." in place.parts or not name.isprintable():
             raise ValueError(f"{name!r} is not the name of a file inside a checkpoint")

@@ -64,6 +64,12 @@ def test_configs_are_recorded_and_the_tokenizer_is_left_out(model, tmp_path):
     assert str(tmp_path) not in out.read_text()
 
 
+def test_a_file_that_is_left_out_may_have_any_name(model, tmp_path):
+    name = "Screenshot at 9\u202fAM.png"  # as macOS names them
+    (model / name).write_bytes(b"\x89PNG")
+    assert name in read_snapshot(snapshot_of(model, tmp_path)).left_out
+
+
 def test_eight_billion_parameters_in_thousands_of_tensors_take_little_room(tmp_path):
     header, position = {}, 0
     for number in range(16 * 80 * 3):
