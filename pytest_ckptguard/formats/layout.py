@@ -16,7 +16,15 @@ from pytest_ckptguard.formats.content import Changes, Entry
 from pytest_ckptguard.formats.json_text import dump, parse_config
 from pytest_ckptguard.formats.registry import describe_unknown, format_of, known_formats, open_format, read_head
 from pytest_ckptguard.formats.tensor import Tensor
-from pytest_ckptguard.validator.names import MODEL_CONFIG, Preference, is_ignored, preference
+from pytest_ckptguard.validator.names import (
+    MODEL_CONFIG,
+    Preference,
+    holds_weights,
+    is_ignored,
+    is_index,
+    model_key,
+    preference,
+)
 
 CONFIG_FILE = MODEL_CONFIG
 YAML_SUFFIXES = (".yaml", ".yml")
@@ -158,17 +166,17 @@ def _open_weights(root: Path, names: list[str]) -> Format:
     def rank(name: str) -> tuple[int, ...]:
         found, path = formats[name], root / name
         size = path.stat().st_size
-        is_index = bool(found and found.is_index)
+        lists_shards = bool(found and found.is_index)
         is_marker = size == 0 and not path.suffix  # such as _SUCCESS
         by_name = preference(path.name)
         return (
             name == CONFIG_FILE,
-            not is_index and (is_side_file(name) or is_marker),
+            not lists_shards and (is_side_file(name) or is_marker),
             not found and not describe_unknown(path) and is_text(path),
             name.count("/"),
             found not in added_formats(),
             Preference.PARSED_FORMAT if by_name is None else min(by_name, Preference.PARSED_FORMAT),
-            not is_index,
+            not lists_shards,
             order.index(found) if found else len(order),
             -size,
         )
@@ -191,7 +199,17 @@ def _open_weights(root: Path, names: list[str]) -> Format:
     try:
         return open_format(root / main)
     except CheckpointError:
-        # Saving a model as one file over its shards removes those, and leaves their index behind.
-        if re.sub(r"(\.\w+)\.index(\.\w+)?\.json$", r"\2\1", main) not in set(names) - {main}:
+        if not _is_stale_index(root, main, names):
             raise
     return _open_weights(root, [name for name in names if name != main])
+
+
+def _is_stale_index(root: Path, name: str, names: list[str]) -> bool:
+    """Tell whether the model was saved again under other names, which removes its old shards and leaves their index."""
+    folder, index = posixpath.split(name)
+    beside = [file for parent, file in map(posixpath.split, names) if parent == folder and not is_index(file)]
+    copies = [file for file in beside if holds_weights(file) and model_key(file) == model_key(index)]
+    if not (is_index(index) and copies):
+        return False
+    text = (root / name).read_text("utf-8", "replace")
+    return not any(f'"{file}"' in text for file in copies)

@@ -18,6 +18,7 @@ from format_samples import (
     write_shards,
     write_torch,
 )
+from safetensors.numpy import save_file
 
 from pytest_ckptguard import Checkpoint
 from pytest_ckptguard.errors import CheckpointError
@@ -219,3 +220,15 @@ def test_a_torch_file_with_no_checksums_is_valid(tmp_path):
         serialization.set_crc32_options(True)
     for variant, _, other in cases(Layout.read(file).format, ["valid"], tmp_path):
         assert facts(read_torch(other)) == facts(read_torch(file)), variant
+
+
+def test_whole_shards_beside_a_stale_index_are_the_checkpoint_and_listed_ones_are_not(tmp_path):
+    tensors = {"a": np.ones(2, np.float32)}
+    for number in (1, 2):
+        save_file(tensors, tmp_path / f"model-0000{number}-of-00002.safetensors")
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": {"a": "model-00001-of-00003.safetensors"}}))
+    assert Layout.read(tmp_path).format.file.name.endswith("of-00002.safetensors")
+    index.write_text(json.dumps({"weight_map": {"a": "model-00001-of-00002.safetensors", "b": "absent.safetensors"}}))
+    with pytest.raises(CheckpointError, match="absent"):
+        Layout.read(tmp_path)
