@@ -83,6 +83,11 @@ class _ContractCheck:
         self._folders: dict[str, list[Weights]] = defaultdict(list)
         for weights in info.weights.values():
             self._folders[posixpath.dirname(weights.file)].append(weights)
+        self._configs: dict[str, list[str]] = defaultdict(list)  # by folder, the files that may be a model's config
+        names = {*MODEL_CONFIGS, *(posixpath.basename(model.config or "") for model in models)}
+        for file in info.configs:
+            if posixpath.basename(file) in names:
+                self._configs[posixpath.dirname(file)].append(file)
         self._pairings = {file: self._best_pairing(weights) for file, weights in info.weights.items()}
 
     def run(self) -> Iterator[Unchecked]:
@@ -107,12 +112,10 @@ class _ContractCheck:
                 yield _Pairing(weights.file, gguf_config(weights.metadata), for_gguf)
             return
         folder = posixpath.dirname(weights.file)
-        if "" not in self._folders and not self._configs_in(folder):
-            folder = "" if self._configs_in("") else folder  # a config may lie above the folder of its weights
-        for file, config in self._info.configs.items():
-            place, name = posixpath.split(file)
-            if place != folder:
-                continue
+        if "" not in self._folders and not self._configs[folder]:
+            folder = ""  # a config may lie above the folder of its weights
+        for file in self._configs[folder]:
+            name, config = posixpath.basename(file), self._info.configs[file]
             if file in by_config:
                 yield _Pairing(file, config, by_config[file])
                 continue
@@ -123,10 +126,6 @@ class _ContractCheck:
                 yield _Pairing(file, config, elsewhere, is_exact=False)
         if for_none:
             yield _Pairing("the contract", {}, for_none)
-
-    def _configs_in(self, folder: str) -> list[str]:
-        names = {*MODEL_CONFIGS, *(posixpath.basename(model.config or "") for model in self._models)}
-        return [name for name in names if posixpath.join(folder, name) in self._info.configs]
 
     def _needed_configs(self) -> list[str]:
         configs = [model.config for model in self._models if not model.is_proposal]
@@ -144,7 +143,7 @@ class _ContractCheck:
         """Refuse weights whose config is absent, unless another config shows that they are another kind of model."""
         folder, is_alone = posixpath.dirname(weights.file), not any(self._pairings.values())
         expected = [file for file in self._needed_configs() if posixpath.dirname(file) == folder or is_alone]
-        if not expected or weights.format == "gguf" or self._configs_in(folder):
+        if not expected or weights.format == "gguf" or self._configs[folder]:
             return Outcome(doubts=[_NO_MODEL])
         if not self._info.is_folder:
             return Outcome(doubts=[f"the contract needs {posixpath.basename(expected[0])}, and none lies beside it"])
@@ -163,12 +162,12 @@ class _ContractCheck:
         while pending:
             weights = pending.pop(0)
             pairing = self._pairings[weights.file]
-            if pairing is None:
+            if pairing is None or not (weights.is_main or pairing.hits):
                 outcome = self._without_config(weights) if weights.is_main else Outcome()
                 yield _Result([weights], outcome, weights.is_main)
                 continue
             outcome, parts = self._judge(pairing, weights), [weights]
-            if not outcome.is_held and pending:
+            if not outcome.is_held and pairing.hits:
                 joined, others = _joined(weights, pending)
                 together = self._judge(pairing, joined) if others else outcome
                 if together.found > outcome.found:
@@ -182,7 +181,7 @@ class _ContractCheck:
         if not outcome.violation:
             return outcome
         is_about_tensors = outcome.violation.section == "tensors"
-        has_other_owner = not self._info.is_folder or len(self._configs_in(posixpath.dirname(weights.file))) > 1
+        has_other_owner = not self._info.is_folder or len(self._configs[posixpath.dirname(weights.file)]) > 1
         if not outcome.found and (not pairing.is_exact or (is_about_tensors and has_other_owner)):
             return Outcome(doubts=[_NO_MODEL, *outcome.doubts])
         if is_about_tensors and self._may_be_a_part(weights):
@@ -201,7 +200,7 @@ class _ContractCheck:
         """Whether the contract is for this spare and for no main weights, as for a GGUF file beside safetensors."""
         main = (self._pairings[file] for file, weights in self._info.weights.items() if weights.is_main)
         is_taken = any(each and each.hits and each.models[0] is pairing.models[0] for each in main)
-        return pairing.is_exact and pairing.hits > 0 and not is_taken
+        return pairing.is_exact and not is_taken
 
     def _decide(self, results: list[_Result]) -> Iterator[Unchecked]:
         """Refuse a folder if each copy of its model breaks the contract. Yield what was not judged."""

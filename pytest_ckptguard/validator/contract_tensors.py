@@ -9,7 +9,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
-from itertools import repeat
+from itertools import dropwhile, repeat
 from typing import Any, NamedTuple
 
 from .contract_config import ConfigValues, Violation, has_prediction_layers
@@ -317,6 +317,10 @@ class TensorCheck:
         is_transposed = is_conv1d(gap.name) and wrong_axis(tensor.shape, sizes[::-1]) is None
         is_reshaped = len(tensor.shape) != len(sizes) and math.prod(tensor.shape) == least_count(sizes)
         if self._is_mlx and (is_transposed or is_channels_last(tensor.shape, sizes)):
+            return
+        # llama.cpp drops the leading axes of size 1 when it writes a file again.
+        squeezed = (*dropwhile(lambda axis: axis == (1,), sizes[:-1]), *sizes[-1:])
+        if self._weights.format == "gguf" and wrong_axis(tensor.shape, squeezed) is None:
             return
         if self._stand_ins.beside(gap.name) or (self._is_quantised and "float" not in tensor.dtype):
             self._doubt(gap.name, "it seems to be quantised, and its shape is not that of its values")

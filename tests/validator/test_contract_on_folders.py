@@ -140,7 +140,8 @@ def test_the_model_is_found_among_gguf_files(tmp_path):
         writer.close()
 
     model = {"config": "gguf", "model_types": ["tiny"], "fields": {"width": {"type": "size"}}}
-    contract = {**CONTRACT, "models": {"a": {**model, "tensors": {name: {"shape": ["width"]} for name in "abc"}}}}
+    tensors = {"a": {"shape": ["width"]}, "b": {"shape": [1, "width"]}, "c": {}}  # GGUF need not store a leading 1
+    contract = {**CONTRACT, "models": {"a": {**model, "tensors": tensors}}}
     write_gguf("a-draft.gguf", "other", "x")
     write_gguf("tiny.gguf", "tiny", *"abc")
     assert answer(tmp_path, contract) == "valid"

@@ -1,5 +1,7 @@
 """Quantised models under the contract of the plain one. The layouts are those in each library's source."""
 
+import random
+
 import pytest
 from contract_samples import answer, decoder, decoder_contract, without
 
@@ -161,3 +163,17 @@ def test_no_setting_makes_a_whole_model_malformed(odd):
         section = list(config)[-1]
         for key in config[section].keys() - {"version"}:
             assert not answer_for({**config, section: config[section] | {key: odd}}, tensors).startswith("malformed")
+
+
+def test_any_mixture_of_parts_gets_an_answer():
+    chance, answers = random.Random(0), set()
+    models = [quantised(method) for method in METHODS]
+    for _ in range(300):
+        (config, tensors), (_, others) = chance.choice(models), chance.choice(models)
+        name = chance.choice(list(others))
+        shape = chance.choice([others[name][1:], (), (0,), (3, 3, 3)])
+        changed = without(tensors, chance.choice([UP, "nothing"])) | {
+            name: (chance.choice(list(tensors.values()))[0], *shape)
+        }
+        answers.add(answer_for(config, changed).partition(":")[0])
+    assert answers == {"valid", "unchecked", "malformed"}
