@@ -111,7 +111,11 @@ class _Search:
             numbers = [key for key, field in others.items() if field.is_number and key != LABELS]
             yield from numbers
             yield from (f"len({key})" for key, field in others.items() if field.type == "list")
+            stages = [key for key, field in others.items() if field.type == "list" and field.values is None]
+            ends = [f"{key}[{end}]" for key in stages if key in self._survey.relevant for end in (0, -1)]
+            yield from ends
             widths = [key for key in numbers if not counts_modules(key)][:_MAX_OPERANDS]
+            yield from (f"{factor} * {key}" for key in ends for factor in (2, 4))
             yield from (f"{factor} * {key}" for key in widths for factor in (2, 3, 4))
             yield from (f"{top} // {bottom}" for top, bottom in permutations(widths, 2))
             yield from (f"{one} * {other}" for one, other in permutations(widths, 2) if one < other)

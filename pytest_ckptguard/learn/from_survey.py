@@ -11,7 +11,7 @@ from pytest_ckptguard.checkpoints.builders.samples import Sample
 from pytest_ckptguard.checkpoints.model import config_fields as table
 from pytest_ckptguard.learn.conventions import ASSUMED_EMPTY, usual_fields, usual_rules
 from pytest_ckptguard.learn.defaults import add_defaults
-from pytest_ckptguard.learn.differences import Subject
+from pytest_ckptguard.learn.differences import Subject, are_equal
 from pytest_ckptguard.learn.entries import Draft, FieldEntry, Fields, TensorEntry
 from pytest_ckptguard.learn.fit_conditions import candidate_tests, fit_condition
 from pytest_ckptguard.learn.fit_sizes import fit_size
@@ -40,10 +40,11 @@ def learn_builder(builder: Builder, sample: Sample) -> tuple[Draft, int]:
     fresh: list[Sample] = []
     for _ in range(_MAX_ROUNDS):
         survey.samples += fresh
-        model = _fit(survey, sample, prefix)
+        samples = _distinct(survey)
+        model = _fit(survey, samples, sample, prefix)
         if isinstance(builder, Architecture):
             add_task_heads(model, survey, relatives)
-        add_ties(model, [*survey.samples, *relatives])
+        add_ties(model, [*samples, *relatives])
         add_defaults(model, survey)
         if isinstance(builder, Architecture):
             model.fields["id2label"] = FieldEntry("list", default="['LABEL_0', 'LABEL_1']")
@@ -53,14 +54,14 @@ def learn_builder(builder: Builder, sample: Sample) -> tuple[Draft, int]:
         violations = [each.judged_by(parsed)[0] for each in fresh]
         if not any(found and found[0].section not in _BROKEN_CONFIG for found in violations):
             break
-    weaken(model, [*fresh, *relatives, *filter(_is_usual, survey.samples)], ignore=_BROKEN_CONFIG)
+    weaken(model, [*fresh, *relatives, *filter(_is_usual, samples)], ignore=_BROKEN_CONFIG)
     add_other_names(model, survey)
     return model, len(fresh)
 
 
-def _fit(survey: Survey, sample: Sample, prefix: str) -> Draft:
+def _fit(survey: Survey, samples: list[Sample], sample: Sample, prefix: str) -> Draft:
     fields = _fields(survey, sample)
-    observations = Observations(Draft(fields=fields).parsed(), survey.samples)
+    observations = Observations(Draft(fields=fields).parsed(), samples)
 
     @cache  # most axes of a model share their rows with others
     def size(rows: tuple[Row, ...], causes: frozenset[str]) -> str | None:
@@ -77,7 +78,7 @@ def _fit(survey: Survey, sample: Sample, prefix: str) -> Draft:
     stacks = dict.fromkeys(stack for role in roles for stack in stacks_of(role))
     fitted = {stack: size(observations.counts(stack), causes("count", stack)) for stack in stacks}
     model = Draft(fields=fields, prefix=prefix, counts={stack: count for stack, count in fitted.items() if count})
-    dispensable = {role for each in survey.samples for role in each.dispensable}
+    dispensable = {role for each in samples for role in each.dispensable}
     for role in roles:
         rank = observations.rank(role)
         sizes = [size(observations.sizes(role, axis), causes("shape", role, axis)) for axis in range(rank)]
@@ -100,6 +101,16 @@ def _fit(survey: Survey, sample: Sample, prefix: str) -> Draft:
     else:
         model.assumes = {key: [value] for key, value in survey.builder.identity().items()} | survey.fixed
     return model
+
+
+def _distinct(survey: Survey) -> list[Sample]:
+    """The survey's samples, without those that differ from an earlier one only in fields that change nothing."""
+    by_values: dict[str, list[Sample]] = {}
+    for sample in survey.samples:
+        alike = by_values.setdefault(repr([sample.flat.get(key) for key in survey.relevant]), [])
+        if not any(are_equal(sample, other) for other in alike):
+            alike.append(sample)
+    return [sample for alike in by_values.values() for sample in alike]
 
 
 def _fields(survey: Survey, sample: Sample) -> Fields:

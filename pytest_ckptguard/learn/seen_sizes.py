@@ -16,21 +16,28 @@ _NO_KEY = re.compile("(?!)")
 
 
 def add_seen_sizes(model: Draft, builder: Builder, samples: Sequence[Sample]) -> None:
-    """Where an axis has no formula, give it the size that the builder gives it for the config of each sample."""
-    # A task head's size depends on its class and its labels, for which the sizes do not stand.
-    unfitted = {
-        role: entry.shape
-        for role, entry in model.tensors.items()
-        if entry.shape and not all(entry.shape) and "architectures" not in entry.names
-    }
-    built = [builder.build(sample.config) for sample in samples] if unfitted else []
-    observations = Observations(Draft(fields=model.fields).parsed(), [sample for sample in built if sample])
-    for role, shape in unfitted.items():
-        if observations.rank(role) == len(shape):
-            shape[:] = [
-                axis or seen_size(observations, observations.sizes(role, number), model, _NO_KEY)
-                for number, axis in enumerate(shape)
-            ]
+    """Where no formula gives an axis for a sample's config, give it the size that the builder gives it there."""
+    parsed = model.parsed()
+    undecided = [sample for sample in samples if sample.judged_by(parsed)[1]]
+    observations = Observations(parsed, [built for sample in undecided if (built := builder.build(sample.config))])
+    for role, entry in model.tensors.items():
+        # A task head's size depends on its class and its labels, for which the sizes do not stand.
+        if not entry.shape or observations.rank(role) != len(entry.shape) or "architectures" in entry.names:
+            continue
+        for number, axis in enumerate(entry.shape):
+            rows = observations.sizes(role, number)
+            if not axis:
+                axis += seen_size(observations, rows, model, _NO_KEY)
+            elif len(axis) == 1 and all(size is UNKNOWN for size in _sizes(observations, role, axis[0])):
+                seen = seen_size(observations, rows, model, _NO_KEY)
+                axis[0] = seen[0].removesuffix("unknown") + axis[0] if seen else axis[0]
+
+
+def _sizes(observations: Observations, role: str, formula: str) -> list[Any]:
+    """The value of a formula for each tensor of the role."""
+    samples = enumerate(observations.samples)
+    rows = [Row(number, numbers, 0) for number, sample in samples for numbers in sample.roles.get(role, ())]
+    return observations.evaluate(formula, rows)
 
 
 def seen_size(observations: Observations, rows: Sequence[Row], model: Draft, ignored: re.Pattern[str]) -> Axis:

@@ -3,6 +3,7 @@
 import keyword
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from pytest_ckptguard.checkpoints.model import config_fields as table
@@ -22,6 +23,7 @@ _INCIDENTAL = re.compile(
     r"|dropout|pdrop|layerdrop|(?<!st)eps(ilon)?$|initializer|init_std|loss_coef|rope_theta|freq_base"
 )
 _COUNTING = re.compile(r"(num|n)_\w*(layers?|experts|blocks|stages|groups)$|layers$|depths?$|(block|expert)_count$")
+_COUNTING_IN_EACH = re.compile(r"layers_per_(mid_)?block$")
 _RESERVED = {"i", "j", "k", "unknown", "true", "false", "null"}
 
 
@@ -30,14 +32,19 @@ def flattened(config: Mapping[str, Any], parent: str = "") -> Config:
     flat: Config = {}
     for name, value in config.items():
         key = f"{parent}{name}"
-        is_spelled = all(step.isidentifier() and not keyword.iskeyword(step) for step in key.split("."))
-        if not is_spelled or key in _RESERVED or _INCIDENTAL.search(key):
+        if not _may_shape(key):
             continue
         if isinstance(value, dict) and value:
             flat.update(flattened(value, f"{key}."))
         else:
             flat[key] = value
     return flat
+
+
+@lru_cache(maxsize=1 << 14)
+def _may_shape(key: str) -> bool:
+    is_spelled = all(step.isidentifier() and not keyword.iskeyword(step) for step in key.split("."))
+    return is_spelled and key not in _RESERVED and not _INCIDENTAL.search(key)
 
 
 def changed(config: Mapping[str, Any], changes: Mapping[str, Any]) -> Config:
@@ -55,6 +62,7 @@ def changed(config: Mapping[str, Any], changes: Mapping[str, Any]) -> Config:
     return result
 
 
+@lru_cache(maxsize=1 << 14)  # asked for every key of every config that is tried
 def scope_of(key: str, *fields: table.Field) -> str | None:
     """What comes before the key's name, such as "text_config.", if the key is a name of one of the fields."""
     names = [name for field in fields for name in field.names if f".{key}".endswith(f".{name}")]
@@ -94,4 +102,10 @@ def is_size(value: Any) -> bool:
 
 def counts_modules(key: str) -> bool:
     """Whether the key's name says that it counts layers or experts."""
-    return bool(_COUNTING.search(key)) or scope_of(key, *LAYER_COUNTS, table.EXPERTS) is not None
+    is_listed = scope_of(key, *LAYER_COUNTS, table.EXPERTS) is not None
+    return is_listed or bool(_COUNTING.search(key)) or counts_inner_modules(key)
+
+
+def counts_inner_modules(key: str) -> bool:
+    """Whether the key counts the layers of each block. Such counts multiply, so large ones take long to build."""
+    return bool(_COUNTING_IN_EACH.search(key))

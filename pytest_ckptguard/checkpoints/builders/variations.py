@@ -10,6 +10,7 @@ from pytest_ckptguard.checkpoints.builders.configs import (
     HEAD_COUNTS,
     LAYER_COUNTS,
     Config,
+    counts_inner_modules,
     counts_modules,
     flattened,
     is_size,
@@ -33,6 +34,8 @@ def shrunk(config: Config, layers: int = USUAL_LAYERS) -> Config:
     for key, value in flat.items():
         if is_size(value) and scope_of(key, *LAYER_COUNTS) is not None:
             changes[key] = layers
+        elif is_size(value) and counts_inner_modules(key):
+            changes[key] = 1
         elif is_size(value) and value > _SMALL and counts_modules(key):
             changes[key] = _SMALL
         elif is_number_list(value) and counts_modules(key) and not lists_layers(key, value):
@@ -115,6 +118,8 @@ def lists_layers(key: str, value: Any) -> bool:
 def _any_number(key: str, value: Any, rng: random.Random) -> Any:
     if type(value) is float:
         choices: Any = _RATIOS
+    elif counts_inner_modules(key):
+        choices = range(1, 4)
     elif counts_modules(key):
         choices = range(2 if scope_of(key, *LAYER_COUNTS) is not None else 1, 6)
     elif scope_of(key, *HEAD_COUNTS, table.KV_HEADS) is not None or (type(value) is int and 0 <= value <= _SMALL):

@@ -1,7 +1,13 @@
 """The steps of a survey that give each number, and each list of numbers, other values."""
 
 from pytest_ckptguard.checkpoints.builders import variations
-from pytest_ckptguard.checkpoints.builders.configs import HEAD_COUNTS, counts_modules, is_size, keys_of
+from pytest_ckptguard.checkpoints.builders.configs import (
+    HEAD_COUNTS,
+    counts_inner_modules,
+    counts_modules,
+    is_size,
+    keys_of,
+)
 from pytest_ckptguard.checkpoints.builders.samples import Sample
 from pytest_ckptguard.checkpoints.model import config_fields as table
 from pytest_ckptguard.learn.differences import are_equal
@@ -37,7 +43,7 @@ def vary_numbers(survey: Survey, base: Sample) -> Sample:
             survey.meaningful_nulls.add(key)
         if after.roles.keys() > base.roles.keys() and not survey.bases:
             return vary_numbers(survey, after)
-        if after.roles.keys() == base.roles.keys():
+        if after.roles.keys() == base.roles.keys() and not counts_inner_modules(key):
             base = after
         elif after.roles.keys() - base.roles.keys():
             survey.pending.append(after)
