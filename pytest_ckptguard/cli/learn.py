@@ -17,6 +17,7 @@ from pytest_ckptguard.learn.from_fixture import FixtureCheckpoints
 from pytest_ckptguard.settings.families import family_names
 from pytest_ckptguard.settings.parse import load_settings
 from pytest_ckptguard.settings.values import Settings
+from pytest_ckptguard.support.capacity import default_jobs
 from pytest_ckptguard.support.files import display_path
 from pytest_ckptguard.support.outputs import check_output_file
 from pytest_ckptguard.support.processes import end_with_parent
@@ -24,6 +25,7 @@ from pytest_ckptguard.support.results import DEFAULT_FAMILY
 from pytest_ckptguard.support.text import counted, printable, printable_block
 
 _FAMILIES_FOR_A_JOB = 3  # for fewer, importing transformers once more takes longer than it saves
+_BYTES_FOR_A_JOB = 1 << 30
 _LOST = Outcome("no contract was written", ["a process that was learning has died; run again with --jobs 1"])
 _Submit = Callable[[Task], Callable[[], Outcome]]
 
@@ -42,8 +44,8 @@ def run(options: argparse.Namespace) -> int:
         raise SettingsError(f"--jobs must be at least 1, not {options.jobs}")
     settings = load_settings([], Path.cwd())
     families = _chosen_families(settings, options.families)
-    is_quick = options.no_transformers or options.accept
-    jobs = options.jobs or (1 if is_quick else min(os.cpu_count() or 1, len(families) // _FAMILIES_FOR_A_JOB))
+    worthwhile = 1 if options.no_transformers or options.accept else len(families) // _FAMILIES_FOR_A_JOB
+    jobs = options.jobs or min(default_jobs(_BYTES_FOR_A_JOB), worthwhile)
     outcomes: dict[str, Outcome] = {}
     with tempfile.TemporaryDirectory(prefix="ckptguard-") as scratch, _workers(min(jobs, len(families))) as submit:
         unset = [family for family in families if not _configured_checkpoint(settings, family)]

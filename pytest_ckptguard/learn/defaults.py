@@ -1,11 +1,12 @@
 """Find what a builder takes for a field that a config leaves out, or sets to null."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import permutations
 from typing import Any
 
 from pytest_ckptguard.checkpoints.builders.configs import Config, changed, counts_modules
-from pytest_ckptguard.checkpoints.builders.samples import Sample
+from pytest_ckptguard.checkpoints.builders.samples import Sample, split_name
 from pytest_ckptguard.learn.entries import Draft, Fields, names_in
 from pytest_ckptguard.learn.survey.random_configs import random_samples
 from pytest_ckptguard.learn.survey.record import LABELS, Survey
@@ -27,12 +28,21 @@ def add_defaults(model: Draft, survey: Survey) -> None:
     pending += [name for name in names_in(*model.rules) if name not in pending]
     for key in pending:
         field = fields[key]
-        search = _Search(survey, parsed, fields, key, randoms)
+        search = _Search(survey, _part_sized_by(key, model, parsed), fields, key, randoms)
         default = search.formula_for(ABSENT)
         null = search.formula_for(None) if field.is_number else _REFUSED
         field.default = None if default == _UNKNOWN else default
         field.if_null = None if null in (default, _REFUSED) else null
         pending += [name for name in parse_formula(default).names if name not in pending]
+
+
+def _part_sized_by(key: str, model: Draft, parsed: Model) -> Model:
+    """Only the roles that a field can tell apart, since a default is tried on them many times."""
+    if key in names_in(*model.counts.values()):
+        return parsed
+    roles = {role: parsed.tensors[role] for role, entry in model.tensors.items() if key in entry.names}
+    counts = {stack: count for stack, count in parsed.counts.items() if any(role.startswith(stack) for role in roles)}
+    return replace(parsed, tensors=roles, counts=counts)
 
 
 class _Search:
@@ -83,6 +93,9 @@ class _Search:
             built = self._survey.builder.build(config) if candidates else None
             if built is None:
                 continue
+            tensors = built.weights.tensors
+            known = {name: tensors[name] for name in tensors if split_name(name)[0] in self._model.tensors}
+            built = replace(built, weights=replace(built.weights, tensors=known))
             values = {text: self._value(text, sample) for text in candidates}
             fitting = {value for value in set(values.values()) if value is not UNKNOWN and self._fits(built, value)}
             candidates = [text for text in candidates if values[text] in fitting]

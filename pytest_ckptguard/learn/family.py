@@ -129,7 +129,10 @@ class Learner:
                 namings[stored_prefix(model, sample)].append(sample)
             elif stored_prefix(model, sample) == model.prefix:
                 plain.append(sample)
-        models = [_with_guesses(as_stored(model, group), group, are_needed=True) for group in namings.values()]
+        models = [
+            _with_guesses(as_stored(model, group, builder.build(group[0].config)), group, are_needed=True)
+            for group in namings.values()
+        ]
         return models if is_foreign else [_with_guesses(model, plain, are_needed=False), *models]
 
     def _survey(self, builder: Builder, sample: Sample, learned: Learned) -> Draft:

@@ -6,7 +6,7 @@ from typing import Any
 from pytest_ckptguard.checkpoints.builders import variations
 from pytest_ckptguard.checkpoints.builders.architecture import Architecture
 from pytest_ckptguard.checkpoints.builders.builder import Builder
-from pytest_ckptguard.checkpoints.builders.configs import changed, counts_modules, flattened, keys_of, scope_of
+from pytest_ckptguard.checkpoints.builders.configs import Config, changed, counts_modules, keys_of, scope_of
 from pytest_ckptguard.checkpoints.builders.samples import Sample
 from pytest_ckptguard.checkpoints.model import config_fields as table
 from pytest_ckptguard.learn.conventions import ASSUMED_EMPTY, usual_fields, usual_rules
@@ -22,7 +22,7 @@ from pytest_ckptguard.learn.survey.record import LABELS, Survey, build
 from pytest_ckptguard.learn.survey.steps import run_survey
 from pytest_ckptguard.learn.task_heads import add_task_heads, add_ties, choose_prefix, sample_relatives
 from pytest_ckptguard.learn.weaken import weaken
-from pytest_ckptguard.validator.contract_config import ABSENT
+from pytest_ckptguard.validator.contract_config import ABSENT, stated
 from pytest_ckptguard.validator.contract_format import stacks_of
 from pytest_ckptguard.validator.formula import parse_formula
 
@@ -155,14 +155,15 @@ def _is_needed(rule: str, survey: Survey) -> bool:
 
 def _fresh_samples(survey: Survey) -> list[Sample]:
     """New random models. Half are built from the config as it is saved, with some of its fields left out."""
-    samples = random_samples(survey, FRESH_CONFIGS)
     droppable = [key for key in survey.relevant if not counts_modules(key)]
-    for position in range(0, len(samples), 2):
-        saved = survey.builder.saved_config(samples[position].config) or samples[position].config
-        dropped = [key for key in droppable if key in flattened(saved) and survey.rng.random() < 0.25]
-        built = survey.builder.build(changed(saved, dict.fromkeys(dropped, ABSENT)))
-        samples[position] = built or samples[position]
-    return samples
+
+    def as_published(config: Config) -> Config:
+        saved = survey.builder.saved_config(config) or config
+        dropped = [key for key in droppable if stated(saved, key) is not ABSENT and survey.rng.random() < 0.25]
+        return changed(saved, dict.fromkeys(dropped, ABSENT))
+
+    half = FRESH_CONFIGS // 2
+    return random_samples(survey, half) + random_samples(survey, half, prepare=as_published)
 
 
 def _is_usual(sample: Sample) -> bool:

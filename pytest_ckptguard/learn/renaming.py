@@ -3,10 +3,13 @@
 import copy
 from collections.abc import Sequence
 
-from pytest_ckptguard.checkpoints.builders.samples import Sample
-from pytest_ckptguard.learn.entries import Draft, names_in
+from pytest_ckptguard.checkpoints.builders.samples import Numbers, Sample, Shape
+from pytest_ckptguard.checkpoints.model.tensor_names import EMBEDDING, HEAD
+from pytest_ckptguard.learn.entries import Draft, TensorEntry, names_in
 from pytest_ckptguard.validator.contract_format import stacks_of
 from pytest_ckptguard.validator.contract_tensors import find_prefix, outer_prefix
+
+Shapes = dict[Numbers, Shape]
 
 
 def stored_prefix(model: Draft, sample: Sample) -> str:
@@ -22,18 +25,18 @@ def has_other_names(model: Draft, sample: Sample) -> bool:
     return bool(absent) or stored_prefix(model, sample) not in (model.prefix, "")
 
 
-def as_stored(model: Draft, samples: Sequence[Sample]) -> Draft:
-    """A copy of the model with only the roles that the samples have, under their prefix."""
+def as_stored(model: Draft, samples: Sequence[Sample], built: Sample | None) -> Draft:
+    """A copy of the model with only the roles that the samples have, under their names.
+
+    ``built`` is what the builder makes of the first sample's config.
+    """
     result = copy.deepcopy(model)
     declared, prefix = model.prefix, stored_prefix(model, samples[0])
     stored = {role for sample in samples for role in sample.roles}
     outer = outer_prefix(declared, prefix) or ""
 
     def rename(name: str) -> str:
-        moved = prefix + name.removeprefix(declared) if name.startswith(declared) else outer + name
-        # PEFT keeps the tensors of a module that it has wrapped one step further in.
-        module, _, last = moved.rpartition(".")
-        return f"{module}.base_layer.{last}" if last and f"{module}.base_layer.weight" in stored else moved
+        return prefix + name.removeprefix(declared) if name.startswith(declared) else outer + name
 
     # A bias that the samples' flags switch off would lie beside its weight.
     kept = {
@@ -42,10 +45,21 @@ def as_stored(model: Draft, samples: Sequence[Sample]) -> Draft:
         if not stored or rename(role) in stored or rename(role).removesuffix(".bias") + ".weight" in stored
     }
     result.tensors = {name: result.tensors[role] for role, name in kept.items()}
+    absent = {role: shapes for role, shapes in (built.roles if built else {}).items() if role not in kept}
+    names = {role: rename(role) for role in model.tensors}
+    # The config names the builder's model, so each of its roles is stored under some name.
+    strangers = {role: shapes for role, shapes in samples[0].roles.items() if role not in result.tensors}
+    for role in strangers:
+        rivals = [other for other in strangers if _kind(other, strangers[other]) == _kind(role, strangers[role])]
+        matches = _matches(role, strangers[role], {each: absent[each] for each in absent if each in names}, names)
+        if len(matches) >= len(rivals):
+            result.tensors[role] = _one_of([[model.tensors[each] for each in match] for match in matches])
+            if len(matches) == len(matches[0]) == 1:
+                names[matches[0][0]] = role
     for entry in result.tensors.values():
-        entry.tied_to = {rename(role): condition for role, condition in entry.tied_to.items()}
-    stacks = {stack for role in kept for stack in stacks_of(role)}
-    result.counts = {rename(stack): count for stack, count in model.counts.items() if stack in stacks}
+        entry.tied_to = {names.get(role, role): condition for role, condition in entry.tied_to.items()}
+    stacks = {stack for role in result.tensors for stack in stacks_of(role)}
+    result.counts = {rename(stack): count for stack, count in model.counts.items() if rename(stack) in stacks}
     groups = [[rename(module) for module in group] for group in model.optional]
     result.optional = [group for group in groups if any(name.startswith(tuple(group)) for name in kept.values())]
     result.prefix = prefix
@@ -54,6 +68,46 @@ def as_stored(model: Draft, samples: Sequence[Sample]) -> Draft:
     if samples[0].config.get("model_type") not in (None, *model.model_types):
         _make_foreign(result, samples[0])
     return result
+
+
+def _kind(role: str, shapes: Shapes) -> tuple[object, ...]:
+    """What two names of one tensor have in common: their lists, their shapes, and whether they are at an end."""
+    return stacks_of(role), shapes, bool(EMBEDDING.search(role)), bool(HEAD.search(role)), role.endswith("bias")
+
+
+def _matches(role: str, shapes: Shapes, absent: dict[str, Shapes], names: dict[str, str]) -> list[list[str]]:
+    """The absent roles that a stored one may be: each of the same kind, or else runs that are fused along the rows."""
+    roles = list(absent)
+    for length in (1, 2, 3):
+        runs = [roles[start : start + length] for start in range(len(roles) - length + 1)]
+        kinds = [_kind(names[run[0]], _fused([absent[each] for each in run])) for run in runs]
+        matches = [run for run, kind in zip(runs, kinds, strict=True) if kind == _kind(role, shapes)]
+        if matches:
+            return matches
+    return []
+
+
+def _fused(parts: list[Shapes]) -> Shapes:
+    """The shapes of these roles joined along their first axis, or none if they cannot be."""
+    rests = [{numbers: shape[1:] for numbers, shape in part.items() if shape} for part in parts]
+    if rests.count(rests[0]) < len(rests):
+        return {}
+    return {numbers: (sum(part[numbers][0] for part in parts), *rest) for numbers, rest in rests[0].items()}
+
+
+def _one_of(matches: list[list[TensorEntry]]) -> TensorEntry:
+    """An entry that takes the shape of any of these entries, or of any of these runs of fused entries."""
+    entries = [entry for match in matches for entry in match]
+    first = copy.deepcopy(entries[0])
+    shapes = [[entry.shape or [] for entry in match] for match in matches]
+    if not all(len(axis) == 1 for match in shapes for shape in match for axis in shape or [[]]):
+        return TensorEntry(None, required=False)
+    rows = [" + ".join(f"({shape[0][0]})" if len(match) > 1 else shape[0][0] for shape in match) for match in shapes]
+    others = zip(*(match[0][1:] for match in shapes), strict=True)
+    first.shape = [list(dict.fromkeys(axis)) for axis in (rows, *([size for (size,) in each] for each in others))]
+    if any((entry.when, entry.required) != (first.when, first.required) for entry in entries):
+        first.when, first.required = None, False
+    return first
 
 
 def _make_foreign(model: Draft, sample: Sample) -> None:

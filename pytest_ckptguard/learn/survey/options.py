@@ -32,6 +32,10 @@ def vary_options(survey: Survey, base: Sample, may_advance: bool) -> None:
             survey.pending.append(after)
         elif after.roles.keys() > base.roles.keys() and shapes_agree(after, base):
             survey.base = base = after
+    for key in sorted(survey.far_reaching.intersection(survey.keys("flag", "word"))):
+        fix(survey, key, survey.words.get(key) or [survey.base.flat[key]])
+        if key not in survey.words:
+            del survey.types[key]
 
 
 def _try_words(survey: Survey, base: Sample, key: str) -> None:

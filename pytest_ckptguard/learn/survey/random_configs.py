@@ -1,6 +1,6 @@
 """The last steps of a survey, which change many fields at once."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from pytest_ckptguard.checkpoints.builders import variations
@@ -14,14 +14,16 @@ _LARGEST_COUNT = 16  # a larger number is taken for a width
 _EQUAL_WIDTH = 240
 
 
-def random_samples(survey: Survey, count: int, builder: Builder | None = None) -> list[Sample]:
+def random_samples(
+    survey: Survey, count: int, builder: Builder | None = None, prepare: Callable[[Config], Config] = dict
+) -> list[Sample]:
     """Models with many fields changed at once. Where the builder refuses one, fewer are changed."""
     samples = []
     for number in range(count):
         base = survey.bases[number % len(survey.bases)]
         for share in (1.0, 1.0, 0.7, 0.5, 0.3, 0.2, 0.1):
             changes = _random(survey, base, share, has_equal_widths=number % 6 == 5)
-            built = (builder or survey.builder).build(changed(base.config, changes))
+            built = (builder or survey.builder).build(prepare(changed(base.config, changes)))
             if built:
                 samples.append(built)
                 break

@@ -18,6 +18,8 @@ LABELS = "num_labels"
 UNKNOWN_WORD = "no_such_word"
 # transformers makes these anew from the count of labels or of layers.
 DERIVED = ("id2label", "label2id", "stage_names", "out_features", "out_indices")
+# A change that brings more makes another model, which would take as long again to learn.
+_MAX_NEW_ROLES = 64
 
 
 @dataclass
@@ -40,6 +42,7 @@ class Survey:
     fixed: dict[str, list[Any]] = field(default_factory=dict)  # the fields that cannot be varied, with safe values
     varied: set[str] = field(default_factory=set)  # the numbers for which the builder took another value
     tried_at_limits: set[str] = field(default_factory=set)
+    far_reaching: set[str] = field(default_factory=set)  # the fields that make another model of it
 
     def keys(self, *types: str) -> list[str]:
         return [key for key, kind in self.types.items() if kind in types]
@@ -54,6 +57,9 @@ def step(survey: Survey, before: Sample, changes: Config) -> Sample | None:
     """Build a model with these changes, and note what they did."""
     after = build(survey, before, variations.with_lists_resized(before.flat, changes))
     if after is None:
+        return None
+    if len(after.roles.keys() - before.roles.keys()) > _MAX_NEW_ROLES:
+        survey.far_reaching.update(changes)
         return None
     survey.samples.append(after)
     for subject in differences(before, after):

@@ -16,7 +16,8 @@ from pytest_ckptguard.learn.survey.record import Survey, fix
 from pytest_ckptguard.learn.survey.start import add_undeclared_keys, fill_nulls, start_survey, try_other_lists
 
 _MAX_ROUNDS = 8
-_RANDOM_CONFIGS = 30
+_RANDOM_CONFIGS = 16
+_MORE_FOR_A_ROUND = 2
 
 
 def run_survey(builder: Builder, config: Config) -> Survey:
@@ -28,9 +29,9 @@ def run_survey(builder: Builder, config: Config) -> Survey:
     _first_round(survey)
     _further_rounds(survey)
     for key in survey.keys("number", "numbers"):
-        if key not in survey.varied:
+        if key not in survey.varied or key in survey.far_reaching:
             fix(survey, key, [survey.base.flat.get(key)])
-    survey.samples += random_samples(survey, _RANDOM_CONFIGS)
+    survey.samples += random_samples(survey, _RANDOM_CONFIGS + _MORE_FOR_A_ROUND * len(survey.bases))
     survey.samples += edge_samples(survey)
     return survey
 
