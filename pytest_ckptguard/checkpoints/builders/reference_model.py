@@ -24,7 +24,7 @@ NO_EFFECT = 1e-4  # a smaller distance is the rounding of float32
 
 MOST_PARAMETERS = 8_000_000  # of a tiny model, beside its embeddings
 # The other implementations leave out features, such as the soft cap of attention.
-_PLAIN_KERNELS = {"attn_implementation": "eager", "experts_implementation": "eager"}
+_PLAIN_KERNELS = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": "float32"}
 _TASKS = ("MODEL_FOR_MASKED_LM_MAPPING", "MODEL_FOR_CAUSAL_LM_MAPPING", "MODEL_MAPPING")
 _ROUNDING = 2.0**-8  # of bfloat16
 
@@ -37,8 +37,8 @@ def architectures_for(config: Config) -> list[Architecture]:
     """Return the class that the config names, or else the classes of its type, those with a head first."""
     names, model_type = config.get("architectures"), config.get("model_type")
     name = names[0] if isinstance(names, list) and names else None
-    named = getattr(transformers, str(name), None)
-    if hasattr(named, "config_class") and model_type in (None, named.config_class.model_type):  # type: ignore[union-attr]
+    named: Any = getattr(transformers, str(name), None)
+    if hasattr(named, "config_class") and model_type in (None, named.config_class.model_type):
         return [Architecture(named)]
     if config.get("auto_map"):
         raise NoReference("the checkpoint brings its own code, which is not run")
@@ -89,7 +89,8 @@ class ReferenceModel:
 
     def stored_tensors(self, model: Any, only: Collection[str] | None = None) -> dict[str, torch.Tensor]:
         """Return the model's tensors, or those that hold ``only``, as the user's checkpoint would store them."""
-        named, kept = self._naming(model, only), {}
+        named = self._naming(model, only)
+        kept: dict[str, torch.Tensor] = {}
         for names in _by_identity(named):
             # A tie that the user's model has too is stored in the user's way, and a new one under its first name.
             own = [name for name in names if name in self._stored and frozenset(names) in self._copies]
@@ -173,7 +174,8 @@ class Run:
             return self.distance_to(self._outputs(self._inputs.long[:2]))
 
     def _outputs(self, sequences: list[list[int]]) -> Outputs:
-        found, model = {}, self.model
+        model = self.model
+        found: dict[str, torch.Tensor] = {}
         hook = model.base_model.register_forward_hook(lambda _, __, output: found.update(hidden=output[0]))
         try:
             with torch.no_grad():

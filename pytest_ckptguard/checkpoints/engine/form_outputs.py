@@ -135,10 +135,13 @@ class FormRunner:
         return outcome._replace(comparison=Comparison(False, difference=said))
 
     def _why_blind(self, case: Case) -> str:
-        main = self._control(self._main, 0, CONTROL)[1]
-        if case.control and np.array_equal(self._controls[case.control, 0][1], main):  # type: ignore[arg-type]
+        if case.control and self._is_usual(self._controls[case.control, 0][1]):
             return SHOWS_NOTHING
         return "" if self._shows_weights else "the output stays the same when the tensors change"
+
+    def _is_usual(self, output: Array | None) -> bool:
+        usual = self._control(self._main, 0, CONTROL)[1]
+        return output is not None and usual is not None and np.array_equal(output, usual)
 
     def _control(self, write: Writer, number: int, name: str) -> tuple[Outcome, Array | None]:
         if (write, number) not in self._controls:
@@ -150,7 +153,7 @@ class FormRunner:
     def _shows_weights(self) -> bool:
         write = _with_weights(self._loads.workspace, lambda _, values: values.astype(np.float32) / 2)
         other = control_output(self._loads, f"{CONTROL} with halved weights", write, self._inputs[0])[1]
-        return other is None or not np.array_equal(other, self._control(self._main, 0, CONTROL)[1])  # type: ignore[arg-type]
+        return not self._is_usual(other)
 
     @cached_property
     def _rounding(self) -> float:

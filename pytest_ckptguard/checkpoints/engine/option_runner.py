@@ -17,17 +17,26 @@ from pytest_ckptguard.checkpoints.engine.comparison import Comparison
 from pytest_ckptguard.checkpoints.engine.judge import Evidence, Judgement, judge
 from pytest_ckptguard.checkpoints.engine.loads import Loads, NotJudged
 from pytest_ckptguard.checkpoints.engine.outcome import Outcome
-from pytest_ckptguard.checkpoints.engine.outputs import as_output, in_percent, nudged_floats, rounding_allowance
+from pytest_ckptguard.checkpoints.engine.outputs import (
+    Nudge,
+    as_output,
+    control_output,
+    in_percent,
+    nudged_floats,
+    rounding_allowance,
+)
 from pytest_ckptguard.checkpoints.engine.runner import JudgedCase
 from pytest_ckptguard.checkpoints.faults.case import Case, MustCompute, Plan
-from pytest_ckptguard.checkpoints.faults.options.siblings import Sibling
 from pytest_ckptguard.checkpoints.model.outputs import compared_columns, distance
+from pytest_ckptguard.checkpoints.model.siblings import Sibling
+from pytest_ckptguard.checkpoints.workspace import Writer
 from pytest_ckptguard.formats.tensor import Array
 from pytest_ckptguard.support.verdicts import Verdict
 
 _APPROXIMATION = 0.03  # GELU as a sigmoid, the coarsest approximation in use, is about half as far off
 _LEAST_TOLERANCE = 0.002
 _COARSE = 0.1  # a larger error of the loader's own would hide a wrong activation
+_RANDOM = 0.3  # no order of summation takes two runs of one checkpoint so far apart
 _EXACT = 1e-4  # a loader with a smaller error sends no token to another expert, so one input decides
 # As multiples of the loader's own error:
 _NEAR, _CLEAR, _FAR = 2, 3, 4
@@ -100,7 +109,8 @@ class OptionRunner:
 
     def _judge_control(self) -> JudgedCase:
         case, sibling = self._control, _sibling_of(self._control)
-        outputs: list[tuple[Array | str | None, Array]] = []
+        results: list[Array] = []
+        outputs: list[Array] = []  # the parts of them that are compared
         for token_ids in self._inputs:
             outcome, result = self._loads.control_for(token_ids, case.id, case.write, _output_or_type)
             if not outcome.returned:
@@ -117,28 +127,32 @@ class OptionRunner:
                 if not self._siblings.has_other_head:
                     raise NotJudged(why)
                 return JudgedCase(case, outcome, Judgement(Verdict.SKIPPED, detail=why))
-            outputs.append((result, output))
+            results.append(cast("Array", result))
+            outputs.append(output)
 
-        compared = [output for _, output in outputs]
-        distances = self._distances(compared, sibling)
+        distances = self._distances(outputs, sibling)
         self._error = float(np.quantile(distances, 0.75, method="lower"))
         least = max(min(distances[number] for number in numbers) for numbers in self._by_length)
-        if least > _APPROXIMATION:
-            write_with = cast("MustCompute", case.expected).write_with
-            long = [cast("Array", outputs[number][0]) for number in self._by_length[0]]
-            allowed = rounding_allowance(
-                self._loads,
-                lambda nudge: partial(write_with, nudged_floats(sibling.tensors, nudge)),
-                self._inputs[: len(long)],
-                long,
-            )
-            if math.isinf(least) or least > allowed:
-                difference = _difference(least) + self._likeness(compared, least)
-                return JudgedCase(case, outcome, Judgement(Verdict.CHANGED, difference=difference))
+        if least > _APPROXIMATION and not self._may_be_rounding(least, results):
+            difference = _difference(least) + self._likeness(outputs, least)
+            return JudgedCase(case, outcome, Judgement(Verdict.CHANGED, difference=difference))
         if self._error > _COARSE:
             why = f"the output is {in_percent(self._error)} off, which the loader's own rounding may explain"
             return JudgedCase(case, outcome, Judgement(Verdict.LOADED_UNCHECKED, detail=why))
         return JudgedCase(case, outcome, Judgement(Verdict.LOADED))
+
+    def _may_be_rounding(self, off: float, results: Sequence[Array]) -> bool:
+        """Tell whether the loader's rounding explains the control's distance. Weights left at random do not."""
+        case, count = self._control, len(self._by_length[0])
+        expected = cast("MustCompute", case.expected)
+
+        def nudged(nudge: Nudge) -> Writer:
+            return partial(expected.write_with, nudged_floats(expected.sibling.tensors, nudge))
+
+        if math.isinf(off) or off > rounding_allowance(self._loads, nudged, self._inputs[:count], results[:count]):
+            return False
+        again = control_output(self._loads, case.id, case.write, self._inputs[0])[1] if off > _RANDOM else None
+        return again is None or again.shape != results[0].shape or distance(again, results[0]) < _RANDOM
 
     def _recognise(self, result: Array | str | None) -> _Form | None:
         """Find out which output the test returns, from its shape or else from its values."""
@@ -162,11 +176,9 @@ class OptionRunner:
         options = self._siblings.members[1:]
         found = [(float(np.median(self._distances(outputs, option))), option) for option in options]
         near, option = min(found, key=lambda each: each[0], default=(math.inf, None))
-        return (
-            f", and is that of the model in which `{option.field}` is {option.value}"
-            if option and near < off / _FAR
-            else ""
-        )
+        if option is None or near >= off / _FAR:
+            return ""
+        return f", and is that of the model in which `{option.field}` is {option.value}"
 
     def _effect(self, sibling: Sibling, number: int) -> float:
         return distance(self._form.of(sibling.without, number), self._form.of(sibling.outputs, number))
@@ -214,9 +226,8 @@ class OptionRunner:
         def compare(result: Array | str) -> Comparison:
             output = self._form.part_of(result, len(token_ids))
             if output is None:
-                return Comparison(
-                    False, difference=self._wrong_shape(result, len(token_ids), [self._form]), distances=(math.inf,) * 2
-                )
+                said = self._wrong_shape(result, len(token_ids), [self._form])
+                return Comparison(difference=said, distances=(math.inf, math.inf))
             references = (self._form.of(each, number) for each in (sibling.outputs, sibling.without))
             return Comparison(distances=tuple(distance(output, reference) for reference in references))
 

@@ -66,7 +66,8 @@ def _nudge(sign: int, name: str, values: Array) -> Array:
     """Move each value by a step that 16 bits hold, so that storing it adds no rounding of its own."""
     wide = values.astype(np.float32)
     directions = generator_for(name).integers(0, 2, values.shape, np.int8) * 2 - 1
-    return wide + sign * (in_16_bits(wide * (1 + np.float32(_NUDGE) * directions)) - in_16_bits(wide))
+    step = in_16_bits(wide * (1 + np.float32(_NUDGE) * directions)) - in_16_bits(wide)
+    return np.asarray(wide + sign * step)
 
 
 def nudged_floats(tensors: Mapping[str, Array], nudge: Nudge) -> dict[str, Array]:

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from pytest_ckptguard.checkpoints.faults.groups import GROUPS, Compared
-from pytest_ckptguard.checkpoints.faults.options.siblings import Sibling, Siblings
 from pytest_ckptguard.checkpoints.model.outputs import Inputs
+from pytest_ckptguard.checkpoints.model.siblings import Sibling, Siblings
 from pytest_ckptguard.checkpoints.parts.part import Kind, Part
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace, Writer
 from pytest_ckptguard.formats.tensor import Array

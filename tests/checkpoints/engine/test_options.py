@@ -116,7 +116,13 @@ def test_options_that_fail_for_one_reason_share_their_subject(judge):
     assert {judged[name].case.role for name in named(judged, "changed")} == {"rope_parameters"}
 
 
-@pytest.mark.parametrize("runtime", [Runtime("paired-rope"), Runtime("tiled-heads", dtype="bfloat16")])
+def with_a_random_head(path, token_ids):
+    return Runtime()(path, token_ids) @ np.random.default_rng(list(str(path).encode())).normal(size=(41, 41)) / 6
+
+
+@pytest.mark.parametrize(
+    "runtime", [Runtime("paired-rope"), Runtime("tiled-heads", dtype="bfloat16"), with_a_random_head]
+)
 def test_a_wrong_control_is_the_one_gap(judge, runtime):
     judged = judge("qwen3_moe", runtime)
     assert named(judged, "changed") == {"control"}

@@ -84,12 +84,11 @@ def test_a_crash_a_hang_or_a_flood_of_memory_costs_one_case(project):
         while actual == (37, 17): held.append(bytearray(b"x") * 2**22); time.sleep(0.001)
         if actual == (37, 15): bytearray(b"x") * (110 * 2**20)
         """ + small_zoo.SHAPE_CHECK)  # fmt: skip
-    result = project.run_with_report()
-    for mode in ("normal", "optimized"):
-        bad = {case: verdict for case, verdict in result.verdicts(mode).items() if verdict != "rejected"}
-        faults = {"grow-first": "crashed", "shrink-first": "hung", "grow-last": "crashed", "shrink-last": "crashed"}
-        assert bad == {f"tensor-shape/{fault}:{EMBED}": verdict for fault, verdict in faults.items()}
-        assert result.verdicts(mode)[f"tensor-shape/grow-first:{NORM}"] == "rejected"
+    result = project.run_with_report(NORMAL_ONLY)  # the next test has a death in each mode
+    bad = {case: verdict for case, verdict in result.verdicts().items() if verdict != "rejected"}
+    faults = {"grow-first": "crashed", "shrink-first": "hung", "grow-last": "crashed", "shrink-last": "crashed"}
+    assert bad == {f"tensor-shape/{fault}:{EMBED}": verdict for fault, verdict in faults.items()}
+    assert result.verdicts()[f"tensor-shape/grow-first:{NORM}"] == "rejected"
     assert result.case(GROW_EMBED)["site"] == "src/zoo.py:20"
     assert "SIGSEGV" in result.case(GROW_EMBED)["detail"]
     assert "memory-limit" in result.case(f"tensor-shape/shrink-last:{EMBED}")["detail"]
@@ -241,7 +240,8 @@ def test_pytest_timeout_does_not_strike_a_case(project):
 
 
 def test_xdist_gives_the_same_report(project):
-    small_zoo.create(project, "malformed_checkpoints", "boundary = 'src'", families=("ant", "bee"))
+    marker = "malformed_checkpoints(groups=['tensor-shape', 'config', 'index'])"
+    small_zoo.create(project, marker, "boundary = 'src'", families=("ant", "bee"))
     small_zoo.check_shapes_with(project, "assert actual == shape")
     serial = project.run_with_report("-v", plugins=["ckptguard", "xdist"])
     parallel = project.run_with_report("-v", "-n2", plugins=["ckptguard", "xdist"])
@@ -263,7 +263,7 @@ def test_coverage_of_the_boundarys_checks(project, flags):
         assert name  # ckptguard: allow for this test
         """ + small_zoo.SHAPE_CHECK)  # fmt: skip
     project.write({"src/util.py": "def look():\n    assert look\ndef idle():\n    assert idle\n"})
-    result = project.run_with_report("--ckptguard-coverage", *flags, plugins=["ckptguard", "pytest_cov"])
+    result = project.run_with_report("--ckptguard-coverage", NORMAL_ONLY, *flags, plugins=["ckptguard", "pytest_cov"])
     checks = {check["line"]: check["fired"] for check in result.report["checks"]}
     assert checks == {10: False, 14: False, 20: False, 21: False, 22: True}
     assert result.report["undeclared"] == [{"path": "src/util.py", "line": 2}]

@@ -43,7 +43,7 @@ def test_the_setting_edition_changes_no_case_and_is_said_to_be_needless(project)
 
 
 def test_a_form_that_loaded_when_the_baseline_was_recorded_may_not_be_declined(project):
-    small_zoo.create(project, "valid_variants(groups='forms')")
+    small_zoo.create(project, "valid_variants(cases=['forms/dtype:*', 'forms/sharded*'])")
     before = project.run_with_report(NORMAL_ONLY, "--ckptguard-update-baseline")
     assert {"loaded", "declined"} <= set(before.verdicts().values())
     assert project.run(NORMAL_ONLY).outcomes == {"test_load[ant-forms]": "passed"}

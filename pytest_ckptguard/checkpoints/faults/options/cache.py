@@ -20,8 +20,8 @@ from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 
-from pytest_ckptguard.checkpoints.faults.options.siblings import Siblings
 from pytest_ckptguard.checkpoints.model.outputs import Inputs
+from pytest_ckptguard.checkpoints.model.siblings import Siblings
 from pytest_ckptguard.errors import CkptguardError
 from pytest_ckptguard.formats.base import Config
 from pytest_ckptguard.formats.tensor import Shape

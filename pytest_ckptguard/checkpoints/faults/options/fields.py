@@ -42,7 +42,8 @@ class ParsedConfig:
         found = {}
         for scope, part in self._parts:
             declared = _declared(type(part))
-            base = _declared(type(part).__mro__[_base_index(type(part))]).keys() - {"tie_word_embeddings"}
+            root = next(each for each in type(part).__mro__ if each.__name__.lower() == "pretrainedconfig")
+            base = _declared(root).keys() - {"tie_word_embeddings"}
             for name in {**declared, **_part_of(self.stated, scope)}:
                 key, value = scope + name, self.value_of(scope + name)
                 is_fixed = scope_of(name, *_FIXED_SIZES) == "" or name.endswith("max_position_embeddings")
@@ -129,15 +130,9 @@ class ParsedConfig:
         return list(dict.fromkeys(word for test in tests for word in _QUOTED.findall("".join(test))))[:_MOST_WORDS]
 
 
-@cache
 def _declared(config_class: type) -> dict[str, inspect.Parameter]:
     parameters = inspect.signature(config_class).parameters
     return {name: parameter for name, parameter in parameters.items() if parameter.kind is not parameter.VAR_KEYWORD}
-
-
-def _base_index(config_class: type) -> int:
-    """Return where the class of all configs stands among a class's ancestors."""
-    return next(n for n, each in enumerate(config_class.__mro__) if each.__name__.lower() == "pretrainedconfig")
 
 
 @cache

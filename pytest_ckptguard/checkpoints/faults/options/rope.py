@@ -31,6 +31,7 @@ class Rope:
     stated: Config  # that part of the user's config
     parsed: Config  # the same as transformers would write it
     kind: str  # of the layers that the block is for; empty where all share one
+    is_main: bool  # it is the first block, whose type is varied too
 
     @classmethod
     def all_in(cls, scope: str, stated: Config, parsed: Config) -> list["Rope"]:
@@ -41,7 +42,7 @@ class Rope:
         kinds.sort(key=lambda kind: "full" not in kind)
         if not stated.get(NESTED):
             kinds = kinds[:1]  # the older spelling has keys of its own for the others
-        return [cls(scope, stated, parsed, kind) for kind in kinds or [""]]
+        return [cls(scope, stated, parsed, kind, number == 0) for number, kind in enumerate(kinds or [""])]
 
     @property
     def block(self) -> Config:
@@ -114,11 +115,11 @@ class Rope:
         if self._is_nested:
             changes[NESTED] = {**self.parsed[NESTED], self.kind: block} if self.kind else block
         if not (self.kind and self.stated.get(NESTED)):
+            is_flat = FLAT in self.stated or not self.stated.get(NESTED)
             for key in _BESIDE:
-                is_new = not self.stated.get(NESTED) and block.get(key) != self.block.get(key)
-                if key in block and (key in self.stated or is_new):
+                if key in block and (key in self.stated or (is_flat and block[key] != self.block.get(key))):
                     changes[key] = block[key]
-            if FLAT in self.stated or not self.stated.get(NESTED):
+            if is_flat:
                 changes[FLAT] = self._flat_scaling(block)
         return {self.scope + key: value for key, value in changes.items()}
 

@@ -6,9 +6,8 @@ needs `use_sliding_window`, so the second round tries it on top of the fields wh
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from pytest_ckptguard.checkpoints.builders.configs import Config, changed, flattened, is_size, keys_of, scope_of
@@ -24,10 +23,10 @@ from pytest_ckptguard.checkpoints.builders.reference_model import (
 from pytest_ckptguard.checkpoints.builders.variations import shrunk
 from pytest_ckptguard.checkpoints.faults.options import rope
 from pytest_ckptguard.checkpoints.faults.options.fields import ParsedConfig
-from pytest_ckptguard.checkpoints.faults.options.siblings import CONTROL, Sibling, Siblings
 from pytest_ckptguard.checkpoints.faults.options.values import Sizes, proposals
 from pytest_ckptguard.checkpoints.model import config_fields as table
 from pytest_ckptguard.checkpoints.model.outputs import Inputs
+from pytest_ckptguard.checkpoints.model.siblings import CONTROL, Sibling, Siblings
 from pytest_ckptguard.checkpoints.model.tensor_names import place_of
 from pytest_ckptguard.formats.tensor import Array, Shape
 
@@ -37,6 +36,8 @@ _MOST_BASES = 4
 _PLAIN_WORDS = {"use", "num", "n", "size", "dim", "type", "types", "layer", "layers", "attention", "attn", "max", "per"}
 _IMPLIED_WORDS = {"window": r"layer_types|pattern|every_n", "experts": r"group|topk|top_k"}
 _GROUP_KEYS = ("n_group", "topk_group", "num_experts_per_tok")
+
+_Choices = Iterable[tuple[Any, Config]]  # values of a field, each with all the changes that it takes
 
 
 def find_siblings(config: Config, stored: Mapping[str, Shape], inputs: Inputs) -> Siblings:
@@ -124,55 +125,43 @@ class _Search:
         """Try other values of a field on top of ``base``, and tell whether one of them is an option."""
         found = base.config.fields.get(key)
         for values in proposals(found, self._sizes) if found else ():
-            option = self._choose(base, key, base.config.value_of(key), values, lambda value: {key: value})
+            option = self._choose(base, key, base.config.value_of(key), [(value, {key: value}) for value in values])
             if option:
                 self._by_key.setdefault(key, option)
         return key in self._by_key
 
-    def _vary_rope(self, number: int, control: _Trial) -> bool:
+    def _vary_rope(self, number: int, base: _Trial) -> bool:
         """Try other values and types for one block of RoPE parameters, and tell whether any is an option."""
-
-        def vary(base: _Trial, name: str, values: Iterable[Any], changes: Callable[[Any], Config]) -> _Trial | None:
-            block = base.config.ropes()[number]
-            key = block.scope + (f"{block.kind}." if number and block.kind else "") + name
-            old = block.type if name == rope.TYPE else block.block.get(name)
-            return self._choose(base, key, old, values, changes, block.container_of(name))
-
-        def refine(base: _Trial) -> None:
-            block = base.config.ropes()[number]
-            for keys in block.refinements():
-                name = next(iter(keys))
-                vary(base, name, [keys[name]], lambda _, keys=keys: block.with_values(keys))  # type: ignore[misc]
-
-        known = len(self._options)
-        block = control.config.ropes()[number]
+        known, block = len(self._options), base.config.ropes()[number]
         for found in block.fields():
             for values in proposals(found, self._sizes):
-                vary(control, found.name, values, lambda value, name=found.name: block.with_values({name: value}))  # type: ignore[misc]
-        refine(control)
-        buffers = [buffer for name, buffer in control.run.model.named_buffers() if name.endswith("inv_freq")]
-        own = [b for name, b in control.run.model.named_buffers() if name.endswith(f"{block.kind}_inv_freq")]
-        frequencies = len((own if block.kind and own else buffers or [()])[-1])
-        with_type = partial(block.with_type, length=self._sizes.length, frequencies=frequencies)
-        for rope_type in self._reference.architecture.rope_types if not (number and block.kind) else ():
-            option = vary(control, rope.TYPE, [rope_type], with_type) if rope_type != block.type else None
-            if option and option.config.ropes()[number].type == rope_type:
-                refine(option)
+                self._choose_in(block, base, found.name, [(v, block.with_values({found.name: v})) for v in values])
+        self._refine(block, base)
+        tables = [(name, table) for name, table in base.run.model.named_buffers() if name.endswith("inv_freq")]
+        own = [table for name, table in tables if block.kind in name] or [table for _, table in tables] or [()]
+        for rope_type in self._reference.architecture.rope_types if block.is_main else ():
+            if rope_type != block.type:
+                changes = block.with_type(rope_type, self._sizes.length, frequencies=len(own[-1]))
+                option = self._choose_in(block, base, rope.TYPE, [(rope_type, changes)])
+                if option:
+                    self._refine(option.config.ropes()[number], option)
         return len(self._options) > known
 
-    def _choose(
-        self,
-        base: _Trial,
-        key: str,
-        old: Any,
-        values: Iterable[Any],
-        changes_for: Callable[[Any], Config],
-        container: str = "",
-    ) -> _Trial | None:
+    def _refine(self, block: rope.Rope, base: _Trial) -> None:
+        for keys in block.refinements():
+            name, value = next(iter(keys.items()))
+            self._choose_in(block, base, name, [(value, block.with_values(keys))])
+
+    def _choose_in(self, block: rope.Rope, base: _Trial, name: str, choices: _Choices) -> _Trial | None:
+        key = block.scope + (name if block.is_main else f"{block.kind}.{name}")
+        old = block.type if name == rope.TYPE else block.block.get(name)
+        return self._choose(base, key, old, choices, block.container_of(name))
+
+    def _choose(self, base: _Trial, key: str, old: Any, choices: _Choices, container: str = "") -> _Trial | None:
         """Record as an option the first value with a clear effect, or else the one with the largest."""
         trials = []
-        for value in values:
-            trial = self._try(base, changes_for(value))
+        for value, changes in choices:
+            trial = self._try(base, changes)
             if trial is None or (value is None and trial.config.value_of(key) is not None):
                 continue
             trial.label, trial.value, trial.old = key.removeprefix("text_config."), value, old

@@ -10,9 +10,9 @@ from pathlib import Path
 from pytest_ckptguard.checkpoints.faults.case import Case, Fault, MustCompute, NoCases, Subject, WholeSection
 from pytest_ckptguard.checkpoints.faults.file import spare_weights
 from pytest_ckptguard.checkpoints.faults.options.cache import require_transformers, siblings_of
-from pytest_ckptguard.checkpoints.faults.options.siblings import CONTROL, Sibling, Siblings
 from pytest_ckptguard.checkpoints.faults.tensors import is_quantised
 from pytest_ckptguard.checkpoints.model.outputs import Inputs
+from pytest_ckptguard.checkpoints.model.siblings import CONTROL, Sibling, Siblings
 from pytest_ckptguard.checkpoints.parts.part import Kind
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace
 from pytest_ckptguard.formats.layout import Layout

@@ -54,7 +54,7 @@ def proposals(field: Field, sizes: Sizes) -> list[list[Any]]:
     """Return a list of values for each option that the field may give. A list's mildest value comes first."""
     value, kinds = field.value, set(re.findall(r"\w+", field.annotation))
     if isinstance(value, bool) or (value is None and "bool" in kinds):
-        found = [[not value]] if value is not None else [[True, False]]
+        found: list[list[Any]] = [[not value]] if value is not None else [[True, False]]
     elif isinstance(value, list) or (value is None and "list" in kinds):
         found = _for_list(field, sizes)
     elif isinstance(value, str) or (value is None and not kinds & {"int", "float"}):
@@ -66,7 +66,6 @@ def proposals(field: Field, sizes: Sizes) -> list[list[Any]]:
         found = []
     if value and not isinstance(value, bool | list) and kinds & {"None", "Optional"}:
         found.append([None])
-    found = [list(dict.fromkeys(values)) if not isinstance(values[0], list) else values for values in found if values]
     return [[other for other in values if other != value] for values in found]
 
 
