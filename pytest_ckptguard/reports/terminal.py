@@ -17,7 +17,7 @@ from pytest_ckptguard.support.text import counted, printable, shortened
 from pytest_ckptguard.support.verdicts import Harm
 
 MIN_WIDTH = 40
-MAX_LINES = 100  # with pytest's lines of progress, so that its header and footer bring a run to 120 at most
+MAX_LINES = 95  # with pytest's lines of progress, so that its header and footer bring a run to 120 at most
 MAX_POOR_ERRORS = 3
 MAX_PLACES = 3
 MAX_DIFFERENCE = 400
@@ -43,9 +43,9 @@ _DETAILS = (
     _Detail(15, 5, 3),
     _Detail(12, 5, 2, is_terse=True),
     _Detail(12, 3, 1, is_terse=True),
-    _Detail(8, 3, 1, is_terse=True),
-    _Detail(5, 3, 0, is_terse=True),
-    _Detail(5, 3, 0, is_terse=True, essential_rows=6),
+    _Detail(12, 3, 0, is_terse=True),
+    _Detail(6, 3, 0, is_terse=True),
+    _Detail(6, 3, 0, is_terse=True, essential_rows=6),
 )
 
 
@@ -81,11 +81,12 @@ class _Summary:
             yield [line for sentence in self._harms for line in self._wrapped(sentence, hanging="  ")]
             yield [f"{self._title}.", *self._causes(detail)]
             yield [*(line for advice in self._after_causes for line in self._advice(advice)), *self._flags()]
-            yield [headline(self._run)] if detail.is_terse else self._totals
+            yield [] if detail.is_terse else self._totals
         else:
             yield from (self._totals, [self._title] if self._title else [])
         if detail.is_terse:
-            yield [line for section in self._sections for line in self._section(section, detail)]
+            opening = [headline(self._run)] if self._to_do else []
+            yield [*opening, *(line for section in self._sections for line in self._section(section, detail))]
         else:
             yield from (self._section(section, detail) for section in self._sections)
         yield self._advice(self._next)

@@ -113,7 +113,7 @@ def test_a_large_run_leaves_pytest_room_for_its_own_lines():
     run = run._replace(
         items=[*run.items, *(item(f"f{number}") for number in range(1600))], problems=[], coverage_ran=False
     )
-    assert len(summary_lines(run, 80)) + len(run.items) // 73 <= 100
+    assert len(summary_lines(run, 80)) + len(run.items) // 73 <= 95
     assert "Not checked" in summary(run, 80)
 
 
