@@ -53,7 +53,7 @@ class Section(NamedTuple):
     title: str
     rows: Sequence[Row] = ()
     terminal_rows: int = 5  # the most that the terminal shows
-    is_essential: bool = False  # the terminal cuts it last, where it is short of room
+    is_essential: bool = False  # the terminal shows that many even where it is short of room
 
 
 def headline(run: Run) -> str:
@@ -96,7 +96,7 @@ def sections(run: Run) -> list[Section]:
         *_declined(run, "form", fault_of, lambda case: not is_option(case)),
         *_declined(run, "option", option_of, is_option),
         *_coverage(run),
-        *_if_any("Not checked", _unchecked(run), terminal_rows=12, is_essential=True),
+        *_if_any("Not checked", _unchecked(run), terminal_rows=15, is_essential=True),
     ]
 
 

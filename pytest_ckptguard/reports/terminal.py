@@ -30,9 +30,8 @@ class _Detail(NamedTuple):
 
     causes: int
     in_full: int  # the others get one line each
-    rows: int  # of a section
-    is_terse: bool = False  # it leaves out the table of verdicts, and the lists of families
-    essential_rows: int = 12  # of the problems, and of what was not checked
+    rows: int  # of a section, unless it is essential
+    is_terse: bool = False  # it has no table of verdicts and no lists of families, and wraps no row
 
 
 # The summary takes the first of these that fits.
@@ -45,7 +44,6 @@ _DETAILS = (
     _Detail(12, 3, 1, is_terse=True),
     _Detail(12, 3, 0, is_terse=True),
     _Detail(6, 3, 0, is_terse=True),
-    _Detail(6, 3, 0, is_terse=True, essential_rows=6),
 )
 
 
@@ -129,12 +127,16 @@ class _Summary:
 
     def _section(self, section: Section, detail: _Detail) -> list[str]:
         new = [row for row in section.rows if not row.known]
-        rows = new[: min(section.terminal_rows, detail.essential_rows if section.is_essential else detail.rows)]
+        rows = new[: section.terminal_rows if section.is_essential else min(section.terminal_rows, detail.rows)]
         more = f" ({len(rows)} of {len(new):,} shown)" if 0 < len(rows) < len(new) else ""
         lines = [section.title + more + (":" if rows else "")]
         most_lines = MAX_TEXT_LINES if self._run.cases else MAX_REASON_LINES
         for row in rows:
-            lines += self._wrapped(": ".join(filter(None, (row.place, row.text))), "  ", "  ", most_lines)
+            text = ": ".join(filter(None, (row.place, row.text)))
+            if detail.is_terse:
+                lines.append(shortened(f"  {text}", most_lines * self.width))
+            else:
+                lines += self._wrapped(text, "  ", "  ", most_lines)
             if row.said:
                 lines.append(f"    {row.said}")
             elif row.detail and not detail.is_terse:
