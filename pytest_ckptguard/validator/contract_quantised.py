@@ -154,20 +154,23 @@ class QuantisedWeights:
         describe = self._layout_of(parts, values)
         if describe is None or sizes is None or len(sizes) < 2:
             return Finding("doubt", values, "it is quantised in a way that the validator cannot judge")
-        finding = _mismatch(parts, describe(parts, sizes, stated))
-        if finding is None:
-            is_described = self._settings and (stated.bits or parts[values].dtype not in ("int32", "uint32"))
-            return None if is_described else Finding("doubt", values, "the config does not say how it is quantised")
-        if finding.kind == "missing":
-            # A part that no weight has is one that this writer leaves out.
-            is_lost = finding.part in self._stored_parts
-            return finding if is_lost else Finding("doubt", values, f"it is quantised, and has no {finding.part}")
-        other = _mismatch(
-            parts, describe(parts, sizes, _ANY_PACKING._replace(groups=stated.groups + _ANY_PACKING.groups))
-        )
-        if other:
-            return finding if other.part == finding.part and stated.bits else other
-        return Finding("doubt", finding.part, "its shape is not that of the bits and the groups in the config")
+        layout = describe(parts, sizes, stated)
+        loose = describe(parts, sizes, _ANY_PACKING._replace(groups=stated.groups + _ANY_PACKING.groups))
+        wrong = _misshapen(parts, loose)
+        if wrong:
+            wanted = (layout.needed | layout.optional)[wrong][0]
+            return Finding("shape", wrong, as_text(tuple(axis and axis[:1] for axis in wanted)))
+        absent = [part for part in layout.needed if part not in parts]
+        # A part that no weight has is one that this writer leaves out.
+        lost = [part for part in absent if part in self._stored_parts]
+        if lost:
+            return Finding("missing", lost[0], "")
+        if absent:
+            return Finding("doubt", values, f"it is quantised, and has no {absent[0]}")
+        if not self._settings or (not stated.bits and parts[values].dtype in ("int32", "uint32")):
+            return Finding("doubt", values, "the config does not say how it is quantised")
+        odd = _misshapen(parts, layout)
+        return Finding("doubt", odd, "its shape is not that of the bits and the groups in the config") if odd else None
 
     def _layout_of(self, parts: Parts, values: str) -> Callable[[Parts, Sizes, _Packing], _Layout] | None:
         """The function that gives the layout of a weight, if its method is known."""
@@ -272,13 +275,11 @@ def _unpacked(parts: Parts, sizes: Sizes, packing: _Packing) -> _Layout:
     return _Layout({"weight": [sizes]}, {})
 
 
-def _mismatch(parts: Parts, layout: _Layout) -> Finding | None:
+def _misshapen(parts: Parts, layout: _Layout) -> str | None:
+    """The first stored part that has none of its shapes."""
     for part, shapes in (layout.needed | layout.optional).items():
-        if part not in parts:
-            if part in layout.needed:
-                return Finding("missing", part, "")
-        elif shapes and all(wrong_axis(parts[part].shape, sizes) is not None for sizes in shapes):
-            return Finding("shape", part, as_text(tuple(axis and axis[:1] for axis in shapes[0])))
+        if part in parts and shapes and all(wrong_axis(parts[part].shape, sizes) is not None for sizes in shapes):
+            return part
     return None
 
 

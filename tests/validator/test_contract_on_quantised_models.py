@@ -146,6 +146,7 @@ def test_a_part_that_the_writer_always_leaves_out_is_not_refused():
     config, tensors = quantised("awq")
     symmetric = {name: stored for name, stored in tensors.items() if "qzeros" not in name}
     assert answer_for(config, symmetric).endswith("it is quantised, and has no qzeros")
+    assert answer_for(config, symmetric | {f"{UP}.qweight": ("int32", 256, 96)}).startswith("unchecked")
 
 
 def test_a_contract_that_names_the_parts_judges_them_as_it_says():
