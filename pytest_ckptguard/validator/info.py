@@ -36,7 +36,6 @@ class Weights:
     tensors: Mapping[str, TensorInfo] = field(default_factory=dict)
     metadata: dict[str, Any] = field(default_factory=dict)  # that of the header or the index; for GGUF, the config
     is_main: bool = True  # False for a spare, such as pytorch_model.bin beside model.safetensors
-    is_held: bool = False  # whether its tensors were held to a contract
 
 
 @dataclass
