@@ -42,12 +42,16 @@ class Outcome(NamedTuple):
 
 
 def write_contract(task: Task) -> Outcome:
-    started = time.monotonic()
+    started, thresholds = time.monotonic(), gc.get_threshold()
+    # Each model is thousands of objects, and searching those and the libraries' for garbage took a fifth of the time.
+    gc.set_threshold(100_000)
     try:
         outcome = _write(task)
     except (CkptguardError, ContractError, OSError) as error:
         outcome = Outcome("no contract was written", [str(error)])
-    gc.freeze()  # transformers has imported many objects, and each search for garbage would visit them all
+    finally:
+        gc.freeze()
+        gc.set_threshold(*thresholds)
     return outcome._replace(seconds=time.monotonic() - started)
 
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 from itertools import permutations
 from typing import Any
 
-from pytest_ckptguard.checkpoints.builders.configs import Config, changed, counts_modules
+from pytest_ckptguard.checkpoints.builders.configs import changed, counts_modules
 from pytest_ckptguard.checkpoints.builders.samples import Sample, split_name
 from pytest_ckptguard.learn.entries import Draft, Fields, names_in
 from pytest_ckptguard.learn.survey.random_configs import random_samples
-from pytest_ckptguard.learn.survey.record import LABELS, Survey
+from pytest_ckptguard.learn.survey.record import LABELS, Survey, build
 from pytest_ckptguard.validator.contract_config import ABSENT
 from pytest_ckptguard.validator.contract_format import Model
 from pytest_ckptguard.validator.formula import UNKNOWN, parse_formula
@@ -33,7 +33,7 @@ def add_defaults(model: Draft, survey: Survey) -> None:
         null = search.formula_for(None) if field.is_number else _REFUSED
         field.default = None if default == _UNKNOWN else default
         field.if_null = None if null in (default, _REFUSED) else null
-        pending += [name for name in parse_formula(default).names if name not in pending]
+        pending += [name for name in names_in(field.default, field.if_null) if name not in pending]
 
 
 def _part_sized_by(key: str, model: Draft, parsed: Model) -> Model:
@@ -73,7 +73,7 @@ class _Search:
             return _UNKNOWN if blank is ABSENT else _REFUSED
         values = list(effects.values())
         if all(value is None for value in values):
-            return "None" if self._key in self._survey.meaningful_nulls else self._from_shapes(configs)
+            return "None" if self._key in self._survey.meaningful_nulls else self._from_shapes(blank)
         if values.count(values[0]) == len(values):
             # With few samples left, the builder has refused the others, and a constant may be a coincidence.
             is_constant = len(values) > 2 or builder.declares_default(self._survey.base.config, self._key)
@@ -85,28 +85,51 @@ class _Search:
                 return text
         return _UNKNOWN
 
-    def _from_shapes(self, configs: dict[Sample, Config]) -> str:
+    def _from_shapes(self, blank: Any) -> str:
         """The model's own code works the value out, so find the candidate that gives the tensors that it builds."""
-        candidates = list(self._candidates())
+        base = self._survey.base
+        candidates = self._fitting(base, blank, list(self._candidates()))
+        if not candidates:
+            return _UNKNOWN
+        # Under another value of an option, the code may work it out in another way.
+        conditions = []
+        for key in self._survey.keys("flag", "word"):
+            value = base.flat.get(key)
+            others = [each for each in self._survey.words.get(key, (False, True)) if each != value]
+            is_free = key in self._survey.relevant and not _needs(self._fields, key, self._key)
+            for other in others if is_free else ():
+                if self._fitting(replace(base, config=changed(base.config, {key: other})), blank, candidates) == []:
+                    conditions.append(f"{key} != {other!r}")
+        condition = " and ".join(conditions)
         tested = 0
-        for sample, config in list(configs.items())[:6]:
-            built = self._survey.builder.build(config) if candidates else None
-            if built is None:
-                continue
-            tensors = built.weights.tensors
-            known = {name: tensors[name] for name in tensors if split_name(name)[0] in self._model.tensors}
-            built = replace(built, weights=replace(built.weights, tensors=known))
-            values = {text: self._value(text, sample) for text in candidates}
-            fitting = {value for value in set(values.values()) if value is not UNKNOWN and self._fits(built, value)}
-            candidates = [text for text in candidates if values[text] in fitting]
-            tested += 1
-        return candidates[0] if tested > 1 and 0 < len(candidates) < 4 else _UNKNOWN
+        for sample in [each for each in self._samples if self._value(condition or "True", each) is True][1:6]:
+            fitting = self._fitting(sample, blank, candidates)
+            if fitting is not None:
+                candidates, tested = fitting, tested + 1
+        if not tested or not 0 < len(candidates) < 4:
+            return _UNKNOWN
+        return f"{candidates[0]} if {condition} else unknown" if condition else candidates[0]
 
-    def _fits(self, built: Sample, value: Any) -> bool:
-        stating = Sample(built.source, changed(built.config, {self._key: value}), built.weights)
+    def _fitting(self, sample: Sample, blank: Any, candidates: list[str]) -> list[str] | None:
+        """The candidates that give the tensors of the sample with a blank field, or None if that is not built."""
+        built = build(self._survey, sample, {self._key: blank}) if candidates else None
+        if built is None:
+            return None
+        tensors = built.weights.tensors
+        known = {name: tensors[name] for name in tensors if split_name(name)[0] in self._model.tensors}
+        built = replace(built, weights=replace(built.weights, tensors=known))
+        values = {text: self._value(text, sample) for text in candidates}
+        doubts = {value: self._doubts(built, value) for value in set(values.values()) - {UNKNOWN}}
+        # A value such as 0 may leave the shapes unknown, so that they do not contradict it.
+        fewest = min((count for count in doubts.values() if count is not None), default=-1)
+        return [text for text in candidates if doubts.get(values[text]) == fewest]
+
+    def _doubts(self, built: Sample, value: Any) -> int | None:
+        """How many tensors are not judged if the field has this value, or None if they contradict it."""
+        stating = replace(built, config=changed(built.config, {self._key: value}))
         violations, unchecked = stating.judged_by(self._model)
         problems = [violation for violation in violations if violation.section != "rules"]
-        return not problems and not any("no such tensor" in item.reason for item in unchecked)
+        return None if problems or any("no such tensor" in item.reason for item in unchecked) else len(unchecked)
 
     def _value(self, text: str, sample: Sample) -> Any:
         return sample.values(self._model).evaluate(parse_formula(text))

@@ -30,7 +30,7 @@ from pytest_ckptguard.learn.value_checks import add_number_checks, add_word_chec
 from pytest_ckptguard.learn.weaken import weaken
 from pytest_ckptguard.support.text import counted
 from pytest_ckptguard.validator.contract import choose_model
-from pytest_ckptguard.validator.contract_format import GGUF_METADATA
+from pytest_ckptguard.validator.contract_format import GGUF_METADATA, PROPOSED_SECTIONS
 
 
 @dataclass
@@ -224,14 +224,14 @@ def _from_checkpoints(samples: list[Sample], learned: Learned) -> LearnedModel:
         if entry.required:
             guess.when, guess.required = entry.when, True
         guess.needed_with = entry.needed_with
-    names = {key: getattr(guessed, key) for key in ("model_types", "architectures", "prefix", "optional")}
-    return LearnedModel(replace(known, **names), guessed)
+    proved = replace(guessed, **{section: getattr(known, section) for section in PROPOSED_SECTIONS})
+    return LearnedModel(proved, guessed)
 
 
 def _accept_samples(models: list[LearnedModel], samples: list[Sample], learned: Learned) -> None:
     """Give up each check that refuses a sample, in the model that the validator would choose for that sample."""
     for stored in samples:
-        sample = in_own_names(models[0].proved, stored)
+        sample = in_own_names(models[0].guessed, stored)
         for drafts in zip(*models, strict=True):
             parsed = [draft.parsed() for draft in drafts]
             chosen = choose_model(parsed, sample.config, sample.weights)

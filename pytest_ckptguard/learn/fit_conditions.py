@@ -46,8 +46,6 @@ def candidate_tests(fields: Fields, keys: Iterable[str], depth: int) -> Iterator
             yield f"i in {key}", f"i not in {key}"
             yield f"{key}[i] > 0", f"{key}[i] <= 0"
             yield f"i < len({key}) - 1", f"i >= len({key}) - 1"
-            # A stage has a projection where its width is not that of the stage before it.
-            yield from ((f"{key}[{n}] != {key}[{n + 1}]", f"{key}[{n}] == {key}[{n + 1}]") for n in range(4))
     for key in numbers:
         if fields[key].if_null == "None":
             yield f"{key} is None", f"{key} is not None"

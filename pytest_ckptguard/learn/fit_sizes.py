@@ -58,9 +58,16 @@ def _factors(observations: Observations, rows: Sequence[Row], fields: Fields, ke
         elif fields[key].type == "list":
             factors += [f"len({key})", f"{_POWERS}[len({key}) - 1]"]
             if fields[key].values is None:
-                places = [*INDICES[:depth], *(["i - 1", "i + 1"] if depth else []), "0", "-1", "1", "2", "3"]
+                by_layer = [*INDICES[:depth], "i - 1", "i + 1"] if depth and _follows(observations, rows, key) else []
+                places = [*by_layer, "0", "-1", "1", "2", "3"]
                 factors += [f"{key}[{place}]" for place in places]
     return [factor for factor in factors if len(set(observations.evaluate(factor, rows))) > 1 or factor in keys]
+
+
+def _follows(observations: Observations, rows: Sequence[Row], key: str) -> bool:
+    """Whether a list may have an entry for each layer. It has not if it stays as long while the layers get more."""
+    last_layers = {row.sample: row.numbers[0] for row in sorted(rows)}
+    return len(set(last_layers.values())) == 1 or len(set(observations.evaluate(f"len({key})", rows))) > 1
 
 
 def _largest_branch(

@@ -45,13 +45,16 @@ def learn_samples(samples: Sequence[Sample]) -> Draft:
     fields = usual_fields(samples)
     rules = [rule for rule in usual_rules(first, fields) if all(rule in usual_rules(each, fields) for each in samples)]
     classes = [name for each in samples for name in _classes(each)]
+    # A body that was saved by itself has no prefix, and passes under any.
+    prefix, *others = dict.fromkeys(filter(None, map(_common_prefix, samples))) or [""]
     model = Draft(
         model_types=model_types_of(first),
         architectures=list(dict.fromkeys(classes)),
         assumes=_assumptions(samples),
         fields=fields,
         rules=[_unless_head_size(rule, fields) for rule in rules if _may_hold(rule, first)],
-        prefix=_common_prefix(first),
+        prefix=prefix,
+        other_names=[{prefix: other} for other in others],
     )
     samples = [each.with_prefix(model.prefix, _common_prefix(each)) for each in samples]
     add_roles(model, samples, list(dict.fromkeys(role for each in samples for role in each.roles)))

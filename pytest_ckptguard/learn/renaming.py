@@ -52,6 +52,8 @@ def as_stored(model: Draft, samples: Sequence[Sample], built: Sample | None) -> 
     for role in strangers:
         rivals = [other for other in strangers if _kind(other, strangers[other]) == _kind(role, strangers[role])]
         matches = _matches(role, strangers[role], {each: absent[each] for each in absent if each in names}, names)
+        # Sizes may coincide in one model, but tensors are fused only where their columns always agree.
+        matches = [run for run in matches if len({str((model.tensors[each].shape or [])[1:]) for each in run}) == 1]
         if len(matches) >= len(rivals):
             result.tensors[role] = _one_of([[model.tensors[each] for each in match] for match in matches])
             if len(matches) == len(matches[0]) == 1:

@@ -119,7 +119,7 @@ def _any_number(key: str, value: Any, rng: random.Random) -> Any:
     if type(value) is float:
         choices: Any = _RATIOS
     elif counts_inner_modules(key):
-        choices = range(1, 4)
+        choices = range(1, 5)
     elif counts_modules(key):
         choices = range(2 if scope_of(key, *LAYER_COUNTS) is not None else 1, 6)
     elif scope_of(key, *HEAD_COUNTS, table.KV_HEADS) is not None or (type(value) is int and 0 <= value <= _SMALL):

@@ -57,7 +57,7 @@ def try_limits(survey: Survey) -> None:
         base = survey.relevant[key] if survey.bases[-1].flat.get(key) is None else survey.bases[-1]
         value = base.flat.get(key)
         is_positive = keys_of({key: value}, table.HIDDEN, table.LAYERS, table.VOCABULARY, table.HEAD_SIZE)
-        if type(value) is float or is_positive or key in survey.tried_at_limits:
+        if type(value) is float or is_positive or counts_inner_modules(key) or key in survey.tried_at_limits:
             continue
         survey.tried_at_limits.add(key)
         limits = (0, -1, 1, 2) if key in survey.meaningful_nulls else (0, -1, 1)
