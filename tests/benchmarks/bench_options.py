@@ -6,12 +6,14 @@
     python tests/benchmarks/bench_options.py cost
 
 Each family is the tiny model of `Checkpoint.from_transformers`. Where it has one RoPE, its config gets the older
-spelling too, so that a runtime which reads only that one is judged by what it does with the values.
+spelling too, so that a runtime which reads only that one is judged by what it does with the values. Some types get
+the sizes and the further keys that their published configs have, as mlx-lm loads them in no other way.
 """
 
 import argparse
 import json
 import pkgutil
+import re
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -63,6 +65,47 @@ CTRANSLATE2_TYPES = (
 )
 
 
+FOUR_LAYERS = {"num_hidden_layers": 4}
+LINEAR_ATTENTION = {"head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 4, **FOUR_LAYERS}
+SIZES = {
+    **dict.fromkeys(("afmoe", "olmo3"), FOUR_LAYERS),
+    **{name: {"head_dim": 8} for name in ("helium", "internlm3", "mixtral", "cohere2")},
+    "gemma3_text": {"num_hidden_layers": 6},
+    "gptj": {"n_inner": 128},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "dots1": {"n_shared_experts": 1, "n_routed_experts": 7, "num_experts_per_tok": 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention", "conv"]},
+    "phimoe": {"attention_bias": True, "lm_head_bias": True},
+    "qwen3_next": LINEAR_ATTENTION,
+    "qwen3_5": {"text_config": LINEAR_ATTENTION},
+    "gpt_neox": {"intermediate_size": 128},
+    "lfm2": {"layer_types": ["conv", "full_attention", "conv"]},
+    "recurrent_gemma": {"head_dim": 8, "num_key_value_heads": 1},
+}
+YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 11, "mscale": 1, "mscale_all_dim": 1}
+KEYS = {
+    **{name: {"head_dim": 8} for name in ("falcon_h1", "glm4_moe")},
+    "apertus": {"mlp_bias": False, "post_norm": False, "qk_norm": True},
+    "deepseek_v2": {"rope_parameters": {**YARN, "type": "yarn", "rope_theta": 10000.0}},
+    "glm_moe_dsa": {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1},
+    "gpt2": {"n_ctx": 22},
+    "olmo3": {"rope_theta": 500000.0},
+    "gpt_neox": {"rotary_emb_base": 10000, "rotary_pct": 0.25},
+    "lfm2": {"block_dim": 32},
+    "mamba2": {"intermediate_size": 64},
+    "mellum": {"num_experts": 7},
+    "qwen3_moe": {"num_experts": 7, "head_dim": 8},
+}
+
+
+def tiny_model(model_type, tokenizer):
+    checkpoint = Checkpoint.from_transformers(model_type, tokenizer=tokenizer, **SIZES.get(model_type, {}))
+    checkpoint.config |= KEYS.get(model_type, {})
+    if model_type == "gpt2":  # it is published without the prefix
+        checkpoint.tensors = {name.removeprefix("transformer."): array for name, array in checkpoint.tensors.items()}
+    return checkpoint
+
+
 def mlx_types():
     import mlx_lm.models
     import transformers
@@ -75,7 +118,7 @@ def mlx_types():
 def write_project(folder, loader, types, group="options"):
     for model_type in types:
         try:
-            checkpoint = Checkpoint.from_transformers(model_type, tokenizer=loader == "ctranslate2")
+            checkpoint = tiny_model(model_type, tokenizer=loader == "ctranslate2")
         except CheckpointError as error:
             print(f"{model_type}: no tiny model: {error}"[:160])
             continue
@@ -91,14 +134,14 @@ def write_project(folder, loader, types, group="options"):
 
 
 def print_counts(report):
-    by_family = {item["family"]: [] for item in report["items"]}
+    reasons = {re.search(r"\[(.*)-options", item["test"])[1]: item["reason"] for item in report["items"]}
+    by_family = {family: [] for family in reasons}
     for case in report["cases"]:
         by_family[case["family"]].append(case)
-    reasons = {item["family"]: item["reason"] for item in report["items"]}
     for family, cases in sorted(by_family.items()):
         gaps = [case["case"].removeprefix("options/") for case in cases if case["gap"]]
         counts = dict(Counter(case["verdict"] for case in cases))
-        print(f"{family}: {counts or reasons[family][:200]} {' '.join(gaps)}")
+        print(f"{family}: {counts or reasons[family][:250]} {' '.join(gaps)}")
     controls = Counter(cases[0]["verdict"] if cases else "not judged" for cases in by_family.values())
     options = Counter(case["verdict"] for case in report["cases"] if case["case"] != "options/control")
     print(f"\n{len(by_family)} types. Controls: {dict(controls)}. Options: {dict(options)}")

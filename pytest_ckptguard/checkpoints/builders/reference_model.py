@@ -173,6 +173,20 @@ class Run:
         with _replaced(small, lambda values: values * (1 + _ROUNDING * torch.randn_like(values))):
             return self.distance_to(self._outputs(self._inputs.long[:2]))
 
+    def distance_with_one_epsilon(self, epsilon: float) -> float:
+        """Return how far the output moves if the few norms that have a fixed epsilon take that of the others."""
+        names = ("eps", "variance_epsilon")
+        norms = [(m, n, vars(m)[n]) for m in self.model.modules() for n in names if isinstance(vars(m).get(n), float)]
+        fixed = [norm for norm in norms if norm[2] != epsilon]
+        if not 0 < len(fixed) <= len(norms) / 2:
+            return 0.0
+        for module, name, _ in fixed:
+            setattr(module, name, epsilon)
+        moved = self.distance_to(self._outputs(self._inputs.long))
+        for module, name, own in fixed:
+            setattr(module, name, own)
+        return moved
+
     def _outputs(self, sequences: list[list[int]]) -> Outputs:
         model = self.model
         found: dict[str, torch.Tensor] = {}

@@ -35,6 +35,7 @@ from pytest_ckptguard.support.verdicts import Verdict
 
 _APPROXIMATION = 0.03  # GELU as a sigmoid, the coarsest approximation in use, is about half as far off
 _LEAST_TOLERANCE = 0.002
+_SLACK = 1.5  # times that of a sibling, which is measured on all its long inputs together
 _COARSE = 0.1  # a larger error of the loader's own would hide a wrong activation
 _RANDOM = 0.3  # no order of summation takes two runs of one checkpoint so far apart
 _EXACT = 1e-4  # a loader with a smaller error sends no token to another expert, so one input decides
@@ -198,7 +199,7 @@ class OptionRunner:
                 if not outcome.returned:
                     return JudgedCase(case, outcome, judge(case, outcome, Evidence()))
                 off, effect = outcome.comparison.distances[0], effects[number]
-                tolerance = max(min(effect / 4, _APPROXIMATION), _LEAST_TOLERANCE)
+                tolerance = max(min(effect / 4, _APPROXIMATION), _LEAST_TOLERANCE, _SLACK * sibling.slack)
                 if effect <= _EXACT:  # no option is at work on this input, but the loader may approximate a function
                     tolerance = _APPROXIMATION
                 is_clear = effect >= _CLEAR * error and effect >= 2 * tolerance

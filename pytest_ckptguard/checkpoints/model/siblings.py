@@ -29,6 +29,9 @@ class Sibling(NamedTuple):
     parent: str = ""  # the name of another option that this one needs
     container: str = ""  # the key of the block that holds the field, such as `rope_parameters`
     noise_gain: float = 1.0  # how much more it suffers from rounding than the control does
+    # How far a right loader may be off. Some norms of transformers have a fixed epsilon, which in other runtimes
+    # is that of the config. At a real epsilon nobody could tell.
+    slack: float = 0.0
     added: tuple[list[str], ...] = ()  # the tensors of each role that the option adds, and that the output depends on
 
     @property

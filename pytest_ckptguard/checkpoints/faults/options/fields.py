@@ -109,10 +109,13 @@ class ParsedConfig:
         scope, name = key[: key.rfind(".") + 1], key.rpartition(".")[2]
         own = _part_of(self.stated, scope)
         names = [other for other in own if self._aliases.get(scope + other, scope + other) == key] or [name]
-        for kind in (ACTIVATION, EPSILON):
-            if kind.search(name):  # an older name that transformers no longer reads must not contradict it
-                unread = (other for other in own if not self.fields.get(scope + other, Field("", "", "-")).annotation)
-                names += [other for other in unread if kind.search(other)]
+        # A key that the class does not declare may be another name for it, which must not contradict it.
+        for other in own:
+            is_twin = any(kind.search(name) and kind.search(other) for kind in (ACTIVATION, EPSILON)) or (
+                own[other] == self.value_of(key) and any({name, other} <= set(size.names) for size in table.SIZES)
+            )
+            if is_twin and scope + other in self.fields and not self.fields[scope + other].annotation:
+                names.append(other)
         return [scope + other for other in names]
 
     def _words(self, part: Any, name: str, value: Any, annotation: str) -> list[str]:

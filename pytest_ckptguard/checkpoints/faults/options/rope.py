@@ -15,6 +15,7 @@ from pytest_ckptguard.checkpoints.faults.options.values import Field
 NESTED, FLAT, TYPE = "rope_parameters", "rope_scaling", "rope_type"
 _BESIDE = ("rope_theta", "partial_rotary_factor")  # the older spelling has these at the top level
 KEYS = (NESTED, FLAT, *_BESIDE)
+_OLDER_NAMES = {"rope_theta": ("rotary_emb_base",), "partial_rotary_factor": ("rotary_pct", "rope_pct")}
 _CONTEXT, _ORIGINAL = "max_position_embeddings", "original_max_position_embeddings"
 _FACTOR = 4
 _ORIGINAL_LENGTH = 64  # it puts a tiny head's frequencies below, within and above the band that is blended
@@ -119,6 +120,7 @@ class Rope:
             for key in _BESIDE:
                 if key in block and (key in self.stated or (is_flat and block[key] != self.block.get(key))):
                     changes[key] = block[key]
+                changes |= {name: block[key] for name in _OLDER_NAMES[key] if key in block and name in self.stated}
             if is_flat:
                 changes[FLAT] = self._flat_scaling(block)
         return {self.scope + key: value for key, value in changes.items()}

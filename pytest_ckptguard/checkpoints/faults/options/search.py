@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any
 
 from pytest_ckptguard.checkpoints.builders.configs import Config, changed, flattened, is_size, keys_of, scope_of
@@ -23,7 +24,7 @@ from pytest_ckptguard.checkpoints.builders.reference_model import (
 from pytest_ckptguard.checkpoints.builders.variations import shrunk
 from pytest_ckptguard.checkpoints.faults.options import rope
 from pytest_ckptguard.checkpoints.faults.options.fields import ParsedConfig
-from pytest_ckptguard.checkpoints.faults.options.values import Sizes, proposals
+from pytest_ckptguard.checkpoints.faults.options.values import EPSILON, Sizes, proposals
 from pytest_ckptguard.checkpoints.model import config_fields as table
 from pytest_ckptguard.checkpoints.model.outputs import Inputs
 from pytest_ckptguard.checkpoints.model.siblings import CONTROL, Sibling, Siblings
@@ -171,7 +172,7 @@ class _Search:
                 break
         best = max(trials, key=lambda trial: trial.effect, default=None)
         if best is None or best.effect <= _LEAST_EFFECT:
-            is_switch = best and best.effect <= NO_EFFECT and not isinstance(trials[0].value, float | list | None)
+            is_switch = best and best.effect <= NO_EFFECT and not isinstance(trials[0].value, float | None)
             if is_switch and base is self._control:
                 self._dormant.setdefault(key, trials[0])
             return None
@@ -185,6 +186,8 @@ class _Search:
             config = base.config.with_changes(changes)
         except ValueError:
             return None
+        if _lacks_window(config.saved):  # it is no model yet, but a window may be tried on top of it
+            return _Trial(config, base.run, base, changes=changes)
         text = json.dumps(config.saved, sort_keys=True)
         if text not in self._runs:
             try:
@@ -210,8 +213,10 @@ class _Search:
         yield from options[:_MOST_BASES]
         switches = related(self._dormant)
         together = {name: value for trial in switches for name, value in trial.changes.items()}
-        for base in (self._control, *options[:1]) if switches else ():
-            trial = self._try(base, together)
+        # A list of kinds comes last, as it overrules the numbers that it is usually worked out from.
+        plain = {name: value for name, value in together.items() if not isinstance(value, list)}
+        for base, changes in product((self._control, *options[:1]), (plain, together)):
+            trial = self._try(base, changes) if changes else None
             if trial:
                 yield trial
         yield from self._with_new_layers()
@@ -237,6 +242,7 @@ class _Search:
             parent.name,
             option.container,
             max(1.0, option.run.sensitivity / max(self._control.run.sensitivity, NO_EFFECT)),
+            option.run.distance_with_one_epsilon(option.value) if EPSILON.search(option.label) else 0.0,
             tuple(self._added(option.run, base.run)),
         )
 
@@ -285,6 +291,13 @@ def _words_of(key: str) -> set[str]:
     name = key.rpartition(".")[2].lower()
     implied = {word for word, pattern in _IMPLIED_WORDS.items() if re.search(pattern, name)}
     return (set(name.split("_")) | implied) - _PLAIN_WORDS - {"true", "false", "none"}
+
+
+def _lacks_window(config: Config) -> bool:
+    """Tell whether some layers are to slide, and there is no window for them."""
+    text = config.get("text_config") or config
+    slides = "sliding_attention" in (text.get("layer_types") or ())
+    return slides and "sliding_window" in text and not text["sliding_window"]
 
 
 def _is_determinate(config: Config) -> bool:
