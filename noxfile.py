@@ -17,6 +17,14 @@ def oldest(session):
     session.run("pytest", "-n", "auto", *session.posargs)
 
 
+@nox.session(python="3.10", venv_backend="uv", venv_params=["--system-site-packages"])
+def old_libraries(session):
+    """The oldest torch and transformers. torch must be in Python 3.10 itself, since PyPI's build needs CUDA."""
+    session.install(".[test]", "transformers==4.57.*")
+    session.run("python", "-c", "import importlib.metadata as m; assert m.version('torch').startswith('2.6.')")
+    session.run("pytest", *session.posargs)
+
+
 @nox.session(python="3.15", venv_backend="uv")
 def newest(session):
     session.install(".[test]", "pytest>=9")
