@@ -147,7 +147,7 @@ def test_the_tokenizer_fits_the_model(model_type, size, tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint.write(tmp_path))
     assert sorted(tokenizer.get_vocab().values()) == list(range(size))
     for field in ("pad_token_id", "bos_token_id", "eos_token_id"):
-        assert getattr(tokenizer, field) == checkpoint.config[field]
+        assert getattr(tokenizer, field) == checkpoint.config.get(field)
     assert tokenizer.decode(tokenizer.encode("a cab")) == "a cab"
 
 

@@ -1,5 +1,7 @@
 """Small models for the tests of contracts, held as headers alone or written as files."""
 
+import functools
+
 import pytest
 
 from pytest_ckptguard import Checkpoint
@@ -31,9 +33,12 @@ def refusal(contract, config, shapes):
     return str(caught.value)
 
 
+_learner = functools.cache(Learner)  # which surveys each model once
+
+
 def learned_from(*models, use_transformers=False, builder=None):
     samples = [sample for model in models for sample in samples_of("a sample", info_of(*model), None)]
-    return Learner(use_transformers).learn(samples, builder)
+    return (Learner() if builder else _learner(use_transformers)).learn(samples, builder)
 
 
 def without(mapping, *beginnings):

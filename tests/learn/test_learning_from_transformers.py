@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from contract_samples import learned_from, refusal, unchecked, without
+from contract_samples import decoder, learned_from, refusal, unchecked, without
 
 from pytest_ckptguard.formats.from_transformers import save_tiny_model
 from pytest_ckptguard.learn.edits import accept
@@ -15,7 +15,7 @@ from pytest_ckptguard.validator import validate
 from pytest_ckptguard.validator.contract import as_contract
 
 pytest.importorskip("torch")
-pytest.importorskip("transformers")
+transformers = pytest.importorskip("transformers")
 
 
 def saved(model_type, **overrides):
@@ -100,8 +100,42 @@ def test_a_known_class_under_another_type_and_other_names_is_learned():
 
 
 def test_a_tie_is_kept_where_the_samples_have_a_longer_prefix():
-    config, shapes = saved("llama", tie_word_embeddings=False)
+    config, shapes = saved("llama")
     shapes = {re.sub(r"^model\.", "model.language_model.", name): shape for name, shape in shapes.items()}
     contract = as_contract(learned_from((config, shapes), use_transformers=True).document)
     assert unchecked(contract, {**config, "tie_word_embeddings": True}, without(shapes, "lm_head")) == set()
     assert "lm_head.weight is missing" in refusal(contract, config, without(shapes, "lm_head"))
+
+
+def test_the_names_that_a_model_was_published_under_are_held_to_the_contract():
+    config, shapes = saved("llava", text_config={"num_hidden_layers": 1}, vision_config={"num_hidden_layers": 1})
+    contract = as_contract(learned_from((config, shapes), use_transformers=True).document)
+    bare = {name.replace("vision_model.", ""): shape for name, shape in shapes.items()}
+    published = {name.replace("vision_tower.", "vision_tower.vision_model."): shape for name, shape in bare.items()}
+    model = transformers.LlavaForConditionalGeneration(transformers.LlavaConfig(**config))
+    in_memory = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+    for form in (published, in_memory):
+        assert unchecked(contract, config, form) == set()
+        name = next(name for name in form if "vision_tower" in name and "fc1.weight" in name)
+        assert name in refusal(contract, config, form | {name: (1, 1)})
+
+
+def test_roles_under_names_of_the_checkpoints_own_keep_their_proved_shapes():
+    def repackaged(**overrides):
+        config, shapes = saved("llama", **overrides)
+        for layer in range(config["num_hidden_layers"]):
+            parts = [shapes.pop(f"model.layers.{layer}.self_attn.{part}_proj.weight") for part in "qkv"]
+            shapes[f"model.layers.{layer}.wqkv.weight"] = (sum(rows for rows, _ in parts), parts[0][1])
+        return config, {name.replace("mlp.down_proj", "w2"): shape for name, shape in shapes.items()}
+
+    contract = as_contract(learned_from(repackaged(), use_transformers=True).document)
+    config, shapes = repackaged(num_key_value_heads=1, intermediate_size=50)
+    assert unchecked(contract, config, shapes) == set()
+    for name in ("model.layers.1.wqkv.weight", "model.layers.1.w2.weight"):
+        assert name in refusal(contract, config, shapes | {name: (1, 1)})
+
+
+def test_a_type_that_this_version_lacks_is_named_with_the_version():
+    learned = learned_from(decoder(), use_transformers=True)
+    assert f"transformers {transformers.__version__} does not have parrot" in learned.notes[0]
+    assert "tensors" not in learned.document["models"]["parrot"]
