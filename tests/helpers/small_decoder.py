@@ -151,8 +151,8 @@ class Runtime:
         return self._rounded(mixed.transpose(1, 0, 2).reshape(q.shape[1], -1))
 
     def _encode(self, token_ids):
-        if self.config.get("is_decoder"):
-            raise ValueError("is_decoder is not supported")
+        if self.config.get("is_decoder") or self.config.get("position_embedding_type", "absolute") != "absolute":
+            raise ValueError("only an encoder with absolute positions is supported")
         word, place, kind = (
             self.tensors[f"embeddings.{n}_embeddings.weight"] for n in ("word", "position", "token_type")
         )

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 import transformers
 
-from pytest_ckptguard.checkpoints.builders.architecture import Architecture, saved_state
-from pytest_ckptguard.checkpoints.builders.configs import Config
+from pytest_ckptguard.checkpoints.builders.architecture import Architecture, is_before_version_5, saved_state
+from pytest_ckptguard.checkpoints.builders.configs import Config, changed, flattened
 from pytest_ckptguard.checkpoints.model.outputs import Inputs, compared_columns, distance
 from pytest_ckptguard.checkpoints.model.tensor_names import HEAD, is_buffer, place_of
 from pytest_ckptguard.checkpoints.model.visible_weights import EMBEDDING_FAN_IN, drawn_matrix, is_matrix, shifted_vector
@@ -26,6 +26,7 @@ MOST_PARAMETERS = 8_000_000  # of a tiny model, beside its embeddings
 # The other implementations leave out features, such as the soft cap of attention.
 _PLAIN_KERNELS = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": "float32"}
 _TASKS = ("MODEL_FOR_MASKED_LM_MAPPING", "MODEL_FOR_CAUSAL_LM_MAPPING", "MODEL_MAPPING")
+_CHUNK = 8
 _ROUNDING = 2.0**-8  # of bfloat16
 
 
@@ -35,6 +36,8 @@ class NoReference(Exception):
 
 def architectures_for(config: Config) -> list[Architecture]:
     """Return the class that the config names, or else the classes of its type, those with a head first."""
+    if is_before_version_5() and (config.get("text_config") or config).get("rope_parameters"):
+        raise NoReference(f"transformers {transformers.__version__} does not read the config's `rope_parameters`")
     names, model_type = config.get("architectures"), config.get("model_type")
     name = names[0] if isinstance(names, list) and names else None
     named: Any = getattr(transformers, str(name), None)
@@ -54,6 +57,12 @@ def size_of(architecture: Architecture, config: Config) -> int:
     return _size_of(architecture.model(config))
 
 
+def _for_the_cpu(config: Config) -> Config:
+    """A state-space model pads its input to a whole chunk, which takes minutes and changes no output."""
+    chunks = (key for key in flattened(config) if re.search(r"(^|\.|mamba_)chunk_size$", key))
+    return changed(config, dict.fromkeys(chunks, _CHUNK)) | _PLAIN_KERNELS
+
+
 def _size_of(model: Any) -> int:
     vocabulary = getattr(model.config.get_text_config(), "vocab_size", None)
     return sum(weight.numel() for weight in model.parameters() if vocabulary not in weight.shape[:1])
@@ -71,7 +80,7 @@ class ReferenceModel:
         self.inputs = inputs
         self._stored = stored
         self._weights: dict[tuple[str, Shape], torch.Tensor] = {}
-        model = architecture.model(config | _PLAIN_KERNELS, "cpu")
+        model = architecture.model(_for_the_cpu(config), "cpu")
         if model.main_input_name != "input_ids" or model.config.is_encoder_decoder:
             raise NoReference(f"{architecture.name} is neither a decoder nor a text encoder")
         self._query_gains = dict(_query_gains(model))
@@ -82,7 +91,7 @@ class ReferenceModel:
 
     def run(self, config: Config) -> "Run":
         """Build the model and run it. Raises anything if the config is not valid."""
-        model = self.architecture.model(config | _PLAIN_KERNELS, "cpu")
+        model = self.architecture.model(_for_the_cpu(config), "cpu")
         if _size_of(model) > 4 * MOST_PARAMETERS:
             raise NoReference("the model is too large")
         return Run(self._filled(model), self.inputs)

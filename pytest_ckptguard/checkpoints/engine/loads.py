@@ -50,6 +50,10 @@ class LoadMonitor:
         """Watch one call of the loader. ``control_size`` is given, in bytes, for a control."""
         return nullcontext()
 
+    def awaiting(self, what: str) -> AbstractContextManager[None]:
+        """Watch work of ckptguard's own, which the limits on the loader do not bind."""
+        return nullcontext()
+
     def ended(self, name: str, outcome: Outcome) -> None:
         """Take note of what a load did."""
 

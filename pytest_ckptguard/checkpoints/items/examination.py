@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -30,6 +31,7 @@ from pytest_ckptguard.support.verdicts import Verdict
 if TYPE_CHECKING:
     from pytest_ckptguard.checkpoints.engine.check_coverage import LoadTrace
 
+_COMPUTING = "transformers computes the reference"
 _NOT_COMPARED = "outputs were not compared with those of transformers"
 _NO_TOKEN_IDS = (
     f"{_NOT_COMPARED} where a test takes no `token_ids`, so a loader that computes another model would pass. "
@@ -86,7 +88,9 @@ class Examination:
         run, spec = self._run, self._spec
         discovery = self._runner.find_parts(run.settings.parts_for(spec.family))
         selection = self._selection(discovery)
-        cases, why_no_case = selection.cases(run.case_patterns)
+        needs_reference = self._group.compared is Compared.WITH_REFERENCE
+        with self._loads.monitor.awaiting(_COMPUTING) if needs_reference else nullcontext():
+            cases, why_no_case = selection.cases(run.case_patterns)
         if request.only_count:
             return Findings(case_count=len(cases))
         line_trace = self._start_trace() if cases and run.traces_checks and mode_of(self._item) == NORMAL else None
@@ -96,7 +100,7 @@ class Examination:
             judged, why_no_case = [], str(reason)
         if request.claims:
             return Findings(why_no_digest=self._facts.result.why_unread if self._facts.result else "")
-        if self._group.compared is Compared.WITH_REFERENCE and not selection.plan.cases:
+        if needs_reference and not selection.plan.cases:
             self._unchecked += [f"{_NOT_COMPARED}: {why_no_case}"] if spec.has_token_ids else []
         elif not judged and not run.case_patterns and not any(other.cases()[0] for other in self._others(selection)):
             raise NotJudged(f"the family {spec.family!r} has no case at all in this test: {why_no_case}")

@@ -16,7 +16,7 @@ pytestmark = needs_transformers
 
 ROPE_TYPES = {f"rope_type:{name}" for name in ("dynamic", "linear", "llama3", "longrope", "proportional", "yarn")}
 YARN_KEYS = {"attention_factor:1.5", "beta_slow:0.125"}
-UNSUPPORTED = {"rope_type:proportional", "use_bidirectional_attention:true", "is_decoder:true"}
+UNSUPPORTED = ("rope_type:proportional", "use_bidirectional_attention", "is_decoder", "position_embedding_type")
 
 
 @pytest.fixture
@@ -31,8 +31,9 @@ def last_position(runtime):
 @pytest.mark.parametrize("family", CONFIGS)
 def test_a_right_runtime_loads_every_option_that_it_does_not_refuse(judge, family):
     judged = judge(family, Runtime(approximates_gelu=True))
-    assert named(judged, "declined") == UNSUPPORTED & judged.keys()
-    assert named(judged, "loaded") == judged.keys() - UNSUPPORTED
+    unsupported = {name for name in judged if name.startswith(UNSUPPORTED)}
+    assert named(judged, "declined") == unsupported
+    assert named(judged, "loaded") == judged.keys() - unsupported
 
 
 @pytest.mark.parametrize(

@@ -99,7 +99,9 @@ class Rope:
         kept = {key: value for key, value in self.block.items() if not _OF_A_SCALING.search(key)}
         if rope_type in ("default", "linear", "dynamic") and not any("scaling" in key for key in kept):
             kept.pop(_ORIGINAL, None)
-        changes = {self.scope + key: size for key, size in sizes.items() if key in self.parsed}
+        # transformers 4 takes the original length of LongRoPE only from the top level.
+        known = {*self.parsed, *([_ORIGINAL] if rope_type == "longrope" and NESTED not in self.parsed else [])}
+        changes = {self.scope + key: size for key, size in sizes.items() if key in known}
         return changes | self._spelled({**kept, TYPE: rope_type, **scaling})
 
     @property
