@@ -31,6 +31,7 @@ PUBLISHED = """
     sentence-transformers/all-MiniLM-L6-v2 sentence-transformers/all-mpnet-base-v2 dslim/bert-base-NER
     distilbert/distilbert-base-uncased FacebookAI/roberta-base FacebookAI/xlm-roberta-base facebook/bart-large-cnn
     openai/whisper-tiny facebook/dinov2-small google/vit-base-patch16-224 HuggingFaceTB/SmolLM2-135M-Instruct
+    facebook/wav2vec2-base-960h microsoft/resnet-50
 """
 UNSEEN = "llama gpt2 bert t5 vit dinov2 gpt_neox falcon opt mixtral qwen3_moe deepseek_v2 mamba"
 DAMAGES = ("wrong shape", "missing tensor", "layer too many")
@@ -56,7 +57,7 @@ def published_models(names, scratch):
     for name in names:
         file = scratch / f"{name.replace('/', '--')}.json"
         if not file.exists():
-            file.write_text(take_snapshot(f"hf://{name}"), "utf-8")
+            file.write_text(take_snapshot(f"hf://{name}").text, "utf-8")
         yield name, read_snapshot(file).info()
 
 
