@@ -71,8 +71,8 @@ class Learner:
         learned = Learned()
         groups: dict[str, list[Sample]] = defaultdict(list)
         for each in samples:
-            kind = [each.config_name, *map(each.config.get, ("model_type", CLASS_KEY, "peft_type"))]
-            groups[json.dumps(kind)].append(each)
+            names = [each.config_name, *map(each.config.get, ("model_type", CLASS_KEY, "peft_type"))]
+            groups[json.dumps(names)].append(each)
         objections = {kind: _objection(builder, group[0]) for kind, group in groups.items() if builder}
         if builder and all(objections.values()):
             raise CheckpointError(next(iter(objections.values())))

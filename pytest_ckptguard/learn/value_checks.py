@@ -1,11 +1,11 @@
 """Add checks of the config's values that shape no tensor: activations, RoPE settings, epsilons and active experts."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from pytest_ckptguard.checkpoints.builders.architecture import Architecture
-from pytest_ckptguard.checkpoints.builders.configs import is_size, keys_of
+from pytest_ckptguard.checkpoints.builders.configs import is_size, keys_of, leaves
 from pytest_ckptguard.checkpoints.builders.samples import Sample
 from pytest_ckptguard.checkpoints.model import config_fields as table
 from pytest_ckptguard.learn.entries import Draft, FieldEntry
@@ -26,7 +26,7 @@ def add_number_checks(model: Draft, samples: Sequence[Sample]) -> None:
     """What holds for any model, by the usual names of its fields."""
     fields, rules = model.fields, model.rules
     for sample in samples:
-        values = dict(_leaves(sample.config))
+        values = _single_values(sample)
         for key, value in values.items():
             if _NOT_NEGATIVE.search(key) and type(value) in (int, float) and value > 0:
                 field = fields.setdefault(key, FieldEntry("number"))
@@ -49,7 +49,7 @@ def add_word_checks(model: Draft, sample: Sample, architecture: Architecture) ->
     """Refuse an activation, a kind of layer or a kind of RoPE that transformers does not have."""
     fields = model.fields
     shaping = {name for entry in model.tensors.values() for name in entry.names}
-    values = dict(_leaves(sample.config))
+    values = _single_values(sample)
     for key, value in values.items():
         if _ACTIVATION.search(key) and value in architecture.activations:
             # Where the word decides which tensors there are, the gated ones count only if they were tried.
@@ -72,9 +72,8 @@ def add_word_checks(model: Draft, sample: Sample, architecture: Architecture) ->
             fields[key] = FieldEntry("word", values=list(kinds), closed=True)
 
 
-def _leaves(config: Mapping[str, Any], parent: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in config.items():
-        if isinstance(value, dict):
-            yield from _leaves(value, f"{parent}{key}.")
-        elif all(step.isidentifier() for step in f"{parent}{key}".split(".")) and not isinstance(value, list):
-            yield f"{parent}{key}", value
+def _single_values(sample: Sample) -> dict[str, Any]:
+    """The values that are no lists, under the keys that a formula can spell."""
+    values = dict(leaves(sample.config))
+    spelled = [key for key in values if all(step.isidentifier() for step in key.split("."))]
+    return {key: values[key] for key in spelled if not isinstance(values[key], list)}

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -47,6 +48,14 @@ def arrays_by_dataclass(config):
     return {name: np.empty(shape) for name, shape in shapes_for(vars(Arguments(**config))).items()}
 
 
+class ModelWithAnyKeywords:
+    def __init__(self, config):
+        self.config = types.SimpleNamespace(**{"expand": 2, "bias": True, **config})
+
+    def parameters(self):
+        return shapes_for(vars(self.config))
+
+
 def torch_module(config):
     torch = pytest.importorskip("torch")
     model = torch.nn.Module()
@@ -86,6 +95,25 @@ def test_a_rule_of_usual_names_is_proved_only_if_the_builder_insists_on_it(is_st
     config = {"hidden_size": 8, "num_heads": 2}
     contract = learned_from((config, build(config)), builder=ProjectBuilder("own", build)).document
     assert contract["models"]["model"].get("rules", []) == ["hidden_size % num_heads == 0"] * is_strict
+
+
+def test_a_key_that_only_the_models_config_shows_is_found():
+    builder = ProjectBuilder("own", ModelWithAnyKeywords)
+    contract = learned_from((SAMPLE, shapes_for(SAMPLE)), builder=builder).document
+    config = SAMPLE | {"expand": 3, "bias": False}
+    assert unchecked(contract, config, shapes_for(config)) == set()
+    assert "expand" in refusal(contract, config | {"expand": 4}, shapes_for(config))
+
+
+def test_a_key_that_no_formula_can_use_is_assumed_to_stay():
+    def build(config):
+        return {"w": (config["width"], config["k"] + config["cls_token"])}
+
+    config = {"width": 8, "k": 3, "cls_token": True}
+    contract = learned_from((config, build(config)), builder=ProjectBuilder("own", build)).document
+    assert "(8, 5)" in refusal(contract, config, {"w": (8, 5)})
+    for other in (config | {"k": 5}, config | {"cls_token": False}):
+        assert unchecked(contract, other, build(other)) == {None}
 
 
 @pytest.fixture

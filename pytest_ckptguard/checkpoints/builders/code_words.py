@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 from pytest_ckptguard.support.files import bytes_if_readable
 
+CONFIG_NAMES = ("config", "cfg", "args")  # what the code of a model calls its config
+
 
 class _Clause(NamedTuple):
     """A simple statement, the head of a compound one, or a parameter with its default."""
@@ -60,7 +62,7 @@ def _code(file: str) -> _Code:
                 case ast.Call(
                     func=ast.Name(id="getattr" | "hasattr"),
                     args=[ast.Name(id=owner) | ast.Attribute(attr=owner), ast.Constant(value=str(key)), *_],
-                ) if owner in ("config", "cfg", "args"):
+                ) if owner in CONFIG_NAMES:
                     code.attributes.append(key)
         if strings:
             code.clauses.append(_Clause(" ".join([*names, *strings]), tuple(strings)))

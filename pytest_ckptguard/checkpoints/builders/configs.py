@@ -2,7 +2,7 @@
 
 import keyword
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -25,6 +25,15 @@ _INCIDENTAL = re.compile(
 _COUNTING = re.compile(r"(num|n)_\w*(layers?|experts|blocks|stages|groups)$|layers$|depths?$|(block|expert)_count$")
 _COUNTING_IN_EACH = re.compile(r"layers_per_(mid_)?block$")
 _RESERVED = {"i", "j", "k", "unknown", "true", "false", "null"}
+
+
+def leaves(config: Mapping[str, Any], parent: str = "") -> Iterator[tuple[str, Any]]:
+    """Every value of a config, by dotted key."""
+    for name, value in config.items():
+        if isinstance(value, dict) and value:
+            yield from leaves(value, f"{parent}{name}.")
+        else:
+            yield f"{parent}{name}", value
 
 
 def flattened(config: Mapping[str, Any], parent: str = "") -> Config:

@@ -41,6 +41,7 @@ class ProjectBuilder(Builder):
     def __init__(self, name: str, function: Callable[[Config], Any]) -> None:
         self.name, self._function = name, function
         self._files: dict[str, None] = {}  # with the code that the function ran
+        self._parameters: set[str] | None = None  # of what it calls with **config; None before it was watched
         self._needs_data = False
 
     def tensors(self, config: Config) -> Tensors:
@@ -61,7 +62,10 @@ class ProjectBuilder(Builder):
         return None if stated(saved, key) is ABSENT else stated(saved, key)
 
     def undeclared_keys(self, config: Config) -> list[str]:
-        keys = list(self._defaults(config))
+        # A config's class may take any keyword, and then only the object that the model keeps shows its fields.
+        model = self._call(copy.deepcopy(config))
+        kept = [getattr(getattr(model, name, None), "__dict__", {}) for name in code_words.CONFIG_NAMES]
+        keys = [*self._defaults(config), *(key for fields in kept for key in fields if not key.startswith("_"))]
         return list(dict.fromkeys(keys + [key for file in self._files for key in code_words.attribute_keys(file)]))
 
     def words_near(self, config: Config, name: str) -> list[str]:
@@ -85,6 +89,7 @@ class ProjectBuilder(Builder):
     def _defaults(self, config: Config) -> Config:
         """The keys that the function would take and the config lacks, each with its default, or else with None."""
         defaults: Config = {}
+        parameters_seen: set[str] = set()
 
         def watch(frame: FrameType, event: str, _: Any) -> None:
             if event != "call" or frame.f_globals.get("__name__", "").partition(".")[0] in _GENERAL_LIBRARIES:
@@ -94,16 +99,20 @@ class ProjectBuilder(Builder):
             parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
             # A function or a dataclass that is called with **config has a parameter for each key.
             if config and 2 * sum(name in config for name in parameters) >= len(config):
+                parameters_seen.update(parameters)
                 for name in parameters:
                     if name not in config and isinstance(frame.f_locals.get(name), _PLAIN | None):
                         defaults.setdefault(name, frame.f_locals.get(name))
+                if self._parameters is not None and parameters_seen >= self._parameters:
+                    sys.setprofile(earlier)  # watching makes the rest several times slower
 
         earlier = sys.getprofile()
-        sys.setprofile(watch)
+        sys.setprofile(earlier if self._parameters == set() else watch)
         try:
             self._call(_WatchedConfig(config, "", defaults))
         finally:
             sys.setprofile(earlier)
+        self._parameters = parameters_seen if self._parameters is None else self._parameters
         return {key: value if isinstance(value, _PLAIN) else None for key, value in defaults.items()}
 
 

@@ -5,7 +5,15 @@ from typing import Any
 from pytest_ckptguard.checkpoints.builders import variations
 from pytest_ckptguard.checkpoints.builders.architecture import Architecture
 from pytest_ckptguard.checkpoints.builders.builder import Builder
-from pytest_ckptguard.checkpoints.builders.configs import Config, changed, flattened, is_size, keys_of, per_layer_keys
+from pytest_ckptguard.checkpoints.builders.configs import (
+    Config,
+    changed,
+    flattened,
+    is_size,
+    keys_of,
+    leaves,
+    per_layer_keys,
+)
 from pytest_ckptguard.checkpoints.model import config_fields as table
 from pytest_ckptguard.errors import CheckpointError
 from pytest_ckptguard.learn.differences import are_equal
@@ -18,6 +26,7 @@ from pytest_ckptguard.learn.survey.record import (
     fix,
     is_null_a_kind,
     step,
+    suspects,
     vary,
 )
 from pytest_ckptguard.validator.contract_config import ABSENT, stated
@@ -72,6 +81,17 @@ def try_other_lists(survey: Survey) -> None:
             fix(survey, key, [value])
 
 
+def try_other_keys(survey: Survey) -> None:
+    """A key that no formula can spell, or that seems to be about the text, must stay as it is if it shapes a tensor."""
+    others = {key: value for key, value in leaves(survey.base.config) if key not in survey.base.flat}
+    changes: Config = {key: not value for key, value in others.items() if type(value) is bool}
+    changes |= {key: 2 * value + 5 for key, value in others.items() if type(value) is int and "token_id" not in key}
+    for key in suspects(survey, survey.base, changes):
+        built = build(survey, survey.base, {key: changes[key]})
+        if built and not are_equal(built, survey.base):
+            fix(survey, key, [others[key]])
+
+
 def fill_nulls(survey: Survey) -> None:
     """Find the type of each field that has no value, and give a value to those that change a tensor."""
     for key in survey.keys("null"):
@@ -115,7 +135,8 @@ def _for_any_size(saved: Config, given: Config) -> Config:
     if any(isinstance(value, str) for key, value in given.items() if key in per_layer_keys(given)):
         # The list that transformers makes of a pattern would take the pattern's place.
         saved = changed(saved, {key: ABSENT for key in keys_of(saved, *table.PER_LAYER) if key not in given})
-    return changed(saved, {**dict.fromkeys(DERIVED, ABSENT), LABELS: 3, **_token_ids(saved)})
+    tokens = {key: 0 for key, value in leaves(saved) if key.endswith("_token_id") and is_size(value)}
+    return changed(saved, {**dict.fromkeys(DERIVED, ABSENT), LABELS: 3, **tokens})
 
 
 def _find_alias(builder: Builder, aliases: dict[str, str], config: Config, key: str) -> bool:
@@ -146,14 +167,3 @@ def _type_of(key: str, value: Any, flat: Config) -> str | None:
     if variations.is_number_list(value):
         return "numbers"
     return {bool: "flag", int: "number", float: "number", str: "word", type(None): "null"}.get(type(value))
-
-
-def _token_ids(config: Config, parent: str = "") -> Config:
-    """Changes that keep the special tokens inside a vocabulary of any size."""
-    changes: Config = {}
-    for key, value in config.items():
-        if isinstance(value, dict):
-            changes.update(_token_ids(value, f"{parent}{key}."))
-        elif key.endswith("_token_id") and is_size(value):
-            changes[parent + key] = 0
-    return changes

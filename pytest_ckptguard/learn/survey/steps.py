@@ -13,7 +13,13 @@ from pytest_ckptguard.learn.survey.numbers import try_limits, vary_numbers
 from pytest_ckptguard.learn.survey.options import vary_options
 from pytest_ckptguard.learn.survey.random_configs import edge_samples, random_samples
 from pytest_ckptguard.learn.survey.record import Survey, fix
-from pytest_ckptguard.learn.survey.start import add_undeclared_keys, fill_nulls, start_survey, try_other_lists
+from pytest_ckptguard.learn.survey.start import (
+    add_undeclared_keys,
+    fill_nulls,
+    start_survey,
+    try_other_keys,
+    try_other_lists,
+)
 
 _MAX_ROUNDS = 8
 _RANDOM_CONFIGS = 16
@@ -25,6 +31,7 @@ def run_survey(builder: Builder, config: Config) -> Survey:
     survey = start_survey(builder, config)
     add_undeclared_keys(survey)
     try_other_lists(survey)
+    try_other_keys(survey)
     fill_nulls(survey)
     _first_round(survey)
     _further_rounds(survey)
