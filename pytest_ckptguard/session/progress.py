@@ -13,6 +13,7 @@ from pytest_ckptguard.workers.protocol.messages import GapFound
 
 _QUIET_SECONDS = 1.0
 _INTERVAL = 0.2
+_LEAST_CASES = 3  # from which the time left is estimated
 _LONGEST_LOG_INTERVAL = 120
 
 
@@ -64,14 +65,13 @@ class RunProgress(Progress):
         self._counts: Mapping[pytest.Item, int] = {}  # of cases
         self._done: dict[pytest.Item, set[str]] = {}
         self._finished: set[pytest.Item] = set()
-        self._began, self._done_before = 0.0, 0
+        self._began: float | None = None  # after the first case, which may wait for imports
+        self._done_before = 0
         self._has_shown_gap = False
 
     def expect(self, counts: Mapping[pytest.Item, int]) -> None:
-        """Take note of each item's number of cases, and measure the pace from now on."""
-        with self._lock:
-            self._counts, self._began = counts, time.monotonic()
-            self._done_before, self._next = self._count_done(), self._began + _QUIET_SECONDS
+        """Take note of each item's number of cases."""
+        self._counts, self._began = counts, None
 
     def finish(self, item: pytest.Item) -> None:
         self._finished.add(item)
@@ -88,10 +88,10 @@ class RunProgress(Progress):
             if spec:
                 self._done.setdefault(item, set()).update(name for name in loads if name.startswith(f"{spec.group}/"))
             now = time.monotonic()
-            if now < self._next:
-                return
             done, total = self._count_done(), sum(self._counts.values())
-            if not self._done_before < done < total:
+            if self._began is None and done:
+                self._began, self._done_before, self._next = now, done, now + _QUIET_SECONDS
+            if self._began is None or now < self._next or not self._done_before + _LEAST_CASES <= done < total:
                 return
             seconds = (now - self._began) / (done - self._done_before) * (total - done)
             text = f"{done:,} of {total:,} cases, about {_duration(seconds)} left"

@@ -113,8 +113,24 @@ class SideBySide:
 
     def _try_controls(self, group: str) -> None:
         """Have each worker import the loader and load the control. Then have all load it at the same moment."""
-        self._run_all(self._for_all(group, _CONTROL_ONLY, with_claims=False))
+        queues = self._for_all(group, _CONTROL_ONLY, with_claims=False)
+        try:
+            self._run_all(queues)
+        except Interference:
+            if not self._fails_alone_too([queue[0].task_run for queue in queues]):
+                raise
+            self.is_on, self._is_counted = False, True  # the items will say why
+            return
         self._run_all(self._for_all(group, _CONTROL_ONLY, with_claims=True))
+
+    def _fails_alone_too(self, runs: Sequence[TaskRun]) -> bool:
+        """Tell whether the loader raises the same error for the control in every worker, and in one alone."""
+        controls = [each.loads.get(CONTROL) for each in runs]
+        if not all(control and control.errors and not _may_be_starved(control) for control in controls):
+            return False
+        again = self._job(self._first_worker, runs[0].item, _CONTROL_ONLY)
+        self._work_through([again])
+        return len(set(map(_failure_of_control, [*runs, again.task_run]))) == 1
 
     def _share(self, group: str) -> None:
         self._to_share.remove(group)

@@ -98,6 +98,12 @@ def test_a_fixed_path_is_noticed_even_where_controls_alone_can_share_it(tmp_path
     assert outline(shared) == outline(alone)
 
 
+def test_a_control_that_fails_alone_too_is_not_blamed_on_the_workers(tmp_path):
+    shared = run(tmp_path, "raise ValueError('another model')", "--jobs=2")
+    assert ("another model" in shared.output, "one job" in shared.output, shared.cases) == (True, False, [])
+    assert len({pid for pid, _ in shared.loads}) == 2
+
+
 def test_a_log_gets_the_time_left_at_growing_intervals(pytestconfig, monkeypatch):
     now, lines = [time.monotonic()], []
     monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: now[0]))
@@ -109,9 +115,7 @@ def test_a_log_gets_the_time_left_at_growing_intervals(pytestconfig, monkeypatch
     for number in range(10):
         now[0] += 4
         shown.advance("first", [f"file/{number}", "the valid checkpoint"], "")
-    assert lines == [
-        f"{done} of 40 cases, about {left} left" for done, left in ((1, "3 min"), (3, "2 min"), (9, "2 min"))
-    ]
+    assert lines == ["4 of 40 cases, about 2 min left", "10 of 40 cases, about 2 min left"]
 
 
 @pytest.mark.parametrize(
