@@ -11,7 +11,7 @@ from typing import IO
 import psutil
 import pytest
 
-from pytest_ckptguard.checkpoints.engine.loads import LoadMonitor
+from pytest_ckptguard.checkpoints.engine.loads import LoadMonitor, NotJudged
 from pytest_ckptguard.checkpoints.engine.outcome import Outcome
 from pytest_ckptguard.checkpoints.faults.case import Case
 from pytest_ckptguard.optimized.doubts import no_doubt
@@ -25,6 +25,7 @@ MIB = 1 << 20
 CONTROL_SECONDS = 30
 CONTROL_MIB = 2048
 CONTROL_COPIES = 8  # of the checkpoint: a loader may map it, copy it, and widen its dtypes
+_SECONDS_FOR_OWN_WORK = 1800  # such as computing the reference's outputs, to which `timeout` does not apply
 # Reading the memory in use costs a tenth of a small load, and little can be added in this time.
 _SECONDS_PER_READING = 0.005
 
@@ -106,6 +107,17 @@ class LimitMonitor(LoadMonitor):
             self._settled = self._settled or self._in_use
         else:
             self._cases_done += 1
+
+    @contextmanager
+    def awaiting(self, what: str) -> Iterator[None]:
+        earlier = self.earlier_loads.get(what)
+        if earlier and not earlier.returned:
+            raise NotJudged(f"the worker ended while {what}: {earlier.in_words()}")
+        self._journal.send(messages.LoadBegins(what, what, _SECONDS_FOR_OWN_WORK, sys.maxsize))
+        try:
+            yield
+        finally:
+            self.ended(what, Outcome("returned"))
 
     def ended(self, name: str, outcome: Outcome) -> None:
         self._journal.send(messages.LoadEnded(name, outcome))
