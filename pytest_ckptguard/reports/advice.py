@@ -141,7 +141,7 @@ class Adviser:
             contract = f'f"{run.contracts}"'
         commands = "`ckptguard init` and `ckptguard learn`" if run.run_command else "`ckptguard learn`"
         text = f"{opening} Run {commands}, and begin the loader with:"
-        return Advice(text, [import_line, f"validate(path, {contract})"])
+        return Advice(text, [import_line, f"validate(path, {contract})  # in a package, join it to __file__"])
 
     def _suits_validator(self, cause: Cause) -> bool:
         return bool(cause.defect.validator and set(cause.families) - self._no_use_for_validator)

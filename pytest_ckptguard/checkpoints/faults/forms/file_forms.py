@@ -204,9 +204,12 @@ def _repeated_entry(weights: Weights) -> Iterator[Change]:
 
 
 def _unlisted_shard(weights: Weights) -> Iterator[Change]:
-    leftover = shard_names(weights.single, 3)[-1]
-    detail = f"{leftover} lies beside two listed shards"
-    yield weights.replaced_by(lambda: weights.shards(weights.halves()) | {leftover: weights.other_model()}, "", detail)
+    # With a single leftover, a loader that merges every file would often pass by the order of the folder's listing.
+    others = {name: _other_values(weights.tensors[name]) for name in reversed(list(weights.tensors))}
+    earlier = assign_shards(others, shard_names(weights.single, _MANY_SHARDS))
+    leftovers = partial(encode_shards, weights.container, others, earlier)
+    detail = f"{min(earlier.values())} and others of its series lie beside two listed shards"
+    yield weights.replaced_by(lambda: {**weights.shards(weights.halves()), **leftovers()}, "", detail)
 
 
 def _overlay(weights: Weights) -> Iterator[Change]:
@@ -374,7 +377,7 @@ FORMS = (
     ),
     _form(
         "unlisted-shard",
-        "a shard of an earlier save, with other values, is not in the index",
+        "the shards of an earlier save, with other values, are not in the index",
         _unlisted_shard,
         "repositories to which a model was uploaded twice, with another count of shards",
     ),
