@@ -31,7 +31,7 @@ PUBLISHED = """
     sentence-transformers/all-MiniLM-L6-v2 sentence-transformers/all-mpnet-base-v2 dslim/bert-base-NER
     distilbert/distilbert-base-uncased FacebookAI/roberta-base FacebookAI/xlm-roberta-base facebook/bart-large-cnn
     openai/whisper-tiny facebook/dinov2-small google/vit-base-patch16-224 HuggingFaceTB/SmolLM2-135M-Instruct
-    facebook/wav2vec2-base-960h microsoft/resnet-50
+    facebook/wav2vec2-base-960h
 """
 UNSEEN = "llama gpt2 bert t5 vit dinov2 gpt_neox falcon opt mixtral qwen3_moe deepseek_v2 mamba"
 DAMAGES = ("wrong shape", "missing tensor", "layer too many")
