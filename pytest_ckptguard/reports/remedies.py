@@ -140,7 +140,7 @@ RAISED_ASSERTION = Defect(
 CHANGED_FORM = Defect(
     "changed-form",
     "another form of the model loads as another model",
-    "Read this form, or refuse it by name. Never fall back to a default or to random weights in silence.",
+    "Read this form, or refuse it by name. Read only the files that an index lists, and never fall back in silence.",
 )
 CHANGED_BY_MODE = Defect(
     "changed-by-mode",

@@ -44,12 +44,17 @@ def weak_spots(records: Sequence[ItemRecord], not_compared: Mapping[str, Collect
         yield f"{_prefix(families)}the results under python and python -O were not compared: {reason}"
     said: dict[str, set[str]] = {}  # the families, by sentence
     little: dict[str, tuple[int, int]] = {}
+    compared = {record.key.family for record in records if record.findings and not record.findings.why_no_reference}
     for record in records:
         findings = record.findings or Findings()
         sentences = [
             f"{name} got only the cases that need no parsing: {why}" for name, why in findings.unparsed.items()
         ]
-        for sentence in (*sentences, *findings.unchecked, *[_LAYERS_BETWEEN] * bool(findings.tensors_untried)):
+        if findings.tensors_untried:
+            sentences.append(_LAYERS_BETWEEN)
+        if findings.why_no_reference and record.key.family not in compared:
+            sentences.append(findings.why_no_reference)
+        for sentence in (*sentences, *findings.unchecked):
             said.setdefault(sentence, set()).add(record.key.family)
         if 2 * findings.tensors_unused > findings.tensors_tried:
             little[record.key.family] = findings.tensors_unused, findings.tensors_tried

@@ -212,7 +212,7 @@ class _Walk:
                 array = value.detach().cpu().resolve_conj().resolve_neg()
                 data = array.contiguous().reshape(-1).view(torch.uint8).numpy() if array.numel() else np.empty(0)
             else:
-                array = data = np.ascontiguousarray(value.numpy() if hasattr(value, "numpy") else value)
+                array = data = np.ascontiguousarray(_for_numpy(value))
                 if data.dtype.hasobject:
                     if not isinstance(value, np.ndarray):
                         raise TypeError("numpy has only wrapped it")
@@ -230,6 +230,13 @@ class _Walk:
         found.update(f"{kind}{tuple(getattr(value, 'shape', ()))}".encode())
         self.members[self._name] = Member.of_array(found.digest(), kind, array)
         return found.digest()
+
+
+def _for_numpy(array: Any) -> Any:
+    if hasattr(array, "numpy"):
+        return array.numpy()
+    # MLX hands its bfloat16 to numpy in no other way.
+    return array.tolist() if type(array).__module__ == "mlx.core" and "bfloat16" in str(array.dtype) else array
 
 
 def _synchronously(members: AsyncIterable[Any]) -> Iterator[Any]:

@@ -28,7 +28,6 @@ class Evidence(NamedTuple):
     is_unused: bool = False  # the result does not depend on the tensor that the case damages
     absent_message: str | None = None  # what the loader says when the damaged file is not there at all
     shows_replaced: str = ""  # the member of the control's result that has the number which the case replaces
-    why_no_evidence: str = "the loader opens the damaged part, but its result does not show it"
 
 
 class Judgement(NamedTuple):
@@ -110,7 +109,7 @@ def _on_malformed(case: Case, refusal: MustRefuse, outcome: Outcome, evidence: E
     if refusal.may_be_used and not is_same:
         return Judgement(Verdict.LOADED)
     if refusal.needs_evidence and is_same is not False:
-        return Judgement(Verdict.SKIPPED, detail=evidence.why_no_evidence)
+        return Judgement(Verdict.SKIPPED, detail="the loader opens the damaged part, but its result does not show it")
     return Judgement(Verdict.UNUSED if evidence.is_unused else Verdict.ACCEPTED)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from pathlib import Path
 from time import monotonic  # by name, since a test may patch the module
 from typing import NamedTuple
 
@@ -27,6 +28,7 @@ from pytest_ckptguard.checkpoints.faults.groups import Compared, group_named
 from pytest_ckptguard.checkpoints.parts.discovery import INDEX_UNREAD, Discovery, discover
 from pytest_ckptguard.checkpoints.parts.part import Kind
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace, Writer
+from pytest_ckptguard.errors import CannotBuild
 from pytest_ckptguard.support.text import printable_block
 from pytest_ckptguard.support.verdicts import Verdict
 
@@ -79,7 +81,6 @@ class CaseRunner:
         self._control_names: dict[Writer | None, str] = {}  # the same in every worker
         self._first_accepted: dict[tuple[str, str], tuple[Case, Outcome]] = {}  # by part and tensor
         self._outcomes: dict[str, Outcome] = {}  # by case
-        self._sharded: Digest | None = None  # the resharded control's result, for a loader that ignores the index
 
     def find_parts(self, globs: Sequence[str]) -> Discovery:
         """Find out which parts of the checkpoint the loader uses, unless an earlier item has."""
@@ -109,7 +110,7 @@ class CaseRunner:
             if changed:
                 return [changed]
             if self._ignores_index(plan):
-                cases = [case.needing_evidence() for case in cases]
+                cases = [_unbuilt(case, INDEX_UNREAD) if case.id in plan.index_faults else case for case in cases]
         cases = self._load_cases(cases)
         unused = {
             key
@@ -137,10 +138,7 @@ class CaseRunner:
             why = expected.why_unread or (self._why_own_control_is_blind(case) if case.control else why_blind)
             replaced = case.expected.replaces if isinstance(case.expected, MustMatch) else None
             shown = "" if replaced is None else member_with(self._expected.summaries, replaced)
-            evidence = Evidence(why, key in unused and not why, absent[case.id], shown)
-            judgement = judge(
-                case, outcome, evidence._replace(why_no_evidence=INDEX_UNREAD) if self._sharded else evidence
-            )
+            judgement = judge(case, outcome, Evidence(why, key in unused and not why, absent[case.id], shown))
             if isinstance(case.expected, MustMatch) and case.expected.is_repeat and outcome.returned:
                 judgement = self._changed_since_first_load() or judgement
             if judgement.verdict is not Verdict.UNUSED or case is self._first_accepted[key][0]:
@@ -202,7 +200,7 @@ class CaseRunner:
     def _load(self, case: Case) -> Outcome:
         key = (case.part, case.tensor or "")
         is_first = case.tensor is not None and key not in self._first_accepted
-        expected = (self._sharded or self._expected) if is_first or is_compared(case) else None
+        expected = self._expected if is_first or is_compared(case) else None
         if case.control:
             control, expected = self._own_control(case, case.control)
             if not control.returned:
@@ -267,10 +265,9 @@ class CaseRunner:
         if plan.junk_index is None:
             return False
         outcome, found = self._loads.control("the resharded checkpoint with junk for an index", plan.junk_index)
-        if outcome.returned:
-            sharded = self._control(plan.control, digest)
-            self._sharded = sharded if found.value == sharded.value or not self.control_result().value else None
-        return self._sharded is not None
+        if not outcome.returned:
+            return False
+        return found.value == self._control(plan.control, digest).value or not self.control_result().value
 
     def _demands_target(self, case: Case) -> bool:
         """Tell whether the loader uses a field whose wrong value left no trace: it then fails without the field."""
@@ -284,6 +281,13 @@ class CaseRunner:
         for part in self._facts.parts.parts if self._facts.parts else ():
             if Kind.TENSORS in part.kind:
                 yield self._workspace.with_layout(part.layout)
+
+
+def _unbuilt(case: Case, why: str) -> Case:
+    def write(folder: Path) -> Path:
+        raise CannotBuild(why)
+
+    return replace(case, write=write)
 
 
 def _keys_in(config: object) -> Iterator[str]:

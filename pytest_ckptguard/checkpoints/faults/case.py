@@ -133,6 +133,7 @@ class Plan:
     # if it does not load, the group is skipped with this reason.
     why_optional: str = ""
     junk_index: Writer | None = None  # that control with an unreadable index, which shows whether it is read
+    index_faults: Collection[str] = ()  # the ids of the cases that mean nothing to a loader which does not read it
 
 
 class Fault(NamedTuple):

@@ -31,6 +31,7 @@ from pytest_ckptguard.formats.base import Edit
 from pytest_ckptguard.formats.content import Changes
 from pytest_ckptguard.formats.layout import CONFIG_SUFFIXES
 from pytest_ckptguard.formats.sharded import reshard
+from pytest_ckptguard.formats.sharded.rules import FAULTS_OF_SHARDS
 
 _views: WeakKeyDictionary[Part, CaseWorkspace] = WeakKeyDictionary()  # so that a part's structure is worked out once
 
@@ -172,7 +173,9 @@ def _resharded_plan(workspace: CaseWorkspace, parts: Sequence[Part]) -> Plan | N
     cases = _part_cases(shards, indexed, "index", exhaustive=False)
     kept = [replace(case, damages=part.name) for case in cases]
     why = f"the loader does not take {layout.format.file.name} resharded, with an index"
-    return Plan(kept, shards.write, why_optional=why, junk_index=shards.writer(partial(as_junk, indexed)))
+    junk_index = shards.writer(partial(as_junk, indexed))
+    index_faults = {case.id for case in kept if case.fault not in FAULTS_OF_SHARDS}
+    return Plan(kept, shards.write, why_optional=why, junk_index=junk_index, index_faults=index_faults)
 
 
 def _why_empty(workspace: CaseWorkspace, parts: Sequence[Part], group: str) -> str:

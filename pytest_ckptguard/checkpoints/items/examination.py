@@ -60,7 +60,7 @@ class Examination:
         self._project = project  # the folder in which a cache may be kept
         self._group = Group(spec.group) if spec.is_fixture else GROUPS[spec.group]
         self._runner = self._own_runner = CaseRunner(loads, facts, spec.group)  # the second keeps the user's weights
-        self._unchecked = [] if spec.has_reference else [_NO_OPTIONS if spec.has_token_ids else _NO_TOKEN_IDS]
+        self._unchecked: list[str] = []
 
     def findings(self, request: CheckpointRequest) -> Findings:
         """Run the item's cases, or do the smaller job that the parent asks for."""
@@ -185,6 +185,7 @@ class Examination:
             unparsed={stored.file.name: stored.why_unparsed for stored in formats if stored.why_unparsed},
             tensors_untried=selection.untried_tensors() if tensors and not run.case_patterns else 0,
             unchecked=[*self._unchecked, *filter(None, (stored.why_partly_checked for stored in formats))],
+            why_no_reference="" if spec.has_reference else _NO_OPTIONS if spec.has_token_ids else _NO_TOKEN_IDS,
             tensors_tried=len(tensors),
             tensors_unused=sum(each.judgement.verdict == Verdict.UNUSED for each in judged if each.case.tensor),
             control_digest=result.value if result else None,

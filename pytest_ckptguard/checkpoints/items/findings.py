@@ -37,6 +37,7 @@ class Findings(NamedTuple):
     unparsed: Mapping[str, str] = {}  # the files that we cannot read, with the reason
     tensors_untried: int = 0  # those that only an exhaustive run damages
     unchecked: Sequence[str] = ()  # whatever else the item could not check, each as a sentence
+    why_no_reference: str = ""  # why the item's test does not compare outputs with those of transformers
     tensors_tried: int = 0
     tensors_unused: int = 0
     control_digest: bytes | None = None

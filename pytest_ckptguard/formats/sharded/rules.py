@@ -142,11 +142,15 @@ _TEXT_RULES = (
     _map_rule("map-list", "`weight_map` is a list of pairs", lambda weight_map: list(weight_map.items())),
     _entry_rule("entry-number", "a shard's name is a number", lambda listed, name: {**listed, name: 1}, WEIGHT_MAP),
 )
-INDEX_RULES = (
-    *map(_with_hidden_shards, _TEXT_RULES),
+_SHARD_RULES = (
     *index_rules.SHARD_RULES,
     Rule("tensor-gone", "a listed tensor is gone from its shard", _tensor_gone),
     Rule("shard-copy", "a shard is a copy of another", _shard_copy),
+)
+FAULTS_OF_SHARDS = {rule.name for rule in _SHARD_RULES}  # the others damage the index alone
+INDEX_RULES = (
+    *map(_with_hidden_shards, _TEXT_RULES),
+    *_SHARD_RULES,
     Rule("shard-unlisted", "a needed shard is never listed", _shard_unlisted),
 )
 VALID_RULES = (

@@ -24,6 +24,8 @@ def merge_every_shard(path):
         if shard.keys() & tensors.keys():
             raise ValueError(f"{file.name} repeats a tensor")
         tensors |= shard
+    if not tensors:
+        raise FileNotFoundError("no weights")
     return tensors
 
 

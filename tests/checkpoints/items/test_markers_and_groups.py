@@ -98,3 +98,12 @@ def test_a_control_of_which_the_loader_uses_little_is_told_even_with_a_baseline(
     project.run(NORMAL_ONLY, "--ckptguard-update-baseline")
     result = project.run(NORMAL_ONLY)
     assert (result.code, "uses only 2 of the 5 tensors" in " ".join(result.output.split())) == (0, True)
+
+
+def test_a_part_that_another_test_damages_is_not_listed_as_unchecked(project):
+    small_zoo.create(project, "malformed_checkpoints(groups='config')")
+    other = project.read("tests/test_zoo.py").replace("groups='config'", "groups='tensor-missing'")
+    project.write({"tests/test_other.py": other})
+    result = project.run_with_report(NORMAL_ONLY)
+    assert sorted(part["path"] for part in result.report["parts"]) == ["config.json", "model.safetensors"]
+    assert "no case for" not in result.output
