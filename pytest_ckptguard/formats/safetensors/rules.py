@@ -237,8 +237,6 @@ HEADER_RULES = (
     _text_rule("not-utf8", "the header is not UTF-8", lambda h: not_utf8(_with_metadata(h, NOT_UTF8)).rstrip(), "utf"),
     _text_rule("not-json", "the header lacks its closing brace", lambda header: header_text(header)[:-1], "json"),
     _header_rule("not-object", "the header is a list", lambda header: [header], "object"),
-    _text_rule("bom", "the header begins with a byte order mark", lambda h: b"\xef\xbb\xbf" + header_text(h), "bom"),
-    _padding_rule("nul-padding", "the header is padded with NUL bytes", lambda length: bytes(8 - length % 8)),
     _metadata_rule("metadata-number", "a metadata value is a number", lambda h: _with_metadata(h, 1), "integer"),
     _metadata_rule("metadata-list", "the metadata is a list", lambda h: {**h, METADATA: ["ckptguard"]}, "sequence"),
     _entry_rule("entry-not-object", "a tensor's entry is a string", "entry", lambda _: "ckptguard"),
@@ -268,6 +266,9 @@ HEADER_RULES = (
     _field_rule("shape-wraps", "the element count is right modulo 2^64", "shape", lambda s: [*s, *WRAPPING_SIZES]),
     _field_rule("offsets-float", "the offsets are floats", OFFSETS, lambda offsets: [float(at) for at in offsets]),
     Rule("offsets-negative", "a range is counted from the end, as in Python", _negative_offsets),
+    # Last, since a report's example is the first case, and these do the least harm.
+    _text_rule("bom", "the header begins with a byte order mark", lambda h: b"\xef\xbb\xbf" + header_text(h), "bom"),
+    _padding_rule("nul-padding", "the header is padded with NUL bytes", lambda length: bytes(8 - length % 8)),
 )
 VALID_RULES = (
     _header_rule("header-key-order", "the header's keys are in reverse order", reversed_keys),
