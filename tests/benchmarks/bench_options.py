@@ -59,10 +59,7 @@ LOADERS = {
         "    return load_file(checkpoint / 'model.safetensors')['model.embed_tokens.weight'][token_ids]",
     ),
 }
-CTRANSLATE2_TYPES = (
-    *("bloom", "codegen", "falcon", "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_bigcode", "gpt_neox", "gptj"),
-    *("llama", "mistral", "mpt", "opt", "phi", "phi3", "qwen2", "qwen3"),
-)
+CTRANSLATE2_TYPES = ("bloom", "codegen", "falcon", "gemma", "gemma2")  # its converter is slow, so these are a sample
 
 
 FOUR_LAYERS = {"num_hidden_layers": 4}

@@ -50,6 +50,19 @@ def test_rope_keeps_the_spelling_of_the_users_config(tmp_path, family, key, abse
     assert config[key]["factor"] * config[key]["original_max_position_embeddings"] == config["max_position_embeddings"]
 
 
+def test_routing_by_groups_is_found_though_it_needs_more_experts_and_a_fixed_epsilon_is_allowed_for(tmp_path):
+    cases = options_plan(tmp_path, Checkpoint.from_transformers("deepseek_v3", num_hidden_layers=2)).cases
+    siblings = {case.fault: case.expected.sibling for case in cases}
+    assert {"n_group", "topk_group", "norm_topk_prob", "routed_scaling_factor", "mscale_all_dim"} <= siblings.keys()
+    assert [field for field, sibling in siblings.items() if sibling.slack] == ["rms_norm_eps"]
+
+
+def test_no_sibling_has_a_sliding_layer_without_a_window(tmp_path):
+    cases = options_plan(tmp_path, Checkpoint.from_transformers("qwen2_moe", num_hidden_layers=2)).cases
+    configs = [case.expected.sibling.config for case in cases]
+    assert {config["sliding_window"] for config in configs if "sliding_attention" in config["layer_types"]} == {5}
+
+
 def test_a_large_model_gets_tiny_siblings_with_its_whole_vocabulary(tmp_path):
     valid = valid_checkpoint("llama", hidden_size=512, intermediate_size=1024, num_hidden_layers=6, vocab_size=1500)
     sibling = Checkpoint.read(written(tmp_path, valid, "control"))
