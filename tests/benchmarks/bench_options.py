@@ -49,7 +49,8 @@ LOADERS = {
         "import json, torch, transformers",
         """
     name = json.loads((checkpoint / "config.json").read_text())["architectures"][0]
-    model = getattr(transformers, name).from_pretrained(checkpoint, attn_implementation="eager", dtype="bfloat16")
+    plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    model = getattr(transformers, name).from_pretrained(checkpoint, dtype="bfloat16", **plain)
     with torch.no_grad():
         return model(torch.tensor([token_ids]), use_cache=False).logits
 """,

@@ -10,5 +10,6 @@ from option_runs import needs_transformers
 def test_mlx_lm_is_faithful_on_sizes_and_biases_and_ignores_the_activation_and_rope_parameters(tmp_path):
     run = run_pytest(copy_of("mlx_lm", tmp_path), tmp_path, "-k", "llama-options")
     assert run.code == 1, run.output
-    assert {case["subject"] for case in run.report["cases"] if case["gap"]} == {"hidden_act", "rope_parameters"}
+    assert run.verdicts(case="options/hidden_act:gelu") == run.verdicts(case="options/rope_type:yarn") == {"changed"}
+    assert len(run.report["causes"]) == 2
     assert run.verdicts(case="options/control") == run.verdicts(case="options/mlp_bias:true") == {"loaded"}
