@@ -238,15 +238,15 @@ class _Repository:
             cause = f"the Hub has disabled access to {self._name}"
         except self._utils.OfflineModeIsEnabled:
             cause = "HF_HUB_OFFLINE forbids requests; unset it, or take the snapshot of a downloaded folder"
-        except self._utils.HfHubHTTPError as error:
-            status = error.response.status_code
+        except Exception as error:  # the classes of network and HTTP errors depend on huggingface_hub's version
+            status = getattr(getattr(error, "response", None), "status_code", None)
             cause = f"the Hub answered with the status {status}"
-            if status in _RETRIED_STATUSES:
+            if status is None:
+                cause = f"the Hub cannot be reached at {self._endpoint}: {error}"
+            elif status in _RETRIED_STATUSES:
                 cause += "; try again later"
             elif status in (401, 403, 404):
                 cause += f"; the model may be missing, gated or private: check the name, or {_LOG_IN}"
-        except Exception as error:  # the classes of network errors depend on huggingface_hub's version
-            cause = f"the Hub cannot be reached at {self._endpoint}: {error}"
         else:
             return
         raise CheckpointError(cause) from None

@@ -89,6 +89,8 @@ def hub(tmp_path, monkeypatch):
     yield server
     server.shutdown()
     server.server_close()
+    # Before version 1, the client keeps its session, and with it the offline mode.
+    getattr(pytest.importorskip("huggingface_hub.utils"), "reset_sessions", lambda: None)()
 
 
 def taken(source, tmp_path, *flags):
