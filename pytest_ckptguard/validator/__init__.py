@@ -44,6 +44,8 @@ def validate(
     files that a loader need not read.
     """
     parsed = None if contract is None else as_contract(contract)
+    if not os.fspath(path):  # as from a variable that is not set; a Path would make the current folder of it
+        raise MalformedCheckpoint("the path is empty", is_absent=True)
     try:
         info = read_checkpoint(Path(path), Findings(strict, has_contract=parsed is not None))
     except OSError as error:

@@ -90,8 +90,9 @@ class Choice:
         if weights.format == "gguf" and not contents.is_gguf_model(weights):  # an adapter or a vocabulary
             has_gguf = self._has_gguf or any(each.file.endswith(".gguf") for each in self._sets.broken)
             return has_gguf or bool(self._config)
-        is_adapter = self._key(weights.file) == names.ADAPTER or contents.is_lora(weights)
-        return is_adapter and bool(self._config) and not self._has_adapter_config
+        if self._has_adapter_config:
+            return not self._config and self._is_free(weights) and contents.is_adapter_extra(weights)
+        return bool(self._config) and contents.is_adapter(weights)
 
     def _is_free(self, weights: Weights) -> bool:
         base, key = posixpath.basename(weights.file), self._key(weights.file)
@@ -109,9 +110,8 @@ class Choice:
         """Leave out files of free names that are too little, even together, to be the model of the config."""
         free = [found for found in whole if self._config and self._is_free(found.weights)]
         unlisted = [file for found in free if found.weights.format == OTHER for file in found.weights.files]
-        if unlisted and sum(file_size(self._sets.root, file) for file in unlisted) >= contents.least_bytes(
-            self._config
-        ):
+        unlisted_bytes = sum(file_size(self._sets.root, file) for file in unlisted)
+        if unlisted and unlisted_bytes >= contents.least_bytes(self._config):
             return whole
         fits = contents.could_be_model([found.weights for found in free], self._config)
         if fits is False:

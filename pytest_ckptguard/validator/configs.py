@@ -49,11 +49,12 @@ def check_vocabulary(root: Path, name: str) -> None:
 
 def component_classes(pipeline: dict[str, Any]) -> dict[str, str]:
     """The class of each component in a model_index.json, where a component's value is a library and a class."""
-    return {
-        key: value[1]
-        for key, value in pipeline.items()
-        if isinstance(value, list) and len(value) == 2 and all(isinstance(part, str) for part in value)
-    }
+    classes = {}
+    for key, value in pipeline.items():
+        match value:
+            case [str(), str(name)] if not key.startswith("_"):  # a custom pipeline's _class_name is such a pair too
+                classes[key] = name
+    return classes
 
 
 def is_weightless(component_class: str) -> bool:

@@ -17,12 +17,15 @@ _GGUF_SIDE_TYPES = ("mmproj", "imatrix")
 _GGUF_SIDE_ARCHITECTURES = ("clip", "controlvector")
 _COMPILED, _PARALLEL = "_orig_mod.", "module."
 _EMBEDDING = re.compile(r"embed|lm_head|wte")
+_MOMENT = re.compile(r"[./](exp_avg(_sq)?|momentum_buffer|step)$")  # what an optimizer keeps for each weight
+_ADAPTER_WORD = re.compile(r"lora|adapter", re.IGNORECASE)
 
 
 def is_side(weights: Weights) -> bool:
-    """Whether these tensors only go with a model, as a value head or the projector of a GGUF model does."""
+    """Whether these tensors only go with a model, as a value head, an optimizer's state or a GGUF projector does."""
     if weights.format != "gguf":
-        return names.is_side_weights(posixpath.basename(weights.file))
+        is_optimizer = bool(weights.tensors) and all(map(_MOMENT.search, weights.tensors))
+        return is_optimizer or names.is_side_weights(posixpath.basename(weights.file))
     metadata = weights.metadata
     return metadata.get("general.type") in _GGUF_SIDE_TYPES or metadata.get(ARCHITECTURE) in _GGUF_SIDE_ARCHITECTURES
 
@@ -34,15 +37,25 @@ def is_gguf_model(weights: Weights) -> bool:
 
 
 def states_sizes(config: Mapping[str, Any]) -> bool:
+    """Whether the config counts its layers, so that tensors can be compared with it."""
     return _size(config, _LAYER_COUNTS) > 0
 
 
-def is_lora(weights: Weights) -> bool:
-    return bool(weights.tensors) and all("lora" in name for name in weights.tensors)
+def is_adapter(weights: Weights) -> bool:
+    """Whether it has the name of an adapter's file, or only the tensors of a LoRA."""
+    is_lora = bool(weights.tensors) and all("lora" in name for name in weights.tensors)
+    return is_lora or names.model_key(posixpath.basename(weights.file)) == names.ADAPTER
+
+
+def is_adapter_extra(weights: Weights) -> bool:
+    """Whether it has a few tensors and no sign of an adapter, as the new embeddings that are saved beside one have."""
+    if not 0 < len(weights.tensors) < _FEWEST_TENSORS:
+        return False
+    return not any(map(_ADAPTER_WORD.search, [posixpath.basename(weights.file), *weights.tensors]))
 
 
 def could_be_model(sets: list[Weights], config: Mapping[str, Any]) -> bool | None:
-    """Whether the tensors have the config's embedding and last layer. None if they lack one, and False if very few."""
+    """Whether the tensors have the config's embedding and every layer. None if they lack one, and False if very few."""
     shapes = [tensor.shape for weights in sets for tensor in outlines_of(weights.tensors).values()]
     layers, vocabulary = _size(config, _LAYER_COUNTS), _size(config, ("vocab_size",))
     if layers <= 0:
@@ -50,7 +63,8 @@ def could_be_model(sets: list[Weights], config: Mapping[str, Any]) -> bool | Non
     has_embedding = any(max(shape, default=0) >= vocabulary for shape in shapes)
     if len(shapes) < min(3 * layers + 2, _FEWEST_TENSORS):
         return None if vocabulary and has_embedding else False
-    return (has_embedding and any(f".{layers - 1}." in name for weights in sets for name in weights.tensors)) or None
+    steps = {step for weights in sets for name in weights.tensors for step in name.split(".")[1:-1]}
+    return (has_embedding and all(str(layer) in steps for layer in range(layers))) or None
 
 
 def least_bytes(config: Mapping[str, Any]) -> int:

@@ -29,6 +29,7 @@ from .weights import read_file
 FILE_LIMIT = 20_000
 _MEDIA = re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8|RIFF|%PDF|OggS|ID3|SQLite format|....ftyp", re.DOTALL)
 _SINGLE_FILE_PREFIX = "model.diffusion_model."  # of a whole pipeline in one file
+_ABSENT_COMPONENT = f"{names.PIPELINE_INDEX} names it, and it is absent; a caller may supply it"
 
 
 def read_folder(root: Path, findings: Findings) -> None:
@@ -104,6 +105,9 @@ class _Walk:
                 own = choice.main()
         else:
             own, found = self._read_model(folder, choice, config)
+            if own and not configs.describes_model(folder.config):  # such a file may be only a part of the pipeline
+                for name in components:
+                    self.findings.note(name, _ABSENT_COMPONENT, is_main=True)
         self._judge_configs(folder, [each.weights for each in own], found.main)
         sets.report(own)
         found.main[:0] = [each.weights for each in own]
@@ -177,7 +181,8 @@ class _Walk:
             own = known.get(posixpath.join(posixpath.dirname(weights.file), names.MODEL_CONFIG), {})
             if weights.format in ("gguf", OTHER) or (own and own.get("model_type") == config.get("model_type")):
                 return
-            fits.append(contents.could_be_model([weights], config) if contents.states_sizes(config) else None)
+            is_comparable = contents.states_sizes(config) and not contents.is_adapter(weights)
+            fits.append(contents.could_be_model([weights], config) if is_comparable else None)
         if all(fit is False for fit in fits):
             found.main = []
         if not any(fits):
@@ -190,8 +195,7 @@ class _Walk:
         own, found = [], _Found()
         for name, component_class in components.items():
             if name not in folder.folders or not os.listdir(self.root / name):
-                reason = f"{names.PIPELINE_INDEX} names it, and it is absent; a caller may supply it"
-                self.tree.skip(name, reason, is_main=True)
+                self.tree.skip(name, _ABSENT_COMPONENT, is_main=True)
                 continue
             try:
                 has_weights = False if configs.is_weightless(component_class) else None
@@ -255,7 +259,9 @@ class _Walk:
         if sum(map(self._size, unknown)) < contents.least_bytes(config):
             found.main = []
         for weights in found.main:
-            self.findings.add(WeightSet(weights), is_main=True)
+            is_misnamed = configs.describes_model(config) and weights.format not in ("gguf", OTHER)
+            doubts = ["no common loader looks for weights of this name"] if is_misnamed else []
+            self.findings.add(WeightSet(weights, doubts=doubts), is_main=True)
         return bool(found.main)
 
     def _size(self, name: str) -> int:

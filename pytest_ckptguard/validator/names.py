@@ -76,9 +76,9 @@ _SIDE_WEIGHTS = re.compile(
 )
 # Words that tell the copies of one model apart: a precision, a quantisation or a kind of export.
 _VARIANT = re.compile(
-    r"(^|[-_.])((ud-)?[it]?q[0-9]([_.](0|1|k|s|m|l|xs|xxs|xl|nl|4|8))*(f16)?|b?fp?[0-9]+(_e[0-9]m[0-9]\w*)?|q?u?int[0-9]+"
-    r"|(mx|nv)fp4(_moe)?|bnb4|[0-9]+-?bit|i1|o[1-4]|avx[0-9]+(_vnni)?|arm64|quantized|merged|with_past|pruned"
-    r"|(non[-_]?)?ema(only)?)(?=[-_.]|$)"
+    r"(^|[-_.])((ud-)?[it]?q[0-9]([_.](0|1|k[a-z]{0,2}|s|m|l|xs|xxs|xl|nl|r?[48]))*(f16)?|imat(rix)?"
+    r"|b?fp?[0-9]+(_e[0-9]m[0-9]\w*)?|q?u?int[0-9]+|(mx|nv)fp4(_moe)?|bnb4|[0-9]+-?bit|i1|o[1-4]|avx[0-9]+(_vnni)?"
+    r"|arm64|quantized|merged|with_past|pruned|(non[-_]?)?ema(only)?)(?=[-_.]|$)"
 )
 
 
@@ -206,4 +206,4 @@ def model_key(name: str) -> str:
     first = stem.partition(".")[0]  # transformers takes any word after the dot for a variant
     if first in ("adapter_model", "adapters"):
         return ADAPTER
-    return MODEL if _MODEL_STEM.fullmatch(first) else stem
+    return MODEL if _MODEL_STEM.fullmatch(first) else stem.replace("pytorch_model", "model")

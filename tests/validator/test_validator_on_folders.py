@@ -76,6 +76,7 @@ WHOLE, GGUF = weights("a", "b"), gguf("a", "b")
 SIZED = {"config.json": {**CONFIG, "num_hidden_layers": 2, "hidden_size": 16, "vocab_size": 37}}
 LAYERS = {"embed.weight": (37, 2), **{f"layers.{number}.weight": (2, 2) for number in range(10)}}
 ADAPTER = {"adapter_config.json": {"r": 3}, "adapter_model.safetensors": WHOLE}
+LORA = {**ADAPTER, "adapter_model.safetensors": shaped({f"layers.{n}.lora_A.weight": (3, 64) for n in range(10)})}
 CONTRACT = {
     "format": "ckptguard-contract",
     "version": 1,
@@ -164,7 +165,16 @@ VALID = {
     "a pipeline": (PIPELINE, []),
     "a pipeline with an unpulled single file": ({**PIPELINE, "all.safetensors": POINTER}, ["all.safetensors"]),
     "a processor with a config": ({**PIPELINE, "scheduler/config.json": {"_class_name": "DDIMScheduler"}}, []),
+    "a pipeline with code of its own": (
+        {**PIPELINE, "model_index.json": {**PIPELINE["model_index.json"], "_class_name": ["pipeline", "Custom"]}},
+        [],
+    ),
     "modules": (MODULES, []),
+    "a free name and its copy that was not pulled": (
+        {"clip_model.safetensors": WHOLE, "clip_pytorch_model.bin": POINTER},
+        ["clip_pytorch_model.bin"],
+    ),
+    "a step of an adapter": ({"adapter_config.json": {}, "0100_adapters.safetensors": WHOLE}, []),
 }
 # By name: the files, and what the reason says.
 UNCHECKED = {
@@ -172,6 +182,7 @@ UNCHECKED = {
     "only Mistral's own file was pulled": ({**SHARDED, TWO: None, "consolidated.safetensors": WHOLE}, TWO),
     "only a free name was pulled": ({**SIZED, "model.safetensors": CUT, "x.safetensors": shaped(LAYERS)}, "cut short"),
     "only one quantisation was pulled": ({"x-UD-Q4_K_XL.gguf": POINTER, "x.IQ2_XXS.gguf": GGUF}, "git lfs pull"),
+    "only a rarer quantisation was pulled": ({"x-Q4_K_M-imat.gguf": POINTER, "x-IQ4_KSS_R4.gguf": GGUF}, "git lfs"),
     "only one quantisation's folder was pulled": ({"BF16/x.gguf": POINTER, "Q8_0/x.gguf": GGUF}, "git lfs pull"),
     "only an export was pulled": ({"model.safetensors": POINTER, "original/model.safetensors": WHOLE}, "git lfs"),
     "only a pipeline's single file was pulled": (
@@ -185,12 +196,29 @@ UNCHECKED = {
     "a cut tokenizer": ({**SINGLE, "tokenizer.json": b'{"model": '}, "tokenizer.json is JSON that lacks its end"),
     "a pipeline less a component": ({**PIPELINE, "scheduler/scheduler_config.json": None}, "a caller may supply it"),
     "a pipeline less its only model": ({**PIPELINE, VAE: None, "vae/config.json": None}, "a caller may supply it"),
+    "a pipeline less every component": (
+        {"model_index.json": PIPELINE["model_index.json"], "offset-lora.safetensors": weights("a.lora_up")},
+        "a caller may supply it",
+    ),
     "a component of which only a note arrived": (
         {**PIPELINE, VAE: None, "vae/config.json": None, "vae/README.md": b"x"},
         "it has no weights",
     ),
     "modules less one with weights": ({**MODULES, DENSE: None}, "modules.json names it"),
     "a config above another model": ({"config.json": CONFIG, "codec/model.safetensors": WHOLE}, "were not found"),
+    "a config above an adapter": (
+        {**SIZED, **{f"speech/{name}": content for name, content in LORA.items()}},
+        "were not found",
+    ),
+    "a shard under its URL's name": ({**SIZED, f"{ONE}%3Fdownload=true": shaped(LAYERS)}, "no common loader looks for"),
+    "no middle layer": (
+        {
+            "config.json": {**SIZED["config.json"], "num_hidden_layers": 10},
+            "model-1.safetensors": shaped({"embed.weight": (37, 2), **{f"layers.0.{n}": (2,) for n in "abcde"}}),
+            "model-3.safetensors": shaped({f"layers.9.{n}": (2,) for n in "abcde"}),
+        },
+        "too few",
+    ),
     "no embedding": ({**SIZED, "tower.safetensors": shaped({**LAYERS, "embed.weight": (2, 2)})}, "too few"),
     "no last layer": (
         {**SIZED, "weights.00.safetensors": shaped({f"layers.0.{n}": (37,) for n in range(9)})},
@@ -220,6 +248,14 @@ MALFORMED = {
     "a few tensors of a free name": ({**SIZED, "scales.safetensors": WHOLE, "x/y.safetensors": WHOLE}, "no file of"),
     "an adapter that has no config": ({**SIZED, "adapter_model.safetensors": WHOLE}, "no file of weights"),
     "a LoRA of a free name": ({"config.json": CONFIG, "style.safetensors": weights("a.lora_up")}, "no file of weights"),
+    "an optimizer's state of a free name": (
+        {**SIZED, "optim.safetensors": shaped({f"state.{number}.exp_avg": (37, 2) for number in range(10)})},
+        "no file of weights",
+    ),
+    "a side file of an absent adapter": (
+        {"adapter_config.json": {"peft_type": "LORA"}, "new_embeddings.safetensors": weights("input", "output")},
+        "no file of weights",
+    ),
     "only a projector": ({"x.gguf": gguf("a", kind="mmproj")}, "no file of weights"),
     "a pointer and a prediction layer": ({"model.safetensors": POINTER, "model.mtp.safetensors": WHOLE}, "git lfs"),
     "a pointer and an adapter": ({**ADAPTER, "model.safetensors": POINTER}, "model.safetensors is a Git LFS"),
@@ -410,6 +446,12 @@ def test_a_path_that_the_system_refuses_gives_only_our_error(name, tmp_path):
     fill(tmp_path, SINGLE)
     with pytest.raises(MalformedCheckpoint):
         validate(tmp_path / name)
+
+
+def test_an_empty_path_is_not_the_current_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(fill(tmp_path, SINGLE))
+    with pytest.raises(MalformedCheckpoint, match="the path is empty"):
+        validate("")
 
 
 def test_the_limit_on_files_holds_only_for_spare_folders(tmp_path, monkeypatch):
