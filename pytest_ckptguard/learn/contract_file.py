@@ -34,6 +34,8 @@ class Task(NamedTuple):
 
 
 class Outcome(NamedTuple):
+    """What ``ckptguard learn`` prints for one family."""
+
     result: str
     details: list[str]
     is_written: bool = False  # also if it was up to date
@@ -42,6 +44,7 @@ class Outcome(NamedTuple):
 
 
 def write_contract(task: Task) -> Outcome:
+    """Carry out the task. An error that the user can mend is returned as the outcome, and not raised."""
     started, thresholds = time.monotonic(), gc.get_threshold()
     # Each model is thousands of objects, and searching those and the libraries' for garbage took a fifth of the time.
     gc.set_threshold(100_000)

@@ -6,6 +6,7 @@ from pytest_ckptguard.checkpoints.builders.configs import (
     HEAD_COUNTS,
     LAYER_COUNTS,
     Json,
+    is_key_of,
     is_size,
     keys_of,
     per_layer_keys,
@@ -26,13 +27,15 @@ def usual_fields(samples: Sequence[Sample]) -> Fields:
     fields: Fields = {}
     for sample in samples:
         for key in keys_of(sample.flat, table.VOCABULARY, table.HIDDEN, *LAYER_COUNTS, *HEAD_COUNTS):
-            if all(is_size(other.flat[key]) for other in samples if other.flat.get(key) is not None):
-                fields.update({key: FieldEntry("size")} if is_size(sample.flat[key]) else {})
+            values = [other.flat[key] for other in samples if other.flat.get(key) is not None]
+            if is_size(sample.flat[key]) and all(map(is_size, values)):
+                fields[key] = FieldEntry("size")
         for key in keys_of(sample.flat, table.KV_HEADS):
-            fields.update({key: FieldEntry("size", min=-1)} if is_size(sample.flat[key]) else {})
+            if is_size(sample.flat[key]):
+                fields[key] = FieldEntry("size", min=-1)
     for sample in samples:
         for key, count in per_layer_keys(sample.flat).items():
-            if count in fields and scope_of(key, *table.SIZES) is None:
+            if count in fields and not is_key_of(key, *table.SIZES):
                 fields[key] = FieldEntry("list", length=count)
             elif count in fields:
                 fields[key] = FieldEntry("size", min=-1, length=count)

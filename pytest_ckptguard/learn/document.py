@@ -42,6 +42,7 @@ def unconstrained(learned: LearnedModel) -> Iterator[str]:
 
 
 def some_of(names: Sequence[str]) -> str:
+    """The first few names, and how many more there are."""
     more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
     return ", ".join(names[:_SHOWN]) + more
 
@@ -63,6 +64,7 @@ def rendered(document: Json) -> str:
 
 
 def _render(value: Any, depth: int, levels: int) -> str:
+    """Give the keys of ``levels`` nested objects a line each. A model's ``proposed`` does not count as a level."""
     if not isinstance(value, dict) or not value or not levels:
         return json.dumps(value)
     indent = "  " * (depth + 1)

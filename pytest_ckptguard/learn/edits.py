@@ -177,12 +177,15 @@ def _applied(place: Place, rule: Any, proposal: Any) -> Any:
 
 
 def _rule_place(place: Place) -> Place:
+    """Where the entry lies once it is accepted."""
     is_proposal = place[2:3] == (_PROPOSED,) and place[3] in PROPOSED_SECTIONS
     return place[:2] + place[3:] if is_proposal else place
 
 
 def _proposal_place(place: Place) -> Place:
-    return (*place[:2], _PROPOSED, *place[2:], *(() if len(place) > 2 and place[2] in PROPOSED_SECTIONS else ("",)))
+    """Where a proposal for this entry lies. What cannot be proposed gets a place that no contract has."""
+    proposal = (*place[:2], _PROPOSED, *place[2:])
+    return proposal if len(place) > 2 and place[2] in PROPOSED_SECTIONS else (*proposal, "")
 
 
 def _entries(document: Json) -> Iterator[tuple[Place, Any]]:

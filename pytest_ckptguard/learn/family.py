@@ -29,8 +29,8 @@ from pytest_ckptguard.learn.seen_sizes import add_seen_sizes
 from pytest_ckptguard.learn.value_checks import add_number_checks, add_word_checks
 from pytest_ckptguard.learn.weaken import weaken
 from pytest_ckptguard.support.text import counted
-from pytest_ckptguard.validator.contract import choose_model
 from pytest_ckptguard.validator.contract_format import GGUF_METADATA, PROPOSED_SECTIONS
+from pytest_ckptguard.validator.contract_model import choose_model
 
 
 @dataclass
@@ -198,8 +198,9 @@ def _with_guesses(proved: Draft, samples: list[Sample], are_needed: bool) -> Lea
     extras = list(dict.fromkeys(role for sample in usable for role in sample.unknown_roles(parsed)))
     extras = [role for role in extras if role not in proved.tensors]
     add_roles(guessed, usable, extras)
-    for role in () if are_needed else extras:
-        guessed.tensors[role].when, guessed.tensors[role].required = None, False
+    if not are_needed:
+        for role in extras:
+            guessed.tensors[role].when, guessed.tensors[role].required = None, False
     add_number_checks(guessed, samples)
     return LearnedModel(proved, guessed)
 
@@ -240,6 +241,6 @@ def _accept_samples(models: list[LearnedModel], samples: list[Sample], learned: 
 
 def _name_for(model: Draft, taken: dict[str, LearnedModel]) -> str:
     config = model.config or ""
-    steps = [config.rpartition("/")[0], *model.model_types[:1], config * (config == GGUF_METADATA)]
+    steps = [config.rpartition("/")[0], *model.model_types[:1], config if config == GGUF_METADATA else ""]
     name = "-".join(filter(None, steps)) or "model"
     return next(each for each in (name, *(f"{name}-{n + 2}" for n in range(len(taken)))) if each not in taken)

@@ -8,6 +8,7 @@ from pytest_ckptguard.checkpoints.builders.configs import (
     LAYER_COUNTS,
     Json,
     counts_modules,
+    is_key_of,
     is_size,
     keys_of,
     per_layer_keys,
@@ -84,8 +85,8 @@ def add_roles(model: Draft, samples: Sequence[Sample], roles: Sequence[str]) -> 
 
 def _may_hold(rule: str, sample: Sample) -> bool:
     """The heads need not divide the hidden size where a field of the project's own may give their size."""
-    own = [key for key, value in sample.flat.items() if is_size(value) and not keys_of({key: 0}, *table.SIZES)]
-    is_about_hidden = keys_of(dict.fromkeys(parse_formula(rule).names), table.HIDDEN)
+    own = [key for key, value in sample.flat.items() if is_size(value) and not is_key_of(key, *table.SIZES)]
+    is_about_hidden = keys_of(parse_formula(rule).names, table.HIDDEN)
     return not is_about_hidden or not any(_OWN_HEAD_SIZE.search(key) for key in own)
 
 
@@ -116,7 +117,7 @@ def _assumptions(samples: Sequence[Sample]) -> Json:
     assumes: Json = {}
     for key in dict.fromkeys(key for each in samples for key in each.flat):
         values = [each.flat.get(key) for each in samples]
-        if _HARMLESS.search(key) or _TIE.search(key) or keys_of({key: 0}, *table.SIZES, *table.PER_LAYER):
+        if _HARMLESS.search(key) or _TIE.search(key) or is_key_of(key, *table.SIZES, *table.PER_LAYER):
             continue
         # A factor of 1 or a count of 0 leaves no trace in a shape.
         is_plain_number = any(type(value) is int and value > 1 for value in values)
@@ -179,7 +180,7 @@ def _counts(observations: Observations, stacks: list[str], fields: Fields) -> di
             named = [key for key in fitting if _part_of(key) and _part_of(key) == _part_of(stack)]
             plain = [key for key in fitting if _part_of(key) in (None, "text") and key not in counts.values()]
             fitting = named or ([] if _part_of(stack) in ("vis", "audio") and len(stacks) > 1 else plain)
-            fitting = keys_of(dict.fromkeys(fitting), *LAYER_COUNTS, table.EXPERTS) or fitting
+            fitting = keys_of(fitting, *LAYER_COUNTS, table.EXPERTS) or fitting
         if len(fitting) == 1:
             counts[stack] = fitting[0]
             _mark_as_size(fields, fitting[0])

@@ -6,7 +6,7 @@ from typing import Any
 from pytest_ckptguard.checkpoints.builders import variations
 from pytest_ckptguard.checkpoints.builders.architecture import Architecture
 from pytest_ckptguard.checkpoints.builders.builder import Builder
-from pytest_ckptguard.checkpoints.builders.configs import Config, changed, counts_modules, keys_of, scope_of
+from pytest_ckptguard.checkpoints.builders.configs import Config, changed, counts_modules, is_key_of, keys_of
 from pytest_ckptguard.checkpoints.builders.samples import Sample
 from pytest_ckptguard.checkpoints.model import config_fields as table
 from pytest_ckptguard.learn.conventions import ASSUMED_EMPTY, usual_fields, usual_rules
@@ -127,11 +127,11 @@ def _fields(survey: Survey, sample: Sample) -> Fields:
         is_index = "layer" in key and not counts_modules(key)
         if field.type == "number" and key in survey.relevant and not is_index and field.min is None:
             field.min = min(-1, int(survey.start.flat.get(key) or 0))
-        if field.min is not None and scope_of(key, *table.SIZES) is not None:
+        if field.min is not None and is_key_of(key, *table.SIZES):
             field.type = "size"
         if key in survey.words:
             field.values = list(survey.words[key])
-            field.closed = is_conventional and scope_of(key, *table.PER_LAYER) is not None
+            field.closed = is_conventional and is_key_of(key, *table.PER_LAYER)
         if key in survey.meaningful_nulls:
             field.if_null = "None"
         field.aliases = [alias for alias, name in survey.aliases.items() if name == key and alias not in survey.types]
@@ -142,7 +142,7 @@ def _is_needed(rule: str, survey: Survey) -> bool:
     """Whether a model that breaks a rule of division is broken. It is not if its tensors round the head size down."""
     whole, part = parse_formula(rule).names
     is_conventional = isinstance(survey.builder, Architecture)
-    if not keys_of({whole: 0}, table.HIDDEN):
+    if not is_key_of(whole, table.HIDDEN):
         if is_conventional:
             return part in survey.relevant
         uneven = variations.repaired(survey.base.flat, {whole: 4, part: 2}, survey.rng) | {part: 3}

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import combinations, permutations
 
-from pytest_ckptguard.checkpoints.builders.configs import LAYER_COUNTS, Config, is_size, keys_of, scope_of
+from pytest_ckptguard.checkpoints.builders.configs import LAYER_COUNTS, Config, is_key_of, is_size, keys_of
 from pytest_ckptguard.checkpoints.model import config_fields as table
 from pytest_ckptguard.checkpoints.model.config_sizes import GGUF_TOKENS
 from pytest_ckptguard.checkpoints.model.tensor_names import ADAPTER
@@ -28,7 +28,7 @@ def plausible_sizes(observations: Observations, rows: Sequence[Row], role: str, 
     fields = model.fields
     numbers = [key for key in fields if fields[key].is_number and key not in model.assumes]
     numbers = [key for key in numbers if not key.endswith("stated_head_size")]
-    numbers = [key for key in numbers if scope_of(key, *LAYER_COUNTS) is None and not isinstance(flat.get(key), float)]
+    numbers = [key for key in numbers if not is_key_of(key, *LAYER_COUNTS) and not isinstance(flat.get(key), float)]
 
     def fitting(texts: Iterator[str] | list[str]) -> list[str]:
         return [text for text in dict.fromkeys(texts) if observations.evaluate(text, rows) == seen]
@@ -38,11 +38,11 @@ def plausible_sizes(observations: Observations, rows: Sequence[Row], role: str, 
     named = fitting(_named_formulas(role, numbers, fields, flat))
     if ADAPTER.search(role):
         return named
-    unnamed = fitting([key for key in numbers if not keys_of({key: 0}, *table.SIZES)])
+    unnamed = fitting([key for key in numbers if not is_key_of(key, *table.SIZES)])
     if named:
         # A count of heads is no evidence against a constant, as the name of an embedding or of a kernel is.
-        is_doubtful = is_small and all(keys_of({text: 0}, table.HEADS, table.KV_HEADS) for text in named)
-        return named + ([] if is_small else unnamed) + [str(seen[0])] * is_doubtful
+        is_doubtful = is_small and all(is_key_of(text, table.HEADS, table.KV_HEADS) for text in named)
+        return named + ([] if is_small else unnamed) + ([str(seen[0])] if is_doubtful else [])
     bare = fitting(numbers)
     if has_varied:
         return bare or fitting(_products(numbers)) or fitting(_sums(numbers))
@@ -58,7 +58,7 @@ def _named_formulas(role: str, numbers: list[str], fields: Fields, flat: Config)
     """The formulas that tensors of such a name usually have."""
 
     def keys(field: table.Field) -> list[str]:
-        return keys_of(dict.fromkeys(numbers), field)
+        return keys_of(numbers, field)
 
     def is_named(pattern: str) -> bool:
         return bool(re.search(pattern, role, re.IGNORECASE))
@@ -75,8 +75,7 @@ def _named_formulas(role: str, numbers: list[str], fields: Fields, flat: Config)
         yield from (f"{key} + 2" for key in keys(table.POSITIONS))
     if is_named(table.FEED_FORWARD.tensors):
         yield from (f"2 * {key}" for key in keys(table.FEED_FORWARD) + keys(table.EXPERT_SIZE))
-        for key in keys(table.FEED_FORWARD):
-            yield from [key] if key not in flat else ()
+        yield from (key for key in keys(table.FEED_FORWARD) if key not in flat)
     if not is_named(f"{table.HEADS.tensors}|o_proj") or (
         re.search(r"norm|ln_", role, re.IGNORECASE) and not is_named("[qk]_")
     ):

@@ -13,6 +13,7 @@ Shapes = dict[Numbers, Shape]
 
 
 def stored_prefix(model: Draft, sample: Sample) -> str:
+    """What the names of the model's body begin with in the sample."""
     return find_prefix(model.parsed(), sample.weights.tensors)[0]
 
 

@@ -9,6 +9,7 @@ from pytest_ckptguard.checkpoints.builders.configs import flattened, is_size
 from pytest_ckptguard.checkpoints.builders.samples import Sample
 from pytest_ckptguard.learn.entries import Axis, Draft
 from pytest_ckptguard.learn.rows import Observations, Row
+from pytest_ckptguard.learn.survey.record import LABELS
 from pytest_ckptguard.validator.formula import UNKNOWN
 
 TERM = "seen_sizes"
@@ -64,7 +65,7 @@ def for_seen_sizes(
         flat = observations.samples[number].flat
         values = {key: value for key, value in values.items() if key in flat or value is not UNKNOWN}
         sizes = {key: value for key, value in values.items() if _is_literal(value) and not ignored.search(key)}
-        sizes = {key: value for key, value in flattened(sizes).items() if key != "num_labels"}
+        sizes = {key: value for key, value in flattened(sizes).items() if key != LABELS}
         if not any(map(is_size, sizes.values())):
             return None
         test = " and ".join(f"{key} == {value!r}" for key, value in sizes.items())

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pytest_ckptguard.checkpoints.builders.architecture import Architecture
-from pytest_ckptguard.checkpoints.builders.configs import is_size, keys_of, leaves
+from pytest_ckptguard.checkpoints.builders.configs import is_size, keys_of, leaves, parent_of
 from pytest_ckptguard.checkpoints.builders.samples import Sample
 from pytest_ckptguard.checkpoints.model import config_fields as table
 from pytest_ckptguard.learn.entries import Draft, FieldEntry
@@ -39,7 +39,7 @@ def add_number_checks(model: Draft, samples: Sequence[Sample]) -> None:
                 fields[factor] = FieldEntry("number", min=0, default="None")
                 rules.append(f"{key} not in {_NEED_A_FACTOR!r} or {factor} is not None")
             elif _ACTIVE_EXPERTS.search(key) and is_size(value):
-                for experts in keys_of(fields, table.EXPERTS, scope=key[: key.rfind(".") + 1])[:1]:
+                for experts in keys_of(fields, table.EXPERTS, scope=parent_of(key))[:1]:
                     fields.setdefault(key, FieldEntry("number"))
                     rules.append(f"{key} <= {experts} or {experts} <= 0")
     model.rules = list(dict.fromkeys(rules))

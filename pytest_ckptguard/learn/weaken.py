@@ -49,7 +49,7 @@ def _give_up(model: Draft, violation: Violation, sample: Sample) -> None:
         tensor = model.tensors[entry]
         if isinstance(aspect, int) and tensor.shape and any(tensor.shape[aspect : aspect + 1]):
             tensor.shape[aspect] = []
-        elif aspect in ("required", "needed_with"):
+        elif aspect == "required":
             tensor.required, tensor.needed_with = False, None
         else:
             tensor.shape = None

@@ -9,7 +9,8 @@ import warnings
 from pathlib import Path
 
 from .checkpoint import read_checkpoint
-from .contract import Contract, ContractError, ContractSource, as_contract, check_contract, read_contract
+from .contract import ContractSource, as_contract, check_contract
+from .contract_format import Contract, ContractError, read_contract
 from .errors import MalformedCheckpoint, UncheckedWarning, UnknownWord, printable
 from .files import unreadable
 from .findings import Findings

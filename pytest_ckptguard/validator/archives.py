@@ -8,9 +8,8 @@ import zlib
 from typing import BinaryIO
 
 from .errors import MalformedCheckpoint, shortened, shown
-from .files import CUT_SHORT, HEAD_SIZE, HEADER_LIMIT, BoundedStream, PastLimit, refuse_stand_in
+from .files import CUT_SHORT, HEAD_SIZE, HEADER_LIMIT, ZIP, BoundedStream, PastLimit, refuse_stand_in
 
-ZIP = b"PK\x03\x04"
 GZIP = b"\x1f\x8b\x08"
 ZIP_END = b"PK\x05\x06"
 _ZIP_END_SIZE = 22
@@ -76,6 +75,7 @@ def _require_zip_end(stream: BinaryIO, size: int, name: str) -> None:
 
 
 def is_tar(head: bytes) -> bool:
+    """Whether a file that begins with ``head`` is a tar archive."""
     return head[257:262] == b"ustar"
 
 

@@ -61,7 +61,7 @@ class Choice:
             # The config's model is there under a free name. A broken file beside it may be more of it, or not.
             for key in [key for key, copies in models.items() if not copies.whole]:
                 for each in models.pop(key).broken:
-                    self._explain(each, "it may not be a part of the model", is_doubt=True)
+                    self._tolerate(each, "it may not be a part of the model", is_doubt=True)
         main = []
         for key, copies in models.items():
             main += self._best(copies, others=whole if key == names.MODEL else [])
@@ -95,6 +95,7 @@ class Choice:
         return bool(self._config) and contents.is_adapter(weights)
 
     def _is_free(self, weights: Weights) -> bool:
+        """Whether no loader asks for a file of this name, so that the name proves nothing."""
         base, key = posixpath.basename(weights.file), self._key(weights.file)
         if names.NUMBERED_NAME.fullmatch(base):  # its name does not count the parts
             return True
@@ -116,8 +117,9 @@ class Choice:
         fits = contents.could_be_model([found.weights for found in free], self._config)
         if fits is False:
             return [found for found in whole if not self._is_free(found.weights)]
-        for found in free if fits is None else ():
-            found.doubts.append(f"it seems to have too few tensors to be the whole model of {names.MODEL_CONFIG}")
+        if fits is None:
+            for found in free:
+                found.doubts.append(f"it seems to have too few tensors to be the whole model of {names.MODEL_CONFIG}")
         return whole
 
     def _best(self, copies: _Copies, others: list[WeightSet]) -> list[WeightSet]:
@@ -138,7 +140,7 @@ class Choice:
                 chosen[0].lost = [name for name in each.listed if name not in first.tensors]
             if lists_more or self._rank(each.file) <= best:
                 is_sure = (each.is_only_index or lists_more) and (bool(whole) or first.format == "gguf")
-                self._explain(each, f"{first.file} was read in its place", is_doubt=not is_sure)
+                self._tolerate(each, f"{first.file} was read in its place", is_doubt=not is_sure)
         return chosen
 
     def _may_stand_in(self, weights: Weights, broken: list[Broken]) -> bool:
@@ -168,6 +170,7 @@ class Choice:
             and first.tensors.keys().isdisjoint(found.weights.tensors)
         ]
 
-    def _explain(self, broken: Broken, why: str, is_doubt: bool) -> None:
+    def _tolerate(self, broken: Broken, why: str, is_doubt: bool) -> None:
+        """Note a broken set and why it refuses nothing. With ``is_doubt``, the status is "unchecked"."""
         self._sets.broken.remove(broken)
         self._sets.findings.tolerate(broken.file, broken.error, why, is_main=is_doubt)

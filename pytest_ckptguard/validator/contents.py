@@ -77,7 +77,7 @@ def _size(config: Mapping[str, Any], keys: tuple[str, ...]) -> int:
     return next((section[key] for section in sections for key in keys if type(section.get(key)) is int), 0)
 
 
-def ungathered(weights: Weights) -> str | None:
+def why_ungathered(weights: Weights) -> str | None:
     """Why some weights seem to have been saved without their values. Refuses them if no matrix has any."""
     empty = [name for name, tensor in outlines_of(weights.tensors).items() if not tensor.nbytes]
     empty = [name for name in empty if name.endswith("weight") and weights.tensors[name].shape == (0,)]
@@ -92,7 +92,7 @@ def ungathered(weights: Weights) -> str | None:
     return problem
 
 
-def wrapped(weights: Weights) -> str | None:
+def why_wrapped(weights: Weights) -> str | None:
     """Why transformers, diffusers and PEFT would find none of these tensors, though other loaders may."""
     joined = "\n".join(weights.tensors)
     if _COMPILED in joined:

@@ -9,21 +9,12 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from .contract_config import Violation
-from .contract_format import GGUF_METADATA, Contract, ContractError, Model, parse_contract, read_contract
-from .contract_model import GGUF_ARCHITECTURE, Outcome, choose_model, judge, names_found, violations
+from .contract_format import GGUF_METADATA, Contract, Model, parse_contract, read_contract
+from .contract_model import Outcome, choose_model, judge, names_found
 from .errors import MalformedCheckpoint, UnknownWord
+from .gguf import ARCHITECTURE
 from .info import CheckpointInfo, Unchecked, Weights
 from .names import MODEL_CONFIGS, is_index
-
-__all__ = [
-    "Contract",
-    "ContractError",
-    "ContractSource",
-    "check_contract",
-    "choose_model",
-    "read_contract",
-    "violations",
-]
 
 ContractSource = str | os.PathLike[str] | Contract | Mapping[str, Any]
 _NO_MODEL = "the contract describes no model for this file"
@@ -58,7 +49,7 @@ def as_contract(source: ContractSource) -> Contract:
 
 def gguf_config(metadata: Mapping[str, Any]) -> dict[str, Any]:
     """The metadata of a GGUF file as a config: without the architecture before its keys, and with a ``model_type``."""
-    architecture = metadata.get(GGUF_ARCHITECTURE)
+    architecture = metadata.get(ARCHITECTURE)
     config = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
     return {**config, "model_type": architecture}
 

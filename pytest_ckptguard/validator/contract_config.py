@@ -94,13 +94,15 @@ class ConfigValues:
 
     def unknown_fields(self, formulas: Iterable[Formula]) -> list[str]:
         """The fields of these formulas for which the config has no value that the contract can use."""
-        names = dict.fromkeys(name for formula in formulas for name in formula.names if name in self.model.fields)
-        return [name for name in names if self.get(name) is UNKNOWN]
+        return [name for name in self._fields_in(formulas) if self.get(name) is UNKNOWN]
 
     def defaulted(self, formulas: list[Formula]) -> list[str]:
         """The fields of these formulas that the config leaves to their defaults."""
-        names = dict.fromkeys(name for formula in formulas for name in formula.names if name in self.model.fields)
-        return [name for name in names if not self._statements(name)]
+        return [name for name in self._fields_in(formulas) if not self._statements(name)]
+
+    def _fields_in(self, formulas: Iterable[Formula]) -> list[str]:
+        names = dict.fromkeys(name for formula in formulas for name in formula.names)
+        return [name for name in names if name in self.model.fields]
 
     def _shown(self, name: str) -> str:
         statements = list(self._statements(name).values())

@@ -12,6 +12,7 @@ from typing import Any
 
 from .errors import printable, shown
 from .formula import Formula, FormulaError, parse_formula
+from .json_text import refuse_repeats
 
 FORMAT = "ckptguard-contract"
 VERSION = 2
@@ -57,6 +58,11 @@ class Role:
     tied_to: Mapping[str, Formula]
     needed_with: str = ""  # another role: wherever its tensor is stored, this one's of the same numbers is needed
 
+    @property
+    def size_formulas(self) -> list[Formula]:
+        """Every formula of the shape."""
+        return [formula for dimension in self.shape or () for formula in dimension]
+
 
 @dataclass(frozen=True)
 class Model:
@@ -100,7 +106,7 @@ def read_document(path: str | os.PathLike[str]) -> Any:
     try:
         if Path(path).stat().st_size > MAX_BYTES:
             raise ContractError(f"{name}: a contract may have at most {MAX_BYTES:,} bytes")
-        return json.loads(Path(path).read_bytes(), object_pairs_hook=_without_repeats)
+        return json.loads(Path(path).read_bytes(), object_pairs_hook=refuse_repeats)
     except FileNotFoundError:
         raise ContractError(f"{name}: there is no such contract; `ckptguard learn` writes one") from None
     except OSError as error:
@@ -153,15 +159,6 @@ def renamed(name: str, beginnings: Mapping[str, str]) -> str:
 def stacks_of(pattern: str) -> list[str]:
     """The numbered lists that a tensor lies in, outermost first, each as its name up to its index."""
     return [pattern[: match.end()] for match in PLACEHOLDER.finditer(pattern)]
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    values: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in values:
-            raise ValueError(f"the key {shown(key)} is there twice")
-        values[key] = value
-    return values
 
 
 def _suggestion(word: str, known: Collection[str]) -> str:

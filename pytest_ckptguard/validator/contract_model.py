@@ -10,9 +10,9 @@ from .contract_format import Model, with_names
 from .contract_namings import is_same_to_transformers, moved_beginnings, with_stacked_experts
 from .contract_tensors import TensorCheck, find_prefix
 from .errors import shortened, shown
-from .info import Unchecked, Weights
+from .gguf import ARCHITECTURE
+from .info import OTHER, Unchecked, Weights
 
-GGUF_ARCHITECTURE = "general.architecture"
 _UNTIL_ACCEPTED = "refuse nothing until `ckptguard learn --accept` turns them into rules"
 
 
@@ -76,7 +76,7 @@ def violations(values: ConfigValues, weights: Weights, unchecked: list[Unchecked
         unchecked.append(Unchecked(weights.file, reason))
         return
     yield from values.broken_rules()
-    if weights.format != "other":
+    if weights.format != OTHER:
         check = TensorCheck(values, weights)
         yield from check.violations()
         unchecked += check.unchecked
@@ -97,7 +97,7 @@ def _judge_by(values: ConfigValues, weights: Weights) -> Outcome:
 
 def _judge_tensors(values: ConfigValues, weights: Weights) -> Outcome:
     """Compare the tensors with the model as it stands, and if some are then left over, as it may be restated."""
-    if weights.format == "other":
+    if weights.format == OTHER:
         return Outcome(doubts=["its tensors cannot be listed, so only the config was checked"])
     outcome, unknown = _compare(values, weights)
     if outcome.is_held or not unknown:
@@ -128,7 +128,7 @@ def _compare(values: ConfigValues, weights: Weights) -> tuple[Outcome, list[str]
 
 def _of_unknown_type(models: Sequence[Model], config: Mapping[str, Any], file: str, weights: Weights) -> Outcome:
     known = shortened(", ".join(dict.fromkeys(name for model in models for name in model.model_types)))
-    key = GGUF_ARCHITECTURE if weights.format == "gguf" else "model_type"
+    key = ARCHITECTURE if weights.format == "gguf" else "model_type"
     problem = f"{key} is {shown(config['model_type'])}, and the contract does not know it, only {known}"
     if all(model.is_proposal for model in models) or _is_relative(models, config, weights):
         return Outcome(doubts=[problem])
@@ -161,5 +161,5 @@ def _is_relative(models: Sequence[Model], config: Mapping[str, Any], weights: We
     words = set(re.findall("[a-z]{3,}", model_type))
     if any(words & set(re.findall("[a-z]{3,}", name)) for model in models for name in model.model_types):
         return True
-    shares_names = weights.format == "other" or any(find_prefix(model, weights.tensors)[1] for model in models)
+    shares_names = weights.format == OTHER or any(find_prefix(model, weights.tensors)[1] for model in models)
     return is_other_model and shares_names

@@ -43,7 +43,7 @@ def with_stacked_experts(model: Model, names: Iterable[str]) -> Model:
     for pattern, role in model.tensors.items():
         match = _EXPERT.fullmatch(pattern)
         count = model.counts.get(f"{match['layer']}{match['block']}.experts.{{j}}") if match else None
-        formulas = [role.when, *(formula for dimension in role.shape or () for formula in dimension)]
+        formulas = [role.when, *role.size_formulas]
         if match and count and role.shape and not any("j" in formula.names for formula in formulas):
             forms = _stacked_forms(match, role.shape)
             ending, shape = next((form for form in forms if form[0] in endings), ("", ()))

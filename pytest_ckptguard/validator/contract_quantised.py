@@ -14,7 +14,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from .contract_shapes import Axis, Sizes, as_text, is_conv1d, wrong_axis
-from .info import TensorInfo
+from .info import TensorInfo, Weights
 
 PLAIN_TYPES = frozenset({"float16", "bfloat16", "float32", "float64"})
 _VALUES = ("weight", "qweight", "weight_packed")  # the parts that hold the values themselves
@@ -83,6 +83,11 @@ def quantisation_of(config: Mapping[str, Any]) -> Mapping[str, Any]:
                 is_mlx = key == "quantization" and "bits" in settings
                 return {**settings, "quant_method": "mlx"} if is_mlx else settings
     return {}
+
+
+def is_quantised(weights: Weights, config: Mapping[str, Any]) -> bool:
+    """Whether the config speaks of any quantisation, known or not. GGUF keeps the true shapes of what it packs."""
+    return weights.format != "gguf" and any("quantiz" in key and config[key] for key in config)
 
 
 def describes_parts(patterns: Mapping[str, Any]) -> bool:

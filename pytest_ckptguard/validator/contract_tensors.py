@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from .contract_config import ConfigValues, Violation, has_prediction_layers
 from .contract_format import INDICES, PLACEHOLDER, Model, Role, stacks_of
-from .contract_quantised import QuantisedWeights, describes_parts, quantisation_of
+from .contract_quantised import QuantisedWeights, describes_parts, is_quantised, quantisation_of
 from .contract_shapes import Sizes, as_text, as_tuple, is_channels_last, is_conv1d, least_count, wrong_axis
 from .contract_stand_ins import StandIns, module_of
 from .errors import shortened, shown
@@ -213,7 +213,7 @@ class TensorCheck:
         stack = stacks[-1] if stacks else ""
         ending = pattern[len(stack) :] if stacks else self._stored_name(pattern)
         index = INDICES[len(stacks) - 1] if stacks else ""
-        varies = any(index in formula.names for formula in (role.when, *_formulas(role)))
+        varies = any(index in formula.names for formula in (role.when, *role.size_formulas))
         for run in self._runs_of(stack):
             names = [start + ending for start in run.starts]
             if varies:
@@ -369,7 +369,7 @@ class TensorCheck:
         role = self._model.tensors[gap.pattern]
         texts = [" or ".join(formula.text for formula in dimension) or "any" for dimension in role.shape or ()]
         wanted = f"{as_tuple(texts)} is {as_text(gap.sizes or ())} in {self._values.file}"
-        defaulted = self._values.defaulted(_formulas(role))
+        defaulted = self._values.defaulted(role.size_formulas)
         return f"{wanted}, which leaves {' and '.join(defaulted)} to the default" if defaulted else wanted
 
     def _is_needed(self, gap: _Gap) -> bool:
@@ -432,8 +432,7 @@ class TensorCheck:
 
     @cached_property
     def _is_quantised(self) -> bool:
-        config = self._values.config
-        return self._weights.format != "gguf" and any("quantiz" in key and config[key] for key in config)
+        return is_quantised(self._weights, self._values.config)
 
     @cached_property
     def _is_mlx(self) -> bool:
@@ -447,10 +446,6 @@ class TensorCheck:
     def _pass_over(self, name: str, reason: str) -> None:
         tensor = self._stored.get(name) or self._tensors.get(name)
         self.unchecked.append(Unchecked(tensor.file if tensor else self._weights.file, reason, name))
-
-
-def _formulas(role: Role) -> list[Formula]:
-    return [formula for dimension in role.shape or () for formula in dimension]
 
 
 def _is_uniform(condition: Formula) -> bool:

@@ -7,7 +7,7 @@ import re
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import BinaryIO
 
 from .errors import MalformedCheckpoint
@@ -15,6 +15,7 @@ from .errors import MalformedCheckpoint
 # The most that is read of a header or a JSON file. It is the limit of the safetensors format.
 HEADER_LIMIT = 100_000_000
 HEAD_SIZE = 512
+ZIP = b"PK\x03\x04"
 LFS_SIGNATURE = b"version https://git-lfs"
 CUT_SHORT = "the file was probably cut short by a download or a copy that did not finish"
 _PAGE_STARTS = (b"<!doctype html", b"<html", b"<head>")
@@ -57,6 +58,12 @@ class BoundedStream:
         if not line.endswith(b"\n"):
             raise PastEnd if self._left > 0 else PastLimit
         return line
+
+
+def is_inside_folder(name: str) -> bool:
+    """Whether a path that one file gives for another stays below their folder, with either kind of slash."""
+    path = PureWindowsPath(name)
+    return bool(path.parts) and not path.anchor and ".." not in path.parts
 
 
 def file_size(root: Path, name: str) -> int:
@@ -146,6 +153,6 @@ def format_by_content(head: bytes) -> str | None:
         return "gguf"
     if 2 <= int.from_bytes(head[:8], "little") <= HEADER_LIMIT and _SAFETENSORS_START.match(head, 8):
         return "safetensors"
-    if head.startswith(b"PK\x03\x04"):
+    if head.startswith(ZIP):
         return "zip"
     return None

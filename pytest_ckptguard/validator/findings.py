@@ -41,10 +41,11 @@ class Findings:
         self.explained.update(weights.files)
         if weights.format == OTHER:
             self.note(weights.file, _NOT_LISTED, is_main=is_main)
-        for name, tensor in weights.tensors.items() if weights.format == "gguf" else ():
-            if tensor.dtype not in _GGUF_DTYPES:
-                reason = f"the size of its {tensor.dtype} is not known to this version"
-                self.note(tensor.file, reason, tensor=name, is_main=is_main)
+        elif weights.format == "gguf":
+            for name, tensor in weights.tensors.items():
+                if tensor.dtype not in _GGUF_DTYPES:
+                    reason = f"the size of its {tensor.dtype} is not known to this version"
+                    self.note(tensor.file, reason, tensor=name, is_main=is_main)
         self._add_lost(found)
         if is_main:
             for doubt in filter(None, [*found.doubts, *self._doubts_of_contents(weights)]):
@@ -62,8 +63,8 @@ class Findings:
     def _doubts_of_contents(self, weights: Weights) -> Iterator[str | None]:
         if weights.format == OTHER:
             return
-        yield contents.ungathered(weights) if weights.tensors else "it holds no tensor"
+        yield contents.why_ungathered(weights) if weights.tensors else "it holds no tensor"
         base = posixpath.basename(weights.file)
         # A contract knows the model's names, and judges their prefix itself.
         if not self.has_contract and (names.needs_config(base) or names.model_key(base) == names.ADAPTER):
-            yield contents.wrapped(weights)
+            yield contents.why_wrapped(weights)

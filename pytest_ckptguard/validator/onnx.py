@@ -7,12 +7,13 @@ from pathlib import Path, PureWindowsPath
 from typing import BinaryIO, NamedTuple
 
 from .errors import MalformedCheckpoint, shortened, shown
-from .files import CUT_SHORT, opened
+from .files import CUT_SHORT, is_inside_folder, opened
 
 _VARINT, _BYTES = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
 _IR_VERSION, _GRAPH, _OPSET = 1, 7, 8
-_NEWEST_IR_VERSION = 99  # ONNX is in the teens; this leaves room for those to come
+# ONNX has fewer than 30 of either; this leaves room for those to come.
+_NEWEST_IR_VERSION = _NEWEST_DATA_TYPE = 99
 # For each message on the way to a tensor, the fields that lead on.
 _PATHS = {
     "graph": {1: "node", 5: "tensor"},
@@ -132,7 +133,7 @@ class _Model:
         name = self._text(last.get(_NAME))
         place = f"{self._name}: {shortened(name) or 'a constant'}"
         data_type = (last[_DATA_TYPE].value or 0) if _DATA_TYPE in last else 0
-        if not 0 < data_type <= _NEWEST_IR_VERSION:
+        if not 0 < data_type <= _NEWEST_DATA_TYPE:
             raise MalformedCheckpoint(f"{place} has the data_type {data_type}, which is no type")
         count = math.prod(dims)
         if max(count, *dims, 0) >= 2**63:
@@ -146,8 +147,7 @@ class _Model:
 
     def _check_external(self, keys: dict[str, str], nbytes: int | None, place: str) -> None:
         location = keys.get("location", "")
-        path = PureWindowsPath(location)  # it knows both kinds of slash
-        if path.anchor or not path.parts or ".." in path.parts:
+        if not is_inside_folder(location):
             raise MalformedCheckpoint(f"{place} has the location {shown(location)}, which is no file inside its folder")
         for key in ("offset", "length"):
             if key in keys and not (keys[key].isdecimal() and len(keys[key]) < 20):
@@ -155,7 +155,7 @@ class _Model:
         length = int(keys.get("length", 0)) or nbytes or 0
         if nbytes not in (None, length):
             raise MalformedCheckpoint(f"{place} has the length {length}, but its type and dims take {nbytes} bytes")
-        file = posixpath.normpath(posixpath.join(posixpath.dirname(self._name), *path.parts))
+        file = posixpath.normpath(posixpath.join(posixpath.dirname(self._name), *PureWindowsPath(location).parts))
         if not length:
             return
         if file not in self.data_sizes:

@@ -2,11 +2,11 @@
 
 import posixpath
 import struct
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import BinaryIO
 
 from .errors import MalformedCheckpoint, shown
-from .files import CUT_SHORT, HEAD_SIZE, BoundedStream, PastEnd, PastLimit, opened, refuse_zeros
+from .files import CUT_SHORT, HEAD_SIZE, BoundedStream, PastEnd, PastLimit, is_inside_folder, opened, refuse_zeros
 from .pickles import BadPickle, Built, read_pickle
 
 HDF5 = b"\x89HDF\r\n\x1a\n"
@@ -23,6 +23,7 @@ _TFLITE_OPERATORS, _TFLITE_GRAPHS, _TFLITE_BUFFERS = 1, 2, 4
 
 
 def require_size(name: str, size: int, needed: int) -> None:
+    """Refuse a file that is shorter than its own header says."""
     if needed > size:
         raise MalformedCheckpoint(f"{name} reaches byte {needed} by its own header, but it has {size}; {CUT_SHORT}")
 
@@ -104,6 +105,7 @@ def tflite_size(stream: BinaryIO, size: int) -> int:
 
 
 def is_whole_pickle(stream: BinaryIO, size: int) -> bool:
+    """Whether the file begins with a pickle that can be read to its end."""
     stream.seek(0)
     try:
         read_pickle(BoundedStream(stream, size))
@@ -144,7 +146,7 @@ def check_dcp(root: Path, name: str, stream: BinaryIO, size: int) -> list[str]:
                 ends[path] = max(ends.get(path, 0), offset + length)
     files = []
     for path, end in ends.items():
-        if len(path) > 255 or PureWindowsPath(path).anchor or ".." in PureWindowsPath(path).parts:
+        if len(path) > 255 or not is_inside_folder(path):
             raise MalformedCheckpoint(f"{name} lists {shown(path)}, which is no file inside its folder")
         files.append(posixpath.join(posixpath.dirname(name), path))
         with opened(root, files[-1]) as (data, found):

@@ -4,9 +4,10 @@ import os
 import posixpath
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 from .errors import MalformedCheckpoint, shortened, shown
+from .files import is_inside_folder
 from .info import OTHER, TensorInfo, Weights
 from .json_text import Json, may_repeat_keys, parse_object, read_json_bytes
 from .names import NUMBERED_NAME, SHARD_NAME, needs_config
@@ -55,8 +56,7 @@ def parse_index(data: bytes, name: str, *, unique_keys: bool = True) -> Json:
     if unique_keys and may_repeat_keys(data, strings=2 * len(weight_map) + len(index) + len(index.get(METADATA) or ())):
         parse_object(data, name)
     for shard in sorted(shards):
-        path = PureWindowsPath(shard)  # it knows both kinds of slash
-        if path.anchor or not path.parts or ".." in path.parts:
+        if not is_inside_folder(shard):
             raise MalformedCheckpoint(f"{name}: {WEIGHT_MAP} lists {shown(shard)}, which is no file inside its folder")
     return index
 
@@ -71,9 +71,8 @@ def read_sharded(root: Path, name: str, index: Json, strict: bool) -> WeightSet:
     """Read and check every shard that the index ``name`` lists."""
     weight_map = index[WEIGHT_MAP]
     shards = {shard: _read_shard(root, file, name, strict) for shard, file in shard_files(index, name).items()}
-    weights = _joined(
-        name, list(shards.values()), merged_tensors(weight_map, {k: v.tensors for k, v in shards.items()})
-    )
+    held = {shard: part.tensors for shard, part in shards.items()}
+    weights = _joined(name, list(shards.values()), merged_tensors(weight_map, held))
     # MLX orders some axes in its own way, and says so only in the shards.
     framework = {"format": "mlx"} if weights.metadata.get("format") == "mlx" else {}
     weights.metadata = framework | (index.get(METADATA) or {})
@@ -99,8 +98,9 @@ def read_series(root: Path, files: list[str], strict: bool) -> Weights:
     is_free = not needs_config(posixpath.basename(files[0]))
     if is_free and len(parts) > 1 and all(part.tensors.keys() == weights.tensors.keys() for part in parts):
         return Weights(files[0], OTHER, weights.files)  # each has a slice of every tensor, for one device
-    for part in parts if len(weights.tensors) < sum(len(part.tensors) for part in parts) else ():
-        _refuse_copy(part, parts)
+    if len(weights.tensors) < sum(len(part.tensors) for part in parts):
+        for part in parts:
+            _refuse_copy(part, parts)
     return weights
 
 

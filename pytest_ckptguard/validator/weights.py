@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 from . import archives, arrays, ftw, names, other_formats, pytorch
 from .errors import MalformedCheckpoint
-from .files import CUT_SHORT, HEAD_SIZE, format_by_content, is_text, opened, refuse_zeros, text_in_place_of
+from .files import CUT_SHORT, HEAD_SIZE, ZIP, format_by_content, is_text, opened, refuse_zeros, text_in_place_of
 from .gguf import read_gguf
 from .info import OTHER, TensorInfo, Weights
 from .onnx import check_onnx
@@ -27,7 +27,7 @@ def read_file(root: Path, name: str, strict: bool) -> Weights:
     """Read and check the file ``name`` in ``root``."""
     if name.endswith(ftw.INDEX_NAME):
         return ftw_weights(root, name, strict)
-    found = name.rpartition(".")[2]
+    found = name.rpartition(".")[2]  # the format, by the suffix or else by the content
     if found not in ("safetensors", "gguf"):
         with opened(root, name) as (stream, size):
             head = stream.read(HEAD_SIZE)
@@ -55,7 +55,7 @@ def ftw_weights(root: Path, name: str, strict: bool) -> Weights:
 
 def _read_other(root: Path, name: str, stream: BinaryIO, size: int, head: bytes) -> Weights:
     """Read a file that is neither safetensors nor GGUF, and which begins with ``head``."""
-    if head.startswith((archives.ZIP, archives.ZIP_END)):
+    if head.startswith((ZIP, archives.ZIP_END)):
         return _read_zip(archives.Zip(stream, size, name), name)
     if pytorch.is_legacy(head):
         return pytorch.parse_legacy(stream, size, name)
@@ -119,7 +119,7 @@ def _refuse_accident(name: str, stream: BinaryIO, size: int, head: bytes) -> Non
     has_header = bool(_HAS_HEADER.search(name))
     if has_header:
         refuse_zeros(name, head)
-        if any(magic.startswith(head) for magic in (archives.ZIP, other_formats.HDF5, arrays.MAGIC)):
+        if any(magic.startswith(head) for magic in (ZIP, other_formats.HDF5, arrays.MAGIC)):
             raise MalformedCheckpoint(f"{name} has only {size} bytes; {CUT_SHORT}")
     stream.seek(0)
     is_bare = name.endswith(".bin") and size <= _LONGEST_MESSAGE

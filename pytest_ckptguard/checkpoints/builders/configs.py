@@ -2,7 +2,7 @@
 
 import keyword
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -78,9 +78,19 @@ def scope_of(key: str, *fields: table.Field) -> str | None:
     return key.removesuffix(max(names, key=len)) if names else None
 
 
-def keys_of(flat: Mapping[str, Any], *fields: table.Field, scope: str | None = None) -> list[str]:
+def is_key_of(key: str, *fields: table.Field) -> bool:
+    """Whether the key states one of the fields, in any part of the config."""
+    return scope_of(key, *fields) is not None
+
+
+def parent_of(key: str) -> str:
+    """The key up to and with its last dot, which is empty for a key at the top of the config."""
+    return key[: key.rfind(".") + 1]
+
+
+def keys_of(keys: Iterable[str], *fields: table.Field, scope: str | None = None) -> list[str]:
     """The keys that state one of the fields, in one part of the config or in any."""
-    scopes = {key: scope_of(key, *fields) for key in flat}
+    scopes = {key: scope_of(key, *fields) for key in keys}
     return [key for key, found in scopes.items() if found is not None and scope in (None, found)]
 
 
@@ -111,8 +121,7 @@ def is_size(value: Any) -> bool:
 
 def counts_modules(key: str) -> bool:
     """Whether the key's name says that it counts layers or experts."""
-    is_listed = scope_of(key, *LAYER_COUNTS, table.EXPERTS) is not None
-    return is_listed or bool(_COUNTING.search(key)) or counts_inner_modules(key)
+    return is_key_of(key, *LAYER_COUNTS, table.EXPERTS) or bool(_COUNTING.search(key)) or counts_inner_modules(key)
 
 
 def counts_inner_modules(key: str) -> bool:

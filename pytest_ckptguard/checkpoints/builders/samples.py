@@ -13,9 +13,11 @@ from pytest_ckptguard.checkpoints.model.tensor_names import EMBEDDING, HEAD, is_
 from pytest_ckptguard.checkpoints.snapshots import is_snapshot, read_snapshot
 from pytest_ckptguard.errors import CheckpointError
 from pytest_ckptguard.validator import CheckpointInfo, MalformedCheckpoint, Unchecked, Weights, validate
-from pytest_ckptguard.validator.contract import gguf_config, violations
+from pytest_ckptguard.validator.contract import gguf_config
 from pytest_ckptguard.validator.contract_config import ConfigValues, Violation
 from pytest_ckptguard.validator.contract_format import GGUF_METADATA, INDICES, Model, stacks_of
+from pytest_ckptguard.validator.contract_model import violations
+from pytest_ckptguard.validator.contract_quantised import is_quantised
 from pytest_ckptguard.validator.contract_tensors import TensorCheck
 from pytest_ckptguard.validator.names import MODEL_CONFIGS
 
@@ -63,7 +65,7 @@ class Sample:
 
     @property
     def is_quantised(self) -> bool:
-        return self.weights.format != "gguf" and any("quantiz" in key and self.config[key] for key in self.config)
+        return is_quantised(self.weights, self.config)
 
     def with_prefix(self, new: str, old: str) -> "Sample":
         """The same model with another beginning to the names of its body."""

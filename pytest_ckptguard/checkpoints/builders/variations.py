@@ -13,8 +13,10 @@ from pytest_ckptguard.checkpoints.builders.configs import (
     counts_inner_modules,
     counts_modules,
     flattened,
+    is_key_of,
     is_size,
     keys_of,
+    parent_of,
     per_layer_keys,
     scope_of,
     size_key,
@@ -32,7 +34,7 @@ def shrunk(config: Config, layers: int = USUAL_LAYERS) -> Config:
     flat = flattened(config)
     changes: Config = {}
     for key, value in flat.items():
-        if is_size(value) and scope_of(key, *LAYER_COUNTS) is not None:
+        if is_size(value) and is_key_of(key, *LAYER_COUNTS):
             changes[key] = layers
         elif is_size(value) and counts_inner_modules(key):
             changes[key] = 1
@@ -87,7 +89,7 @@ def repaired(flat: Config, changes: Config, rng: random.Random) -> Config:
 def other_values(key: str, value: Any, flat: Config, rng: random.Random) -> Iterator[Any]:
     """New values for a number or a list of numbers: first any at all, then ones that keep its divisors."""
     if lists_layers(key, value):
-        layers = size_key(flat, table.LAYERS, key[: key.rfind(".") + 1])
+        layers = size_key(flat, table.LAYERS, parent_of(key))
         for _ in range(3):
             yield [layer for layer in range(flat[layers] if layers else USUAL_LAYERS) if rng.random() < 0.4]
     elif isinstance(value, list):
@@ -121,8 +123,8 @@ def _any_number(key: str, value: Any, rng: random.Random) -> Any:
     elif counts_inner_modules(key):
         choices = range(1, 5)
     elif counts_modules(key):
-        choices = range(2 if scope_of(key, *LAYER_COUNTS) is not None else 1, 6)
-    elif scope_of(key, *HEAD_COUNTS, table.KV_HEADS) is not None or (type(value) is int and 0 <= value <= _SMALL):
+        choices = range(2 if is_key_of(key, *LAYER_COUNTS) else 1, 6)
+    elif is_key_of(key, *HEAD_COUNTS, table.KV_HEADS) or (type(value) is int and 0 <= value <= _SMALL):
         choices = range(1, _SMALL + 1)
     else:
         choices = range(_SMALL + 1, 400)

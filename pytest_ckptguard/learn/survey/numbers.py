@@ -5,8 +5,10 @@ from pytest_ckptguard.checkpoints.builders.configs import (
     HEAD_COUNTS,
     counts_inner_modules,
     counts_modules,
+    is_key_of,
     is_size,
     keys_of,
+    parent_of,
 )
 from pytest_ckptguard.checkpoints.builders.samples import Sample
 from pytest_ckptguard.checkpoints.model import config_fields as table
@@ -56,14 +58,14 @@ def try_limits(survey: Survey) -> None:
     for key in [key for key in survey.relevant if survey.types.get(key) == "number"]:
         base = survey.relevant[key] if survey.bases[-1].flat.get(key) is None else survey.bases[-1]
         value = base.flat.get(key)
-        is_positive = keys_of({key: value}, table.HIDDEN, table.LAYERS, table.VOCABULARY, table.HEAD_SIZE)
+        is_positive = is_key_of(key, table.HIDDEN, table.LAYERS, table.VOCABULARY, table.HEAD_SIZE)
         if type(value) is float or is_positive or counts_inner_modules(key) or key in survey.tried_at_limits:
             continue
         survey.tried_at_limits.add(key)
         limits = (0, -1, 1, 2) if key in survey.meaningful_nulls else (0, -1, 1)
         trials = [step(survey, base, {key: limit}) for limit in limits]
-        hidden = keys_of(base.flat, table.HIDDEN, scope=key[: key.rfind(".") + 1])
-        if hidden and not counts_modules(key) and not keys_of({key: value}, *HEAD_COUNTS, table.KV_HEADS):
+        hidden = keys_of(base.flat, table.HIDDEN, scope=parent_of(key))
+        if hidden and not counts_modules(key) and not is_key_of(key, *HEAD_COUNTS, table.KV_HEADS):
             step(survey, base, {key: base.flat[hidden[0]]})
         null = build(survey, base, {key: None})
         if null and is_null_a_kind(survey, null, key, base):

@@ -8,7 +8,7 @@ from typing import Any
 
 from pytest_ckptguard.checkpoints.builders import variations
 from pytest_ckptguard.checkpoints.builders.builder import Builder
-from pytest_ckptguard.checkpoints.builders.configs import Config, changed, keys_of, per_layer_keys
+from pytest_ckptguard.checkpoints.builders.configs import Config, changed, keys_of, parent_of, per_layer_keys
 from pytest_ckptguard.checkpoints.builders.samples import Sample
 from pytest_ckptguard.checkpoints.model import config_fields as table
 from pytest_ckptguard.learn.differences import Subject, are_equal, differences, shapes_agree
@@ -107,7 +107,7 @@ def is_null_a_kind(survey: Survey, null: Sample, key: str, other: Sample) -> boo
     """Whether null selects other tensors than a number does, and does not just stand for the hidden size."""
     if null.roles.keys() == other.roles.keys():
         return False
-    hidden = keys_of(null.flat, table.HIDDEN, scope=key[: key.rfind(".") + 1])
+    hidden = keys_of(null.flat, table.HIDDEN, scope=parent_of(key))
     as_hidden = build(survey, null, {key: null.flat[hidden[0]]}) if hidden else None
     return as_hidden is None or not are_equal(as_hidden, null) or shapes_agree(null, other)
 

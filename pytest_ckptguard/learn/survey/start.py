@@ -12,6 +12,7 @@ from pytest_ckptguard.checkpoints.builders.configs import (
     is_size,
     keys_of,
     leaves,
+    parent_of,
     per_layer_keys,
 )
 from pytest_ckptguard.checkpoints.model import config_fields as table
@@ -142,7 +143,7 @@ def _for_any_size(saved: Config, given: Config) -> Config:
 def _find_alias(builder: Builder, aliases: dict[str, str], config: Config, key: str) -> bool:
     """Whether a key is another name of a field, which then goes into ``aliases``."""
     flat = flattened(config)
-    scope = key[: key.rfind(".") + 1]
+    scope = parent_of(key)
     for value in (5040, 6, True, False, 0.37):
         saved = flattened(builder.saved_config(changed(config, {key: value})) or {})
         if key in saved:
