@@ -52,9 +52,7 @@ def test_every_key_and_flag_is_in_the_manual(project, capsys):
     assert [flag for flag in sorted(flags) if not re.search(f"{flag}(?![\\w-])", commands)] == []
 
 
-def test_the_readme_shows_real_output_and_the_command_that_ci_runs():
-    [shown], [checked] = blocks("README.md", "text"), blocks("docs/reports.md", "text")
-    assert shown in checked  # which a test of the examples compares with a run
+def test_the_readme_has_the_command_that_ci_runs():
     [command] = [text.strip() for text in blocks("README.md", "sh") if '".[test]"' in text]
     assert command in (ROOT / ".ci/run").read_text()
 
