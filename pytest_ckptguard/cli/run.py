@@ -36,6 +36,7 @@ _MIB_PER_SECOND = 20
 _SECONDS_TO_FINISH = 5
 # pytest's exit status -> ours. Its 4 is wrong usage, and its 5 a run in which no test was left.
 _STATUSES = {0: 0, 4: 2, 5: 2}
+_RAN_TO_THE_END = (0, 1)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -72,13 +73,13 @@ def run(options: argparse.Namespace) -> int:
     is_one_case = len(options.case) == 1 and "*" not in options.case[0]
     jobs = options.jobs or (1 if is_one_case else default_jobs((_WORKER_MIB + _MEMORY_PER_MIB * mebibytes) * _MIB))
     status, project = _run_project(project, options, jobs)
-    if status in (0, 1):
+    if status in _RAN_TO_THE_END:
         print(project.as_permanent_test())
-    return status
+    return _STATUSES.get(status, 1)
 
 
 def _run_project(project: RunProject, options: argparse.Namespace, jobs: int) -> tuple[int, RunProject]:
-    """Return the exit status, and the project with the loader as the workers have found it."""
+    """Return pytest's exit status, and the project with the loader as the workers have found it."""
     note = ""
     while True:
         with _pytest(project, options, jobs) as (process, folder):
@@ -97,7 +98,7 @@ def _run_project(project: RunProject, options: argparse.Namespace, jobs: int) ->
                     continue
             if note:
                 print(f"ckptguard: {note}", flush=True)
-            return _STATUSES.get(process.wait(), 1), project
+            return process.wait(), project
 
 
 def _check_usage(options: argparse.Namespace, checkpoint: Path) -> None:

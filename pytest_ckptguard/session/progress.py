@@ -3,6 +3,7 @@
 import sys
 import threading
 import time
+from bisect import insort
 from collections.abc import Iterable, Mapping
 
 import pytest
@@ -13,7 +14,8 @@ from pytest_ckptguard.workers.protocol.messages import GapFound
 
 _QUIET_SECONDS = 1.0
 _INTERVAL = 0.2
-_LEAST_CASES = 3  # from which the time left is estimated
+_LEAST_STEPS = 3  # from which the time left is estimated
+_PAUSES = 2  # the longest steps, which the estimate leaves out: each mode may have waited for an import
 _LONGEST_LOG_INTERVAL = 120
 
 
@@ -66,12 +68,14 @@ class RunProgress(Progress):
         self._done: dict[pytest.Item, set[str]] = {}
         self._finished: set[pytest.Item] = set()
         self._began: float | None = None  # after the first case, which may wait for imports
-        self._done_before = 0
+        self._last = (0.0, 0)  # when the count of the cases done last grew, and to what
+        self._steps: list[tuple[float, int]] = []  # the seconds and the cases of each growth, the quickest first
         self._has_shown_gap = False
 
     def expect(self, counts: Mapping[pytest.Item, int]) -> None:
         """Take note of each item's number of cases."""
-        self._counts, self._began = counts, None
+        with self._lock:
+            self._counts, self._began, self._steps = counts, None, []
 
     def finish(self, item: pytest.Item) -> None:
         self._finished.add(item)
@@ -90,10 +94,14 @@ class RunProgress(Progress):
             now = time.monotonic()
             done, total = self._count_done(), sum(self._counts.values())
             if self._began is None and done:
-                self._began, self._done_before, self._next = now, done, now + _QUIET_SECONDS
-            if self._began is None or now < self._next or not self._done_before + _LEAST_CASES <= done < total:
+                self._began, self._last, self._next = now, (now, done), now + _QUIET_SECONDS
+            elif self._began is not None and done > self._last[1]:
+                insort(self._steps, (now - self._last[0], done - self._last[1]))
+                self._last = now, done
+            steps = self._steps[:-_PAUSES]
+            if self._began is None or now < self._next or len(steps) < _LEAST_STEPS or done >= total:
                 return
-            seconds = (now - self._began) / (done - self._done_before) * (total - done)
+            seconds = sum(took for took, _ in steps) / sum(cases for _, cases in steps) * (total - done)
             text = f"{done:,} of {total:,} cases, about {_duration(seconds)} left"
             if sys.stdout.isatty():
                 self._draw(text)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from pytest_ckptguard.checkpoints.engine.outcome import CONTROL
 from pytest_ckptguard.checkpoints.items.item_spec import is_twin, spec_of
 from pytest_ckptguard.optimized.twins import can_run_optimized, locate_twin
 from pytest_ckptguard.session.conclusions import ItemConclusions
@@ -91,6 +92,8 @@ class Scheduler:
         item_run = RemoteItemRun(item, worker, seconds, self._run, progress, self._conclusions)
         item_run.run(task, team.loads_for(item) if team else {}, lambda: self._tasks_after(item))
         progress.finish(item)
+        if team and item is next(iter(self._modes)) and item_run.is_stopped_by_control:
+            item.session.shouldstop = f"{CONTROL} does not load"  # and every other item has the same loader
         if item.session.shouldfail or item.session.shouldstop:
             self._stop(mode)  # while an error in its fixtures can still be told as this item's
         hooks.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)

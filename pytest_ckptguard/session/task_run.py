@@ -72,7 +72,7 @@ class TaskRun:
         self._advice = "; raise `timeout` in the ckptguard settings, or use pytest-timeout, if it needs longer"
         self._load: messages.LoadBegins | None = None  # under way, as of the last look
         self._phase: Phase | None = "setup"  # the first that is not reported yet
-        self._is_restarted = False
+        self._is_restarted = self._died_of_control = False
         self._interruption = ""
         self._began = self._deadline = 0.0
 
@@ -112,9 +112,16 @@ class TaskRun:
                 continue
             if self._interruption:
                 return self._fail(f"{self.item.name} ended {self._worker.name}: {printable(self._interruption)}")
+            self._died_of_control = load is not None
             doing = f"while it loaded {load.name}" if load else f"{_PHASE_WORDS[self._phase or 'teardown']} the test"
             return self._fail(crash.describe(self._worker.name, doing + (self._advice if hung else "")))
         return None
+
+    @property
+    def is_stopped_by_control(self) -> bool:
+        """Tell whether the task ended because the valid checkpoint did not load, before any other load."""
+        control = self.loads.get(CONTROL)
+        return self.loads.keys() <= {CONTROL} and (self._died_of_control or bool(control and not control.returned))
 
     def _follow(self, process: WorkerProcess, journal: Journal, address: Address) -> str | None:
         """Handle the worker's messages. Return None when the task is done, or else why the worker must be killed."""

@@ -45,7 +45,7 @@ def run(folder, reaction, *flags):
     done = subprocess.run([*command, "--group=tensor-shape", *flags], cwd=folder, capture_output=True, text=True)
     cases = json.loads((folder / "out.json").read_bytes())["cases"]
     loads = [line.split(" ", 1) for line in (folder / "loads.log").read_text().splitlines()]
-    return SimpleNamespace(output=done.stdout, cases=cases, loads=loads)
+    return SimpleNamespace(status=done.returncode, output=done.stdout, cases=cases, loads=loads)
 
 
 @pytest.fixture(scope="module")
@@ -102,6 +102,17 @@ def test_a_control_that_fails_alone_too_is_not_blamed_on_the_workers(tmp_path):
     shared = run(tmp_path, "raise ValueError('another model')", "--jobs=2")
     assert ("another model" in shared.output, "one job" in shared.output, shared.cases) == (True, False, [])
     assert len({pid for pid, _ in shared.loads}) == 2
+    assert "permanent test" not in shared.output
+
+
+@pytest.mark.parametrize(("reaction", "words"), [("raise KeyError('lm_head')", "lm_head"), ("os._exit(9)", "code 9")])
+def test_the_run_stops_at_once_where_the_control_does_not_load(tmp_path, reaction, words):
+    stopped = run(tmp_path, reaction, "--jobs=1", "--group=file", "--group=config")
+    error, _, rest = stopped.output.partition("Not checked")
+    assert words in " ".join(error.split())
+    assert "every case" in rest
+    assert "permanent test" not in rest
+    assert (stopped.status, len(stopped.loads)) == (1, 2)
 
 
 def test_a_log_gets_the_time_left_at_growing_intervals(pytestconfig, monkeypatch):
@@ -112,10 +123,14 @@ def test_a_log_gets_the_time_left_at_growing_intervals(pytestconfig, monkeypatch
     shown = progress.RunProgress(pytestconfig)
     monkeypatch.setattr(shown, "say", lines.append)
     shown.expect({"first": 10, "second": 30})
-    for number in range(10):
-        now[0] += 4
+    for number, seconds in enumerate([4, 4, 20, 4, 4, 4, 4, 4, 4, 4]):  # the third load waits for an import
+        now[0] += seconds
         shown.advance("first", [f"file/{number}", "the valid checkpoint"], "")
-    assert lines == ["4 of 40 cases, about 2 min left", "10 of 40 cases, about 2 min left"]
+    assert lines == ["6 of 40 cases, about 2 min left"]
+    for number in range(20):
+        now[0] += 4
+        shown.advance("second", [f"file/{number}"], "")
+    assert lines[1:] == ["24 of 40 cases, about 64 s left"]
 
 
 @pytest.mark.parametrize(
