@@ -50,9 +50,9 @@ _DETAILS = (
 def summary_lines(run: Run, width: int) -> list[str]:
     """Return the summary as plain lines. Prose is wrapped at ``width``; commands and a cause's fields are not."""
     summary = _Summary(run, max(width, MIN_WIDTH))
-    endings = [(item.outcome, item.checked) for item in run.items]
-    if run.run_command and not run.complete and endings == [("failed", False)]:
-        return summary.of_failed_start()
+    failures = [item.reason or "" for item in run.items if item.outcome == "failed"]
+    if run.run_command and not run.complete and not run.cases and len(failures) == 1:
+        return summary.of_failed_start(failures[0])
     room = MAX_LINES - len(run.items) // (summary.width - len(" [100%]"))  # pytest has printed a letter for each item
     for detail in _DETAILS:
         lines = [printable(line) for block in summary.blocks(detail) if block for line in ("", *block)][1:]
@@ -92,10 +92,10 @@ class _Summary:
             yield from (self._section(section, detail) for section in self._sections)
         yield self._advice(self._next)
 
-    def of_failed_start(self) -> list[str]:
-        """Give the error that stopped ``ckptguard run`` at its first item."""
-        reason = (self._run.items[0].reason or "").splitlines()[:MAX_REASON_LINES]
-        lines = [line for text in reason for line in self._wrapped(text, most_lines=MAX_REASON_LINES)]
+    def of_failed_start(self, reason: str) -> list[str]:
+        """Give the error that stopped ``ckptguard run`` before its first case."""
+        said = reason.splitlines()[:MAX_REASON_LINES]
+        lines = [line for text in said for line in self._wrapped(text, most_lines=MAX_REASON_LINES)]
         return [*lines, "", "Not checked: every case, since the run stopped there"]
 
     def _causes(self, detail: _Detail) -> Iterator[str]:

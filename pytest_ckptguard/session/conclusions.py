@@ -57,6 +57,8 @@ class ItemConclusions:
     def conclude(self, item: pytest.Item, findings: Findings) -> Conclusion:
         if self._record is None:
             return Conclusion("failed", "another plugin has run this test outside pytest's protocol")
+        if findings.usage_error:
+            return Conclusion("failed", findings.usage_error)
         known = findings.respelled(self._baseline.gaps.get(self._record.key, {}))
         known = {case: verdict for case, verdict in known.items() if case not in findings.untested}
         cases = [case._replace(test=item.nodeid) for case in findings.cases]  # a worker's id may differ

@@ -51,6 +51,8 @@ class Scheduler:
         self._durations: dict[str, float] = {}  # of the originals' calls
         self._longest_fixture = 0.0
         self._side_by_side: SideBySide | None = None  # under `ckptguard run`
+        self._has_cases = False  # that have been judged under that command
+        self._is_misused = False  # that command, by a loader that returns the wrong thing
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
@@ -92,8 +94,8 @@ class Scheduler:
         item_run = RemoteItemRun(item, worker, seconds, self._run, progress, self._conclusions)
         item_run.run(task, team.loads_for(item) if team else {}, lambda: self._tasks_after(item))
         progress.finish(item)
-        if team and item is next(iter(self._modes)) and item_run.is_stopped_by_control:
-            item.session.shouldstop = f"{CONTROL} does not load"  # and every other item has the same loader
+        if team:
+            self._stop_if_futile(item_run)
         if item.session.shouldfail or item.session.shouldstop:
             self._stop(mode)  # while an error in its fixtures can still be told as this item's
         hooks.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
@@ -141,6 +143,11 @@ class Scheduler:
         return True if item in self._modes else None
 
     @pytest.hookimpl(trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if self._is_misused:
+            session.exitstatus = pytest.ExitCode.USAGE_ERROR
+
+    @pytest.hookimpl(trylast=True)
     def pytest_unconfigure(self) -> None:
         if self._workers:
             try:
@@ -148,6 +155,16 @@ class Scheduler:
                     worker.abandon()
             finally:
                 self._launcher.close()
+
+    def _stop_if_futile(self, item_run: RemoteItemRun) -> None:
+        """Stop ``ckptguard run``, whose items all have one loader, where that must be mended first."""
+        session, findings = item_run.item.session, item_run.findings
+        if findings and findings.usage_error:
+            session.shouldstop, self._is_misused = findings.usage_error, True
+        elif findings and findings.cases:
+            self._has_cases = True
+        elif item_run.is_stopped_by_control and not self._has_cases:
+            session.shouldstop = f"{CONTROL} does not load"
 
     def _new_worker(self, mode: str) -> WorkerController:
         files = dict.fromkeys(str(item.path) for item in self._modes if self._modes[item] == mode)

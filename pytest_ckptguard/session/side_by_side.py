@@ -143,7 +143,9 @@ class SideBySide:
             controls = [self._job(self._first_worker, shares[0].item, request) for _ in range(_CONTROLS_AMID_CASES)]
             queues[0][:0] = [counts[0], *controls, *counts[1:]]
         runs = self._run_all(queues)
-        if all(share.findings for share in shares):  # else the item cannot run, and will say why
+        if all(
+            share.findings and not share.findings.usage_error for share in shares
+        ):  # else the item cannot run, and will say why
             for each in runs:
                 self._outcomes[mode_of(each.item)] |= _sure_outcomes(each)
             for share in shares:

@@ -13,6 +13,8 @@ from types import SimpleNamespace
 import psutil
 import pytest
 from guard_projects import run_command, write
+from option_runs import needs_transformers
+from small_decoder import valid_checkpoint
 
 from pytest_ckptguard import Checkpoint
 from pytest_ckptguard.cli import loader_import, run
@@ -195,6 +197,16 @@ def test_token_ids_are_passed_also_where_the_source_does_not_show_the_parameter(
     assert "def test_loader(checkpoint, token_ids):" in done.stdout
     assert "return logits(checkpoint, token_ids=token_ids)" in done.stdout
     assert {type(each) for each in json.loads((root / "ids.json").read_text())} == {int}
+
+
+@needs_transformers
+def test_an_output_of_the_wrong_shape_is_wrong_usage(root):
+    valid_checkpoint("llama").write(root / "llama")
+    write(root, {"odd.py": "def logits(path, token_ids): return [[0.5, 1.5]] * len(token_ids)"})
+    done = ckptguard_run(root, "llama", "--loader=odd:logits", "--group=options", "--jobs=1")
+    assert done.returncode == 2
+    assert re.search(r"\(24, 2\).*\(24, 41\)", done.stdout)
+    assert "permanent test" not in done.stdout
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL, and a colon in a folder's name")

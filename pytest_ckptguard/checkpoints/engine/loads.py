@@ -36,6 +36,10 @@ class NotJudged(CkptguardError):
     """Nothing can be said about an item's cases, as when the valid checkpoint does not load."""
 
 
+class WrongOutput(NotJudged):
+    """A test that takes token ids returns none of the model's outputs."""
+
+
 class LoadMonitor:
     """Is told when each load begins and ends. This one does nothing; a worker's enforces the limits."""
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from pytest_ckptguard.checkpoints.engine.comparison import Comparison
 from pytest_ckptguard.checkpoints.engine.judge import Evidence, Judgement, judge
-from pytest_ckptguard.checkpoints.engine.loads import Loads, NotJudged
+from pytest_ckptguard.checkpoints.engine.loads import Loads, WrongOutput
 from pytest_ckptguard.checkpoints.engine.outcome import Outcome
 from pytest_ckptguard.checkpoints.engine.outputs import (
     Nudge,
@@ -126,7 +126,7 @@ class OptionRunner:
             if output is None:
                 why = self._wrong_shape(result, len(token_ids), [self._form] if outputs else self._forms)
                 if not self._siblings.has_other_head:
-                    raise NotJudged(why)
+                    raise WrongOutput(why)
                 return JudgedCase(case, outcome, Judgement(Verdict.SKIPPED, detail=why))
             results.append(cast("Array", result))
             outputs.append(output)

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import pytest
 
 from pytest_ckptguard.checkpoints.engine.exceptions import ExceptionReader
-from pytest_ckptguard.checkpoints.engine.loads import Loader, LoadMonitor, Loads, NotJudged
+from pytest_ckptguard.checkpoints.engine.loads import Loader, LoadMonitor, Loads, NotJudged, WrongOutput
 from pytest_ckptguard.checkpoints.engine.runner import LoaderFacts
 from pytest_ckptguard.checkpoints.items.examination import Examination
 from pytest_ckptguard.checkpoints.items.findings import CheckpointRequest, Conclusion, Findings
@@ -144,6 +144,8 @@ class CheckpointItemRunner:
                 is_in_checkpoint = isinstance(valid, str | Path) and settings.root.is_relative_to(Path(valid).resolve())
                 project = None if is_in_checkpoint else settings.root
                 findings = Examination(item, spec, self._run, loads, facts, project).findings(request)
+        except WrongOutput as error:
+            conclusion = self._supervisor.conclude(item, Findings(usage_error=printable_block(str(error), "")))
         except CkptguardError as error:
             conclusion = Conclusion("failed", printable_block(str(error), ""))
         else:

@@ -24,6 +24,7 @@ class Findings(NamedTuple):
 
     cases: Sequence[CaseResult] = ()
     why_no_case: str = ""
+    usage_error: str = ""  # the test is written wrongly, so nothing was judged
     case_count: int = 0  # the answer to `only_count`
     renamed: Mapping[str, str] = {}  # the present ids of the cases that the baseline spells in another way
     untested: Sequence[str] = ()  # the baseline's cases that another run may test, such as an exhaustive one
