@@ -41,6 +41,7 @@ class Choice:
 
     def __init__(self, sets: FolderSets, config: Mapping[str, Any], has_adapter_config: bool) -> None:
         self._sets = sets
+        self._any_config = config
         self._config = config if describes_model(config) else {}
         self._explicit = config.get("transformers_weights")
         self._has_adapter_config = has_adapter_config
@@ -65,7 +66,20 @@ class Choice:
         main = []
         for key, copies in models.items():
             main += self._best(copies, others=whole if key == names.MODEL else [])
-        return main + self._additions(main)
+        main += self._additions(main)
+        if not self._sets.findings.has_contract:  # a contract knows which layers there must be
+            self._doubt_layers(main)
+        return main
+
+    def _doubt_layers(self, main: list[WeightSet]) -> None:
+        """Compare the tensors with the config's count of layers, where the names of the files leave room for doubt."""
+        sets, config = [found.weights for found in main], self._any_config
+        is_side = all(map(self._is_free, sets)) and contents.has_fewer_tensors_than_layers(sets, config)
+        for found in main:
+            # A series may count from 0 and up to its last number too, so only an index proves that it is whole.
+            is_series = found.weights.format != "gguf" and names.SHARD_NAME.fullmatch(found.weights.file)
+            if is_side or (is_series and contents.lacks_layers(found.weights, config)):
+                found.doubts.append(f"it seems to lack some of the layers that {names.MODEL_CONFIG} counts")
 
     def _by_model(self, whole: list[WeightSet], broken: list[Broken]) -> dict[str, _Copies]:
         models: dict[str, _Copies] = defaultdict(_Copies)

@@ -17,6 +17,7 @@ _GGUF_SIDE_TYPES = ("mmproj", "imatrix")
 _GGUF_SIDE_ARCHITECTURES = ("clip", "controlvector")
 _COMPILED, _PARALLEL = "_orig_mod.", "module."
 _EMBEDDING = re.compile(r"embed|lm_head|wte")
+_NUMBER = re.compile(r"\.([0-9]{1,9})(?=\.)")
 _MOMENT = re.compile(r"[./](exp_avg(_sq)?|momentum_buffer|step)$")  # what an optimizer keeps for each weight
 _ADAPTER_WORD = re.compile(r"lora|adapter", re.IGNORECASE)
 
@@ -63,8 +64,24 @@ def could_be_model(sets: list[Weights], config: Mapping[str, Any]) -> bool | Non
     has_embedding = any(max(shape, default=0) >= vocabulary for shape in shapes)
     if len(shapes) < min(3 * layers + 2, _FEWEST_TENSORS):
         return None if vocabulary and has_embedding else False
-    steps = {step for weights in sets for name in weights.tensors for step in name.split(".")[1:-1]}
-    return (has_embedding and all(str(layer) in steps for layer in range(layers))) or None
+    return (has_embedding and _stored_layers(sets, layers) == layers) or None
+
+
+def lacks_layers(weights: Weights, config: Mapping[str, Any]) -> bool:
+    """Whether the names have the numbers of some of the config's layers, and not of all."""
+    layers = _size(config, _LAYER_COUNTS)
+    return 0 < _stored_layers([weights], layers) < layers
+
+
+def has_fewer_tensors_than_layers(sets: list[Weights], config: Mapping[str, Any]) -> bool:
+    """Whether they are too few for a model of any kind, unless it stacks or shares its layers."""
+    return 0 < sum(len(weights.tensors) for weights in sets) < _size(config, _LAYER_COUNTS)
+
+
+def _stored_layers(sets: list[Weights], layers: int) -> int:
+    """How many of the numbers below ``layers`` are a step inside some name."""
+    numbers = {number for weights in sets for name in weights.tensors for number in _NUMBER.findall(name)}
+    return sum(int(number) < layers for number in numbers)
 
 
 def least_bytes(config: Mapping[str, Any]) -> int:

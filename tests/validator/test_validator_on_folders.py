@@ -219,6 +219,14 @@ UNCHECKED = {
         },
         "too few",
     ),
+    "a series from 0 less its first part and its index": (
+        {**SIZED, ONE: weights("layers.1.a"), TWO: weights("layers.1.b")},
+        "lack some of the layers",
+    ),
+    "a side file and a config of no library": (
+        {"config.json": {"n_layer": 24}, "voices/first.safetensors": WHOLE},
+        "lack some of the layers",
+    ),
     "no embedding": ({**SIZED, "tower.safetensors": shaped({**LAYERS, "embed.weight": (2, 2)})}, "too few"),
     "no last layer": (
         {**SIZED, "weights.00.safetensors": shaped({f"layers.0.{n}": (37,) for n in range(9)})},
