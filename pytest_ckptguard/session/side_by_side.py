@@ -25,7 +25,8 @@ from pytest_ckptguard.workers.protocol.addresses import Address
 from pytest_ckptguard.workers.protocol.messages import Task
 
 _CONTROL_ONLY = CheckpointRequest(only_control=True, is_traced=False)
-_CONTROLS_AMID_CASES = 3
+_LOADS_TO_OVERLAP = 8  # of other workers, which the controls amid their cases must meet
+_MOST_REPEATS = 30
 
 
 class _Job(NamedTuple):
@@ -33,6 +34,7 @@ class _Job(NamedTuple):
 
     task_run: TaskRun
     request: CheckpointRequest
+    amid: Sequence[TaskRun] = ()  # it is repeated until these have made enough loads meanwhile
 
 
 class Interference(Exception):
@@ -140,8 +142,8 @@ class SideBySide:
             # Controls amid the others' cases show a loader that passes each checkpoint through one fixed path.
             counts = self._counting_jobs(queues[0][0].request.claims)
             request = _CONTROL_ONLY._replace(claims=counts[0].request.claims)
-            controls = [self._job(self._first_worker, shares[0].item, request) for _ in range(_CONTROLS_AMID_CASES)]
-            queues[0][:0] = [counts[0], *controls, *counts[1:]]
+            control = self._job(self._first_worker, shares[0].item, request)._replace(amid=shares[1:])
+            queues[0][:0] = [counts[0], control, *counts[1:]]
         runs = self._run_all(queues)
         if all(
             share.findings and not share.findings.usage_error for share in shares
@@ -176,13 +178,23 @@ class SideBySide:
         last_count = next((job for job in reversed(queue) if job.request.only_count), None)
         for job in queue:
             task_run, item = job.task_run, job.task_run.item
-            task_run.run(Task(Address.of(item), item.location, None, job.request), self._outcomes[mode_of(item)])
+            self._do(job)
             if task_run.is_cancelled or _failure_of_control(task_run):
                 return
             counts[_group(item)] = task_run.findings.case_count if task_run.findings else 0
             if job is last_count:
                 items = (each for by_group in self._items.values() for each in by_group.values())
                 self.progress.expect({each: counts.get(_group(each), 0) for each in items})
+
+    def _do(self, job: _Job) -> None:
+        task_run, item = job.task_run, job.task_run.item
+        enough = sum(len(other.loads) for other in job.amid) + _LOADS_TO_OVERLAP
+        for _ in range(_MOST_REPEATS):
+            task_run.run(Task(Address.of(item), item.location, None, job.request), self._outcomes[mode_of(item)])
+            is_disturbed = _failure_of_control(task_run) or not task_run.findings or task_run.findings.why_no_digest
+            is_busy = any(not (other.findings or other.failure) for other in job.amid)
+            if is_disturbed or not is_busy or sum(len(other.loads) for other in job.amid) >= enough:
+                return
 
     def _look_for_interference(self, runs: Sequence[TaskRun]) -> None:
         endings: dict[tuple[str, str], object] = {}

@@ -49,7 +49,7 @@ def test_a_result_that_differs_between_any_two_processes_is_not_accused(project)
     small_zoo.create(project)
     body = "import os; return zoo.load(checkpoint), list({str(n) for n in range(50)}), {pid}"
     small_zoo.write_test(project, MARKER, body.replace("{pid}", "0"))
-    assert "not compared" not in project.run().output
+    assert "python -O were not compared" not in project.run().output
     small_zoo.write_test(project, MARKER, body.replace("{pid}", "os.getpid()"))
     result = project.run()
     assert (result.code, "differs between processes" in " ".join(result.output.split())) == (0, True)

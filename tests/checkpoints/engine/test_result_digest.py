@@ -57,7 +57,8 @@ def test_a_key_that_a_valid_variant_adds_does_not_count():
     assert digest({"a": A, "config": {"ckptguard_note": 1, "general.alignment": 64}}) == digest({"a": A, "config": {}})
 
 
-def test_nothing_and_an_endless_result_have_no_digest():
+def test_nothing_and_an_endless_result_have_no_digest(monkeypatch):
+    monkeypatch.setattr(digests, "MAX_MEMBERS", 1000)
     loop = []
     loop.append(loop)
     assert digest(loop)
@@ -98,9 +99,10 @@ def test_slots_are_read_and_an_opaque_part_spoils_the_whole():
     assert digest([A, object()]) is None
 
 
-def test_a_result_past_a_limit_names_the_limit():
-    assert "1,000,000 members" in digests.digest(iter(int, 1)).why_unread
-    assert digest([0.5] * 1_100_000) != digest([0.25] * 1_100_000)
+def test_a_result_past_a_limit_names_the_limit(monkeypatch):
+    monkeypatch.setattr(digests, "MAX_MEMBERS", 1000)
+    assert "1,000 members" in digests.digest(iter(int, 1)).why_unread
+    assert digest([0.5] * 1100) != digest([0.25] * 1100)
 
 
 def test_the_same_values_in_torch_and_in_numpy_are_one_result():

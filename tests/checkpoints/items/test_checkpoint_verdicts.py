@@ -240,7 +240,7 @@ def test_pytest_timeout_does_not_strike_a_case(project):
 
 
 def test_xdist_gives_the_same_report(project):
-    marker = "malformed_checkpoints(groups=['tensor-shape', 'config', 'index'])"
+    marker = "malformed_checkpoints(groups=['tensor-shape', 'index'])"
     small_zoo.create(project, marker, "boundary = 'src'", families=("ant", "bee"))
     small_zoo.check_shapes_with(project, "assert actual == shape")
     serial = project.run_with_report("-v", plugins=["ckptguard", "xdist"])

@@ -53,7 +53,7 @@ def test_outputs_are_compared_in_both_modes_and_what_was_not_is_said(project, tm
     assert "`hidden_act` is ignored" in result.case("options/hidden_act:gelu")["difference"]
     said = " ".join(result.output.partition("Not checked:")[2].split())
     assert "own: outputs were not compared with those of transformers: transformers" in said
-    assert "llama: outputs were not compared with those of transformers where a test takes no `token_ids`" in said
+    assert "where a test takes no `token_ids`" not in said  # another test of llama has compared them
 
 
 def test_a_fixture_cannot_ask_for_token_ids(pytester):

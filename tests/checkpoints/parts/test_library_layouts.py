@@ -39,7 +39,8 @@ def test_transformers_with_a_variant(tmp_path, variant, used, unused):
     assert unused in strict.reasons
     assert strict.gaps() == set()
     lax = PartRun(folder, lambda path: load_llama(path, variant=variant))
-    assert lax.gaps("tensor-missing/*lm_head*") == {f"tensor-missing/tensor:{used}::lm_head.weight"}
+    assert lax.gaps("tensor-missing/*lm_head*") == {"tensor-missing/tensor:lm_head.weight"}
+    assert used in lax.parts
 
 
 def test_transformers_with_a_stale_index(tmp_path):
@@ -86,7 +87,7 @@ def test_a_peft_adapter(tmp_path):
     assert [case.id for case in strict.cases("config/plus-one*")] == ["config/plus-one:adapter_config.json::r"]
     assert not strict.cases("tensor-missing/layer*")
     assert strict.gaps() == set()
-    assert len(PartRun(tmp_path / "adapter", load).gaps("tensor-missing/*")) == 2
+    assert len(PartRun(tmp_path / "adapter", load).gaps("tensor-missing/*")) == 4
 
 
 def test_a_diffusers_pipeline(tmp_path):

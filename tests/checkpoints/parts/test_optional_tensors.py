@@ -28,14 +28,13 @@ def missing(tmp_path, tensors):
 @pytest.mark.parametrize(("down", "up"), [("lora_A", "lora_B"), ("lora_down", "lora_up")])
 def test_an_adapter_may_lack_a_layer_or_an_alpha_but_not_half_a_pair(tmp_path, down, up):
     tensors = in_layers(**{f"q.{down}.weight": (2, 6), f"q.{up}.weight": (6, 2), "q.alpha": ()})
-    assert missing(tmp_path, tensors) == {f"tensor:layers.2.q.{down}.weight", f"tensor:layers.2.q.{up}.weight"}
+    assert missing(tmp_path, tensors) == {f"tensor:layers.{n}.q.{half}.weight" for n in (0, 2) for half in (down, up)}
 
 
 def test_the_scale_of_a_cache_is_optional_but_weights_of_such_names_are_not(tmp_path):
     tensors = in_layers(attn__k_scale=(), attn__q_scale=6, snake__alpha=1)
     assert missing(tmp_path, tensors) == {
-        "tensor:layers.2.attn.q_scale",
-        "tensor:layers.2.snake.alpha",
+        *(f"tensor:layers.{n}.{name}" for n in (0, 2) for name in ("attn.q_scale", "snake.alpha")),
         "layer:layers.1",
     }
 
