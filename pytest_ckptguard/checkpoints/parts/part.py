@@ -33,7 +33,7 @@ class Part:
     is_optional: bool = False  # a loader may do without its main file, so the absence of that is no fault
     needs_evidence: bool = False  # a case that loads is a gap only if the result differs from the control's
 
-    @property
+    @cached_property
     def file(self) -> str:
         """The path of the part's main file inside the checkpoint."""
         return self.name if self.is_config_file else self.layout.name_of(self.layout.format.file.name)

@@ -44,7 +44,7 @@ class TreeReuser:
             self.clear()
             root.mkdir()
         self._source, self._lent_to = None, root  # nothing is kept unless the writing succeeds
-        gone = [*self._kept - unchanged]
+        own, gone = list(map(posixpath.normpath, own)), [*self._kept - unchanged]
         self._remove(root, gone)
         new = sorted(unchanged - self._kept)
         write(new)

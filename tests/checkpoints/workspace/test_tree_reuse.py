@@ -51,6 +51,7 @@ def test_nothing_of_one_case_or_of_its_loader_reaches_the_next(tmp_path, loader)
         ),
         ({"part2/config.json": None}, {"part2/config.json": None}),
         *[({"part4/config.json": DANGLING_LINK}, {"part4/config.json": False})] * (os.name == "posix"),
+        ({"part5/../blobs/one": b"1"}, {"blobs": False, "blobs/one": b"1"}),
         ({}, {}),
     ]:
         with workspace.case_folder(tmp_path) as folder:
