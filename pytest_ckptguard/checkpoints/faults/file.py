@@ -106,7 +106,7 @@ def spare_weights(layout: Layout) -> list[str]:
     """Files that hold the model once more, as ``pytorch_model.bin`` does beside ``model.safetensors``."""
     own = {layout.name_of(name) for name in layout.format.files}
     folder = posixpath.dirname(layout.name_of(layout.format.file.name))
-    beside = (name for name in layout.names if posixpath.dirname(name) == folder)
+    beside = (name for name in layout.names if name.rpartition("/")[0] == folder)
     keys = (MODEL, model_key(layout.format.file.name))
     files = {name: posixpath.basename(name) for name in beside if name not in own}
     return [name for name, file in files.items() if (holds_weights(file) or is_index(file)) and model_key(file) in keys]
