@@ -64,7 +64,7 @@ def may_be_unbuilt(case_id, reason=""):
     """Whether this system cannot write the case, or ``reason`` says that transformers does not confirm it."""
     fault = case_id.partition("/")[2]
     if fault == "read-only":
-        return hasattr(os, "geteuid") and os.geteuid() == 0
+        return not hasattr(os, "geteuid") or os.geteuid() == 0  # Wine does not tell that it runs as root
     if "transformers" in str(reason):
         return fault.partition(":")[0] in NEED_TRANSFORMERS
     return not can_link() and ("link" in fault or "dangling" in fault)

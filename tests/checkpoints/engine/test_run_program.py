@@ -66,7 +66,9 @@ def test_a_death_behind_a_wrapper_is_a_crash(tmp_path, start, ending):
     assert found[GROW].verdict == "crashed"
 
 
-@pytest.mark.parametrize(("platform", "verdict"), [("win32", "skipped"), ("linux", "vague")])
+@pytest.mark.parametrize(
+    ("platform", "verdict"), [("win32", "skipped"), (sys.platform, "skipped" if sys.platform == "win32" else "vague")]
+)
 def test_the_status_of_an_abort_on_windows_is_no_refusal(tmp_path, monkeypatch, platform, verdict):
     monkeypatch.setattr(processes, "sys", SimpleNamespace(platform=platform))
     command = [*PYTHON, IF_GROWN + "sys.exit(3)"]

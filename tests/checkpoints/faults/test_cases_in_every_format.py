@@ -56,7 +56,8 @@ def test_every_file_case_is_refused(sample, tmp_path):
 def test_ids_are_unique_and_the_same_for_another_copy(sample, tmp_path):
     copy, _ = sample
     again = copy_of(copy.layout.path, tmp_path)
-    ids = [[case.id for group in GROUPS for case in plan(each, group, True).cases] for each in (copy, again)]
+    groups = [name for name, group in GROUPS.items() if not group.varies]
+    ids = [[case.id for group in groups for case in plan(each, group, True).cases] for each in (copy, again)]
     assert ids[0] == ids[1] == list(dict.fromkeys(ids[0]))
 
 

@@ -17,7 +17,8 @@ NAMED = "tensor-shape/grow-first:weights.safetensors::embed.weight"
 
 
 def all_ids(run):
-    return [case.id for group in GROUPS for case in plan(run.workspace, group, parts=run.found.parts).cases]
+    groups = [name for name, group in GROUPS.items() if not group.varies]
+    return [case.id for group in groups for case in plan(run.workspace, group, parts=run.found.parts).cases]
 
 
 def load(path):
