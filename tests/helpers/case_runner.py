@@ -65,8 +65,8 @@ def may_be_unbuilt(case_id, reason=""):
     fault = case_id.partition("/")[2]
     if fault == "read-only":
         return not hasattr(os, "geteuid") or os.geteuid() == 0  # Wine does not tell that it runs as root
-    if "transformers" in str(reason):
-        return fault.partition(":")[0] in NEED_TRANSFORMERS
+    if "transformers" in str(reason) and fault.partition(":")[0] in NEED_TRANSFORMERS:
+        return True
     return not can_link() and ("link" in fault or "dangling" in fault)
 
 
