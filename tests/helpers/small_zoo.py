@@ -11,7 +11,7 @@ LOADER = """
 
     def load(folder):
         try:
-            config = json.loads((folder / "config.json").read_text())
+            config = json.loads((folder / "config.json").read_bytes())
             tensors = load_file(folder / "model.safetensors")
         except SafetensorError as error:
             raise ValueError(f"model.safetensors: {error}") from error
