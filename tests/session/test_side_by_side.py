@@ -91,7 +91,7 @@ def test_where_controls_fail_side_by_side_the_run_goes_on_with_one_job(tmp_path,
 
 
 def test_a_fixed_path_is_noticed_even_where_controls_alone_can_share_it(tmp_path, alone):
-    stage = "mine.write_bytes((folder / 'model.safetensors').read_bytes()); mine.replace('staged'); time.sleep(0.03)"
+    stage = "mine.write_bytes((folder / 'model.safetensors').read_bytes()); mine.replace('staged'); time.sleep(0.2)"
     read = "weights = load_file('staged'); shapes = {name: tensor.shape for name, tensor in weights.items()}"
     shared = run(tmp_path, f"{stage}; {read}", "--jobs=2", "--mode=normal")
     assert "goes on with one job" in shared.output

@@ -9,7 +9,7 @@ NORMAL_ONLY = "--ckptguard-mode=normal"
 
 def test_a_case_that_needs_no_more_than_the_control_is_no_gap(project):
     small_zoo.create(project, settings="memory-limit = 20")
-    body = "held = bytearray(b'x') * (100 * 2**20); return zoo.load(checkpoint)"
+    body = "bytearray(b'x') * (100 * 2**20); return zoo.load(checkpoint)"
     small_zoo.write_test(project, f"malformed_checkpoints(cases='*/grow-*:{EMBED}', groups='tensor-shape')", body)
     assert set(project.run_with_report(NORMAL_ONLY).verdicts().values()) == {"rejected"}
 
