@@ -16,6 +16,9 @@ os.environ.update(
     OMP_NUM_THREADS="1",
     OPENBLAS_NUM_THREADS="1",
 )
+# These change what pytest prints. A test that is about one sets it, and so no result depends on where the tests run.
+for name in ("CI", "BUILD_NUMBER", "GITHUB_WORKSPACE", "FORCE_COLOR", "PY_COLORS"):
+    os.environ.pop(name, None)
 
 
 def pytest_configure(config):

@@ -1,7 +1,7 @@
 """Print the summary, and shorten pytest's own lists of failures where the summary stands for them."""
 
+import copy
 from collections.abc import Generator, Mapping
-from contextlib import ExitStack
 
 import pytest
 
@@ -25,15 +25,14 @@ class TerminalSummary:
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> Generator[None]:
         self._left_out = _failures_to_leave_out(self._collector.records)
         self._is_large = len(self._left_out) > _MAX_FAILURES_LISTED
-        self._show_again = pytest_internals.hide_failures(terminalreporter, self._left_out)
-        with ExitStack() as stack:
-            stack.callback(self._show_again)  # for the count in the last line
-            if self._is_large:
-                # The summary has the guard's findings too, and a loader warns of every other damaged checkpoint.
-                failed = terminalreporter.getreports("failed")
-                guards = {report.nodeid for report in failed if report.nodeid.endswith(f"::{SOURCE_GUARD}")}
-                self._show_guard = pytest_internals.hide_failures(terminalreporter, guards)
-                stack.callback(pytest_internals.hide_failures(terminalreporter, self._left_out, "warnings"))
+        with (
+            pytest_internals.listed_reports(terminalreporter, "failed") as self._listed,
+            pytest_internals.listed_reports(terminalreporter, "warnings") as warnings,
+        ):
+            self._failed = list(self._listed)
+            self._listed[:] = [report for report in self._failed if not self._is_summed_up(report)]
+            if self._is_large:  # a loader warns of every other damaged checkpoint
+                warnings[:] = [report for report in warnings if report.nodeid not in self._left_out]
             yield
         lines = self._collector.summary()
         if lines:
@@ -43,12 +42,29 @@ class TerminalSummary:
 
     @pytest.hookimpl(specname="pytest_terminal_summary")
     def pytest_terminal_summary_after_the_sections(self, terminalreporter: pytest.TerminalReporter) -> None:
+        self._listed[:] = [
+            _with_first_line(report) if self._is_summed_up(report) else report
+            for report in self._failed
+            if not (self._is_large and report.nodeid in self._left_out)
+        ]
         if self._is_large:
-            self._show_guard()
             failed = counted(len(self._left_out), "failed checkpoint test")
             terminalreporter.line(f"ckptguard: {failed} are summed up below; -v shows each, with its warnings.")
-        else:
-            self._show_again()
+
+    def _is_summed_up(self, report: pytest.TestReport) -> bool:
+        return report.nodeid in self._left_out or (self._is_large and report.nodeid.endswith(f"::{SOURCE_GUARD}"))
+
+
+def _with_first_line(report: pytest.TestReport) -> pytest.TestReport:
+    """Cut a failure's message to its first line. Where the variable CI is set, pytest would list all of it."""
+    brief = copy.copy(report)
+    brief.longrepr = copy.deepcopy(report.longrepr)
+    crash = getattr(brief.longrepr, "reprcrash", None)
+    if crash:
+        crash.message = crash.message.partition("\n")[0]
+    else:
+        brief.longrepr = report.longreprtext.partition("\n")[0]
+    return brief
 
 
 def _failures_to_leave_out(records: Mapping[str, ItemRecord]) -> set[str]:

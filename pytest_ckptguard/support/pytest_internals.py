@@ -5,7 +5,8 @@ import dataclasses
 import os
 import re
 import traceback
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -134,18 +135,15 @@ def tell_xdist_node(node: Any, values: Mapping[str, Any]) -> None:
     node.workerinput.update(values)
 
 
-def hide_failures(
-    terminal: pytest.TerminalReporter, tests: Collection[str], kind: str = "failed"
-) -> Callable[[], None]:
-    """Keep these tests out of the terminal's lists of this kind, until the returned function is called."""
-    failed = terminal.stats.get(kind, [])
-    everything = list(failed)
-    failed[:] = [report for report in failed if report.nodeid not in tests]
-
-    def show_again() -> None:
-        failed[:] = everything
-
-    return show_again
+@contextmanager
+def listed_reports(terminal: pytest.TerminalReporter, kind: str) -> Iterator[list[Any]]:
+    """Give the reports of this kind that the terminal lists. Changes to the list are undone afterwards."""
+    listed = terminal.stats.get(kind, [])
+    everything = list(listed)
+    try:
+        yield listed
+    finally:
+        listed[:] = everything
 
 
 def run_all_after(config: pytest.Config, endings: tuple[str, ...]) -> None:
