@@ -9,7 +9,9 @@ NORMAL_ONLY = "--ckptguard-mode=normal"
 
 def test_a_case_that_needs_no_more_than_the_control_is_no_gap(project):
     small_zoo.create(project, settings="memory-limit = 20")
-    body = "bytearray(b'x') * (100 * 2**20); return zoo.load(checkpoint)"
+    # On Linux, getrusage gives a new process the peak of its parent, which would hide that of the control.
+    project.write({"conftest.py": "import sys\nif 'pytest' in sys.orig_argv:\n    bytearray(b'x') * (300 * 2**20)"})
+    body = "import time; held = bytearray(b'x') * (100 * 2**20); time.sleep(0.2); return zoo.load(checkpoint)"
     small_zoo.write_test(project, f"malformed_checkpoints(cases='*/grow-*:{EMBED}', groups='tensor-shape')", body)
     assert set(project.run_with_report(NORMAL_ONLY).verdicts().values()) == {"rejected"}
 

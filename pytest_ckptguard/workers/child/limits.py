@@ -1,5 +1,6 @@
 """The worker's side of the limits on a load. It tells the parent, which can act when the worker cannot."""
 
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -132,5 +133,8 @@ def _peak_memory() -> int:
         return int(psutil.Process().memory_info().peak_wset)
     import resource
 
-    peak = max(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-    return peak * (1 if sys.platform == "darwin" else 1024)
+    own, children = (resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    if sys.platform == "linux":  # there, getrusage starts from the peak of the parent
+        found = re.search(rb"VmHWM:\s*(\d+)", Path("/proc/self/status").read_bytes())
+        own = int(found[1]) if found else own  # gVisor has no such line
+    return max(own, children) * (1 if sys.platform == "darwin" else 1024)
