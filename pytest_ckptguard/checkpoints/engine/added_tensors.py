@@ -37,7 +37,8 @@ def _on_use(loads: Loads, case: Case, result: Digest) -> Judgement:
     def has_no_effect(names: Sequence[str]) -> bool:
         changed = {name: changed_tensor(Tensor.of(tensors[name])).array() for name in names}
         name = f"{case.id}, with other values in {len(names)} tensors from {names[0]}"
-        return bool(loads.once(name, partial(expected.write_with, changed), None, result).comparison.is_same)
+        write = partial(expected.write, expected.sibling.with_values(changed))
+        return bool(loads.once(name, write, None, result).comparison.is_same)
 
     idle = [names for names in expected.sibling.added if has_no_effect(names)]
     if not idle:

@@ -30,6 +30,7 @@ from pytest_ckptguard.checkpoints.faults.case import Case, MustCompute, Plan
 from pytest_ckptguard.checkpoints.model.outputs import compared_columns, distance
 from pytest_ckptguard.checkpoints.model.siblings import Sibling
 from pytest_ckptguard.checkpoints.workspace import Writer
+from pytest_ckptguard.formats.base import Config
 from pytest_ckptguard.formats.tensor import Array
 from pytest_ckptguard.support.verdicts import Verdict
 
@@ -135,6 +136,13 @@ class OptionRunner:
         self._error = float(np.quantile(distances, 0.75, method="lower"))
         least = max(min(distances[number] for number in numbers) for numbers in self._by_length)
         if least > _APPROXIMATION and not self._may_be_rounding(least, results):
+            key = self._key_only_the_loader_follows(results[0]) if math.isfinite(least) else None
+            if key:
+                why = (
+                    f"the output is {in_percent(least)} off, but the loader follows `{key}`, which transformers "
+                    "ignores in this model. Give that key the value which transformers takes, or leave it out"
+                )
+                return JudgedCase(case, outcome, Judgement(Verdict.SKIPPED, detail=why))
             difference = _difference(least) + self._likeness(outputs, least)
             return JudgedCase(case, outcome, Judgement(Verdict.CHANGED, difference=difference))
         if self._error > _COARSE:
@@ -148,12 +156,25 @@ class OptionRunner:
         expected = cast("MustCompute", case.expected)
 
         def nudged(nudge: Nudge) -> Writer:
-            return partial(expected.write_with, nudged_floats(expected.sibling.tensors, nudge))
+            return partial(expected.write, expected.sibling.with_values(nudged_floats(expected.sibling.tensors, nudge)))
 
         if math.isinf(off) or off > rounding_allowance(self._loads, nudged, self._inputs[:count], results[:count]):
             return False
         again = control_output(self._loads, case.id, case.write, self._inputs[0])[1] if off > _RANDOM else None
         return again is None or again.shape != results[0].shape or distance(again, results[0]) < _RANDOM
+
+    def _key_only_the_loader_follows(self, result: Array) -> str | None:
+        """Find a key of the config that changes the loader's output, and not that of transformers."""
+        expected = cast("MustCompute", self._control.expected)
+
+        def moves(name: str, config: Config) -> bool:
+            write = partial(expected.write, expected.sibling._replace(config=config))
+            other = control_output(self._loads, f"{self._control.id}, {name}", write, self._inputs[0])[1]
+            return other is not None and other.shape == result.shape and distance(other, result) > _APPROXIMATION
+
+        others = enumerate(self._siblings.ignored)
+        key = next((key for number, (key, config) in others if moves(f"other config {number}", config)), None)
+        return None if key is None or moves("again", expected.sibling.config) else key
 
     def _recognise(self, result: Array | str | None) -> _Form | None:
         """Find out which output the test returns, from its shape or else from its values."""

@@ -1,5 +1,6 @@
 """Run one item's cases between two loads of the control, with the further loads that their verdicts need."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -33,6 +34,7 @@ from pytest_ckptguard.support.text import printable_block
 from pytest_ckptguard.support.verdicts import Verdict
 
 RESHARDED = "resharded"  # the fault of the case that stands for a group whose form loads as another model
+_REFUSALS = ("raised", "crashed")
 _VARIES = "the result differs between two loads of the valid checkpoint, as one that holds the path does"
 
 
@@ -214,11 +216,12 @@ class CaseRunner:
                     "unbuilt", detail=f"the loader does not take the checkpoint that it is made from ({why})"
                 )
         outcome = self._loads.once(case.id, case.write, case, expected)
-        stand_in = case.expected.stand_in if isinstance(case.expected, MustLoad) else None
-        if stand_in and outcome.ending in ("raised", "crashed"):
-            other = self._loads.once(f"the stand-in for {case.id}", stand_in.write)
-            if other.ending in ("raised", "crashed"):
-                return Outcome("unbuilt", detail=stand_in.why)
+        if isinstance(case.expected, MustLoad) and outcome.ending in _REFUSALS:
+            zeroed, renamed = case.expected.zeroed, case.expected.renamed
+            if zeroed and self._loads.once(f"the stand-in for {case.id}", zeroed.write).ending in _REFUSALS:
+                return Outcome("unbuilt", detail=zeroed.why)
+            if renamed and _gist(self._loads.once(f"{case.id}, renamed", renamed.write)) != _gist(outcome):
+                return Outcome("unbuilt", detail=f"{renamed.why} ({outcome.in_words()})")
         if is_first and outcome.returned:
             self._first_accepted[key] = case, outcome
         return outcome
@@ -288,6 +291,15 @@ def _unbuilt(case: Case, why: str) -> Case:
         raise CannotBuild(why)
 
     return replace(case, write=write)
+
+
+def _gist(outcome: Outcome) -> object:
+    """Return how a load ended, without the names and numbers in its message."""
+    said = [
+        (error.name, error.site, re.findall(r"(?<![\w.])[A-Za-z]+(?!\w|\.\w)", error.message))
+        for error in outcome.errors
+    ]
+    return outcome.ending, said
 
 
 def _keys_in(config: object) -> Iterator[str]:

@@ -10,7 +10,6 @@ from pytest_ckptguard.checkpoints.model.outputs import Inputs
 from pytest_ckptguard.checkpoints.model.siblings import Sibling, Siblings
 from pytest_ckptguard.checkpoints.parts.part import Kind, Part
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace, Writer
-from pytest_ckptguard.formats.tensor import Array
 from pytest_ckptguard.support.patterns import matches_any
 
 # "metadata": a container's own keys differ. "tensors": some are added, left out or padded.
@@ -42,7 +41,7 @@ class MustRefuse:
 
 
 class StandIn(NamedTuple):
-    """The family's own checkpoint, less what a case lacks. A loader that needs any of that is not judged by it."""
+    """A checkpoint that shows whether a loader has refused a snapshot only for what every snapshot lacks."""
 
     write: Writer
     why: str  # the case is skipped with this reason
@@ -54,7 +53,10 @@ class MustLoad:
 
     is_real_size: bool = False  # it may rightly need more time and memory than the limits give
     lacks: tuple[str, ...] = ()  # files that the real model has and this copy has not
-    stand_in: StandIn | None = None
+    zeroed: StandIn | None = None  # the family's own checkpoint, less what this one lacks. It must load
+    # This one with other names for the kinds of tensor that the family lacks, such as scales, so that their values
+    # are not looked at. It must be refused in the same way.
+    renamed: StandIn | None = None
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class MustCompute:
     sibling: Sibling
     siblings: Siblings  # all of the family's
     inputs: Inputs
-    write_with: Callable[[Mapping[str, Array], Path], Path]  # writes it with other values in these tensors
+    write: Callable[[Sibling, Path], Path]  # writes any sibling as the user's checkpoint is written
 
 
 Expectation = MustRefuse | MustLoad | MustMatch | MustCompute

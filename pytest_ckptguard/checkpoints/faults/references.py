@@ -21,6 +21,7 @@ from pytest_ckptguard.support.text import shortened
 from pytest_ckptguard.validator import CheckpointInfo, MalformedCheckpoint, validate
 
 LOAD = Fault("load", "a checkpoint or a snapshot that the setting `references` matches")
+_WEIGHTS = {"weight", "bias", "gamma", "beta"}  # no loader asks more of their values than of the family's own
 
 
 def cases(subject: Subject) -> Iterator[Case]:
@@ -31,8 +32,7 @@ def cases(subject: Subject) -> Iterator[Case]:
             snapshot = read_snapshot(path)
             description = f"the snapshot {path.name} of {snapshot.source}, at its true size and filled with zeros"
             write = partial(_write_snapshot, workspace, snapshot)
-            expected = _expected_of(snapshot, subject)
-            _require_valid(snapshot)
+            expected = replace(_expected_of(snapshot, subject), renamed=_with_other_names(snapshot, subject))
         else:
             description = f"a copy of the reference {path.name}"
             write = partial(_write_copy, workspace, path, _read(path))
@@ -60,7 +60,7 @@ def _expected_of(snapshot: Snapshot, subject: Subject) -> MustLoad:
         "snapshot is; record the files that it needs with `ckptguard snapshot --include`, or use the real model"
     )
     lacks = tuple(name for name in snapshot.left_out if name not in folders)
-    return MustLoad(is_real_size=True, lacks=lacks, stand_in=StandIn(partial(_write_stand_in, subject, absent), why))
+    return MustLoad(is_real_size=True, lacks=lacks, zeroed=StandIn(partial(_write_stand_in, subject, absent), why))
 
 
 def _write_stand_in(subject: Subject, absent: list[str], folder: Path) -> Path:
@@ -77,11 +77,27 @@ def _write_stand_in(subject: Subject, absent: list[str], folder: Path) -> Path:
     return path
 
 
-def _require_valid(snapshot: Snapshot) -> None:
+def _with_other_names(snapshot: Snapshot, subject: Subject) -> StandIn | None:
+    """Rename the kinds of tensor that only the snapshot has. Raises CheckpointError if it is not valid."""
     try:
-        snapshot.info()
+        sets = snapshot.info().weights.values()
     except CannotBuild:
-        return  # its case is skipped for the same reason
+        return None  # its case is skipped for the same reason
+    own = {_kind_of(name) for part in subject.parts for name in part.layout.format.tensors}
+    kinds = sorted({_kind_of(name) for weights in sets for name in weights.tensors} - own - _WEIGHTS)
+    if not kinds:
+        return None
+
+    def write(folder: Path) -> Path:
+        renamed = read_snapshot(snapshot.path, {kind: f"ckptguard_{number}" for number, kind in enumerate(kinds)})
+        return _write_snapshot(subject.workspace, renamed, folder)
+
+    listed = shortened(", ".join(kinds), 200)
+    return StandIn(write, f"the loader may check the values of {listed}, which are zeros here; use the real model")
+
+
+def _kind_of(tensor: str) -> str:
+    return tensor.rpartition(".")[2]
 
 
 def _read(path: Path) -> CheckpointInfo:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -38,6 +39,10 @@ class Sibling(NamedTuple):
     def name(self) -> str:
         return f"{self.field}:{self.value}" if self.value else self.field
 
+    def with_values(self, tensors: Mapping[str, Array]) -> "Sibling":
+        """Return the same model with other values in these tensors."""
+        return self._replace(tensors={**self.tensors, **tensors})
+
 
 class Siblings(NamedTuple):
     """The control and the options of one checkpoint, or the reason why it has none."""
@@ -49,6 +54,8 @@ class Siblings(NamedTuple):
     is_decoder: bool = False
     has_other_head: bool = False  # the checkpoint is a classifier, say, and only its hidden state is known
     is_shrunk: bool = False
+    # The stated keys that transformers ignores, each with the control's config in which it has another value.
+    ignored: tuple[tuple[str, Config], ...] = ()
 
     def write(self, file: IO[bytes]) -> None:
         """Write an ``.npz`` file that holds each distinct array once, and all else as JSON."""

@@ -73,8 +73,11 @@ def is_snapshot_text(content: bytes) -> bool:
         return b"".join(content[:100].split()).startswith(f'{{"format":"{FORMAT}"'.encode())
 
 
-def read_snapshot(path: Path) -> Snapshot:
-    """Raises CheckpointError with the cause, for one that is absent, damaged or newer than this version."""
+def read_snapshot(path: Path, renamed: Mapping[str, str] | None = None) -> Snapshot:
+    """Read a snapshot. Raises CheckpointError for one that is absent, damaged or newer than this version.
+
+    ``renamed`` replaces the last part of its tensors' names.
+    """
     try:
         document = parse_object(read_json_bytes(path.parent, path.name), path.name)
     except MalformedCheckpoint as error:
@@ -88,6 +91,8 @@ def read_snapshot(path: Path) -> Snapshot:
             f"the snapshot {path} has the version {version!r:.40}, and this release reads version {VERSION}; {advice}"
         )
     try:
+        for old, new in (renamed or {}).items():
+            document["weights"] = json.loads(json.dumps(document["weights"]).replace(f'.{old}"', f'.{new}"'))
         return _decode(document, path)
     except KeyError as error:
         raise CheckpointError(f"the snapshot {path} is damaged: an entry lacks the key {error}; {_AGAIN}") from None

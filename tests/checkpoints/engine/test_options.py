@@ -1,5 +1,7 @@
 """A right runtime has no gap, and each planted bug is found under the option that shows it."""
 
+import json
+
 import numpy as np
 import pytest
 from option_runs import by_name, judged_options, loads_of, named, needs_transformers
@@ -134,6 +136,18 @@ def test_a_wrong_control_names_the_model_that_is_computed(tmp_path):
     valid = valid_checkpoint("bert", hidden_act="relu")
     judged = judged_options(tmp_path, valid, Runtime(ignores=("hidden_act",)))
     assert "is that of the model in which `hidden_act` is gelu" in judged["control"].judgement.difference
+
+
+def test_a_loader_is_not_accused_of_following_a_key_that_transformers_ignores(tmp_path):
+    def scaled(runtime):
+        return lambda path, ids: runtime(path, ids) * json.loads((path / "config.json").read_bytes())["logit_scale"]
+
+    valid = valid_checkpoint("llama", logit_scale=0.5)
+    control = judged_options(tmp_path, valid, scaled(Runtime()))["control"].judgement
+    assert control.verdict == "skipped"
+    assert "the loader follows `logit_scale`, which transformers ignores" in control.detail
+    for wrong in (Runtime("paired-rope"), with_a_random_head):
+        assert named(judged_options(tmp_path, valid, wrong), "changed") == {"control"}
 
 
 def test_a_loader_that_refuses_other_weights_is_not_judged(judge):

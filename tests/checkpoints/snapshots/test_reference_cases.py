@@ -111,6 +111,32 @@ def test_a_loader_is_not_accused_of_what_a_snapshot_lacks(loader, files, flags, 
     assert reason is None or reason in judgement.detail
 
 
+def checks_scales(path):
+    for name, tensor in load_file(path / "model.safetensors").items():
+        if name.endswith("_scale") and not (tensor > 0).all():
+            raise ValueError(f"{name} must be positive")
+
+
+def knows_only_the_embedding(path):
+    others = load_file(path / "model.safetensors").keys() - {"embed.weight"}
+    if others:
+        raise ValueError(f"unexpected tensors: {sorted(others)}")
+
+
+@pytest.mark.parametrize(
+    ("loader", "verdict"),
+    [(checks_scales, "skipped"), (knows_only_the_embedding, "refused"), (takes_only_tiny_models, "refused")],
+)
+def test_a_loader_is_not_accused_of_checking_values_that_only_the_real_model_has(loader, verdict, tmp_path):
+    big = model(tmp_path / "big", 5000)
+    save_file({"embed.weight": embedding(big), "embed.weight_scale": np.ones(1)}, big / "model.safetensors")
+    references = (str(snapshot_of(big, tmp_path)),)
+    tiny = model(tmp_path / "tiny", 37)
+    [judgement] = verdicts(tmp_path, loader, "references", valid=tiny, references=references).values()
+    assert judgement.verdict == verdict
+    assert verdict == "refused" or "the values of weight_scale" in judgement.detail
+
+
 def test_a_refusal_stays_a_gap_where_the_loader_does_without_a_folder_that_was_left_out(tmp_path):
     def load(path):
         if (path / "tokenizer").exists():

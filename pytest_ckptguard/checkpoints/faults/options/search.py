@@ -71,6 +71,7 @@ def find_siblings(config: Config, stored: Mapping[str, Shape], inputs: Inputs) -
                 is_decoder=model.can_generate(),
                 has_other_head=model.base_model is not model and "logits" not in reference.control.outputs,
                 is_shrunk=is_large,
+                ignored=tuple(search.ignored()),
             )
     return Siblings(why_none=why)
 
@@ -93,6 +94,11 @@ class _Trial:
     def name(self) -> str:
         return f"{self.label}:{_spelled(self.value)}" if self.label else ""
 
+    def chain(self) -> Iterator["_Trial"]:
+        """Give this model, and then each that it builds on."""
+        yield self
+        yield from self.base.chain() if self.base else ()
+
 
 class _Search:
     def __init__(self, reference: ReferenceModel, config: Config) -> None:
@@ -101,6 +107,7 @@ class _Search:
         self._options: dict[str, _Trial] = {}  # by name
         self._by_key: dict[str, _Trial] = {}  # the first option of each field
         self._dormant: dict[str, _Trial] = {}  # the last change of each field that had no effect
+        self._tried: dict[str, list[_Trial]] = {}  # all changes of each field to the control
         self._runs: dict[str, Run | None] = {}  # by config
         self._arrays: dict[int, tuple[Any, Array]] = {}
         self.control_tensors = self._tensors(reference.control)
@@ -121,6 +128,14 @@ class _Search:
         description = "the family's own config, with weights in which every option shows"
         yield Sibling(CONTROL, "", description, self._control.config.stated, self.control_tensors, outputs, outputs)
         yield from map(self._sibling, self._options.values())
+
+    def ignored(self) -> Iterator[tuple[str, Config]]:
+        """Give each stated key that no option has needed and whose other values had no effect, with such a config."""
+        stated = flattened(self._control.config.stated)
+        needed = {key for option in self._options.values() for each in option.chain() for key in each.changes}
+        for key, trials in self._tried.items():
+            if stated.get(key) is not None and key not in needed and not any(trial.effect for trial in trials):
+                yield from ((key, trial.config.stated) for trial in trials)
 
     def _vary(self, key: str, base: _Trial) -> bool:
         """Try other values of a field on top of ``base``, and tell whether one of them is an option."""
@@ -170,6 +185,8 @@ class _Search:
             trials.append(trial)
             if trial.effect >= _CLEAR_EFFECT or (trial.effect == 0 and isinstance(value, float)):
                 break
+        if base is self._control:
+            self._tried.setdefault(key, []).extend(trials)
         best = max(trials, key=lambda trial: trial.effect, default=None)
         if best is None or best.effect <= _LEAST_EFFECT:
             is_switch = best and best.effect <= NO_EFFECT and not isinstance(trials[0].value, float | None)
@@ -228,9 +245,6 @@ class _Search:
 
     def _sibling(self, option: _Trial) -> Sibling:
         base = option.base or self._control
-        parent = base
-        while not parent.label and parent.base:
-            parent = parent.base
         return Sibling(
             option.label,
             _spelled(option.value),
@@ -239,7 +253,7 @@ class _Search:
             self._tensors(option.run),
             option.run.outputs,
             base.run.outputs,
-            parent.name,
+            next((each.name for each in base.chain() if each.label), ""),
             option.container,
             max(1.0, option.run.sensitivity / max(self._control.run.sensitivity, NO_EFFECT)),
             option.run.distance_with_one_epsilon(option.value) if EPSILON.search(option.label) else 0.0,
@@ -248,10 +262,8 @@ class _Search:
 
     def _description(self, option: _Trial) -> str:
         context: Config = {}
-        base = option.base
-        while base:
+        for base in option.base.chain() if option.base else ():
             context |= {base.label: base.value} if base.label else base.changes
-            base = base.base
         context |= {key: value for key, value in option.changes.items() if "max_position" in key}
         said = f"`{option.label}` is {json.dumps(option.value)}, not {json.dumps(option.old)}"
         others = ", ".join(f"`{key}` {json.dumps(value)}" for key, value in context.items())

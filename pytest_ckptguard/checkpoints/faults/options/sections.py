@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,7 +16,7 @@ from pytest_ckptguard.checkpoints.model.siblings import CONTROL, Sibling, Siblin
 from pytest_ckptguard.checkpoints.parts.part import Kind
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace
 from pytest_ckptguard.formats.layout import Layout
-from pytest_ckptguard.formats.tensor import Array, Tensor
+from pytest_ckptguard.formats.tensor import Tensor
 
 GROUP = "options"
 FAULTS = (
@@ -42,15 +42,15 @@ def option_cases(subject: Subject) -> Iterator[Case]:
     siblings = siblings_of(layout.config or {}, shapes, inputs, subject.project)
     if siblings.why_none:
         raise NoCases(siblings.why_none)
+    write = partial(_write, subject.workspace, layout, siblings)
     for sibling in siblings.members:
         if subject.has_token_ids or sibling.added:
-            write = partial(_write, subject.workspace, layout, siblings, sibling)
             yield Case(
                 GROUP,
                 sibling.field,
                 sibling.value,
                 sibling.description,
-                partial(write, {}),
+                partial(write, sibling),
                 MustCompute(sibling, siblings, inputs, write),
                 role=sibling.field,
                 published_by=_PUBLISHED_BY.get(sibling.field, ""),
@@ -78,21 +78,14 @@ def _model_layout(subject: Subject) -> Layout:
     return layout
 
 
-def _write(
-    workspace: CaseWorkspace,
-    layout: Layout,
-    siblings: Siblings,
-    sibling: Sibling,
-    replacements: Mapping[str, Array],
-    folder: Path,
-) -> Path:
-    """Write a sibling, with some other tensors. Its tokenizer and other files are the user's."""
+def _write(workspace: CaseWorkspace, layout: Layout, siblings: Siblings, sibling: Sibling, folder: Path) -> Path:
+    """Write a sibling. Its tokenizer and other files are the user's."""
     own = layout.format.tensors
     usual = Counter(tensor.dtype for tensor in own.values() if tensor.is_float).most_common(1)[0][0]
     # What the user's checkpoint stores and transformers does not use, such as a pooler, stays if it still fits.
     extras = () if siblings.is_shrunk else own.keys() - siblings.members[0].tensors.keys()
     tensors = {name: own[name] for name in extras if not _ROPE_TABLE.search(name)}
-    for name, array in {**sibling.tensors, **replacements}.items():
+    for name, array in sibling.tensors.items():
         dtype = own[name].dtype if name in own else usual if array.dtype.kind == "f" else array.dtype
         tensors[name] = Tensor.of(array.astype(dtype, copy=False))
     ordered = {name: tensors[name] for name in (*own, *tensors) if name in tensors}
