@@ -123,6 +123,9 @@ def _fields(survey: Survey, sample: Sample) -> Fields:
         field = fields[key] = usual.get(key) or FieldEntry("list" if kind.endswith("s") else kind)
         if kind == "numbers":
             field.type = "list"
+            # A list may be as long as the layers are many by chance, as that of a front end's convolutions is.
+            if field.length and build(survey, survey.start, {field.length: len(survey.start.flat[key]) + 1}):
+                field.length = None
         # 0 and -1 mean "none" or "automatic" in some configs, so only the tensors can prove them wrong.
         is_index = "layer" in key and not counts_modules(key)
         if field.type == "number" and key in survey.relevant and not is_index and field.min is None:

@@ -60,7 +60,7 @@ def add_task_heads(model: Draft, survey: Survey, relatives: Sequence[Sample]) ->
     model.fields["architectures"] = FieldEntry("list")
     parsed = model.parsed()
     heads: dict[str, dict[str, TensorEntry]] = defaultdict(dict)  # the entry of each role, by class
-    lacking: set[str] = set()
+    lacking: dict[str, list[str]] = defaultdict(list)  # the classes that lack each module
     for role in tensors:
         if not role.startswith(model.prefix) or (not model.prefix and HEAD.search(role)):
             heads[role][own] = tensors[role]
@@ -68,7 +68,8 @@ def add_task_heads(model: Draft, survey: Survey, relatives: Sequence[Sample]) ->
     for name, stored in by_class.items():
         stored_prefix = find_prefix(parsed, stored[0].weights.tensors)[0]
         samples = [sample.with_prefix(model.prefix, stored_prefix) for sample in stored]
-        lacking.update(_lacking_modules(body, samples[0].roles.keys()))
+        for module in set(_lacking_modules(body, samples[0].roles.keys())):
+            lacking[module].append(name)
         observations = Observations(parsed, samples)
         for role in samples[0].roles:
             if stacks_of(role) or (role in tensors and role not in heads):
@@ -76,12 +77,17 @@ def add_task_heads(model: Draft, survey: Survey, relatives: Sequence[Sample]) ->
             entry = _head_entry(observations, role, model)
             if model.prefix and role.startswith(model.prefix):  # such as a pooler
                 tensors[role] = entry
-                lacking.update(_lacking_modules([role], body))
+                lacking |= {module: [] for module in _lacking_modules([role], body)}
             else:
                 heads[role][name] = entry
     for role, entries in sorted(heads.items()):
         tensors.pop(role, None)
         tensors[role] = _for_classes(entries)
+    for role in filter(stacks_of, tensors):
+        without = sorted({name for module, names in lacking.items() if role.startswith(module) for name in names})
+        if without:  # a decoder, say, whose absence is then a doubt in the other classes
+            own_condition = f" and ({tensors[role].when})" if tensors[role].when else ""
+            tensors[role].when = f"not {_is_class(without)}{own_condition}"
     groups = _optional_heads(heads, [*survey.samples, *relatives])
     model.optional = [[module] for module in sorted(lacking)] + groups
 

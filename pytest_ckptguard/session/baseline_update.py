@@ -30,12 +30,14 @@ def _updated(entries: dict[str, str], record: ItemRecord) -> dict[str, str]:
         case: verdict for case, verdict in record.findings.respelled(entries).items() if case not in record.fixed
     }
     for case in record.findings.cases:
-        if (
-            group_named(case.group).is_recorded
-            and not case.gap
-            and case.verdict in (*RECORDED_VERDICTS, Verdict.LOADED_UNCHECKED)
-        ):
-            updated[case.case] = Verdict.DECLINED if case.verdict == Verdict.DECLINED else Verdict.LOADED
-        elif case.gap and not case.known:
-            updated[case.case] = case.verdict
+        if case.gap:
+            if not case.known:
+                updated[case.case] = case.verdict
+        elif group_named(case.group).is_recorded:
+            if case.verdict in RECORDED_VERDICTS:
+                updated[case.case] = case.verdict
+            elif case.verdict == Verdict.LOADED_UNCHECKED and updated.get(case.case) in (None, Verdict.DECLINED):
+                updated[case.case] = Verdict.LOADED  # a gap on record stays, since nothing shows that it is fixed
+            elif case.error and updated.get(case.case) == Verdict.LOADED:  # a control that is now refused
+                updated[case.case] = Verdict.DECLINED
     return updated

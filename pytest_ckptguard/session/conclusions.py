@@ -124,8 +124,11 @@ class ItemConclusions:
         if self._run.updates_baseline:
             return cases, fixed
         for index, case in enumerate(cases):
-            if case.verdict == Verdict.DECLINED and known.get(case.case) == Verdict.LOADED:
-                cases[index] = case._replace(gap=True, detail="this form loaded when the baseline was recorded")
+            # A control of `options` that the loader refuses is skipped, with the error.
+            is_declined = case.verdict == Verdict.DECLINED or (case.verdict == Verdict.SKIPPED and case.error)
+            if is_declined and known.get(case.case) == Verdict.LOADED:
+                detail = "this form loaded when the baseline was recorded"
+                cases[index] = case._replace(verdict=Verdict.DECLINED, gap=True, detail=detail)
         # What is on record of a form is no debt that could go stale, unless it is a gap.
         return cases, [case for case in fixed if known[case] in self._run.settings.failing_verdicts]
 
@@ -163,7 +166,11 @@ def compare_with_baseline(
 
     def is_fixed(case_id: str) -> bool:
         case = by_id.get(case_id)
-        return is_whole if case is None else not case.gap and case.verdict != Verdict.SKIPPED
+        return (
+            is_whole
+            if case is None
+            else not case.gap and case.verdict not in (Verdict.SKIPPED, Verdict.LOADED_UNCHECKED)
+        )
 
     return marked, sorted(filter(is_fixed, known))
 

@@ -67,6 +67,9 @@ class Choice:
         for key, copies in models.items():
             main += self._best(copies, others=whole if key == names.MODEL else [])
         main += self._additions(main)
+        for found in main:
+            if "_class_name" in self._config and names.SHARD_NAME.fullmatch(found.weights.file):
+                found.doubts.append("its shards have no sound index, and diffusers needs one")
         if not self._sets.findings.has_contract:  # a contract knows which layers there must be
             self._doubt_layers(main)
         return main

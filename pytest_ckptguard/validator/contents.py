@@ -12,6 +12,7 @@ from .info import Weights
 from .tensor_table import outlines_of
 
 _LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_layers")
+_WIDTHS = ("hidden_size", "n_embd", "d_model")
 _FEWEST_TENSORS = 10  # of a model of several layers, even if they share or stack their weights
 _GGUF_SIDE_TYPES = ("mmproj", "imatrix")
 _GGUF_SIDE_ARCHITECTURES = ("clip", "controlvector")
@@ -40,6 +41,12 @@ def is_gguf_model(weights: Weights) -> bool:
 def states_sizes(config: Mapping[str, Any]) -> bool:
     """Whether the config counts its layers, so that tensors can be compared with it."""
     return _size(config, _LAYER_COUNTS) > 0
+
+
+def have_other_sizes(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+    """Whether two configs both state a depth or a width, and differ in it."""
+    pairs = [(_size(one, keys), _size(other, keys)) for keys in (_LAYER_COUNTS, _WIDTHS)]
+    return any(all(pair) and pair[0] != pair[1] for pair in pairs)
 
 
 def is_adapter(weights: Weights) -> bool:
@@ -86,7 +93,7 @@ def _stored_layers(sets: list[Weights], layers: int) -> int:
 
 def least_bytes(config: Mapping[str, Any]) -> int:
     """A size that the model has in any format: a third of a bit for each of a layer's 12 * width ** 2 weights."""
-    return _size(config, _LAYER_COUNTS) * _size(config, ("hidden_size", "n_embd", "d_model")) ** 2 // 2
+    return _size(config, _LAYER_COUNTS) * _size(config, _WIDTHS) ** 2 // 2
 
 
 def _size(config: Mapping[str, Any], keys: tuple[str, ...]) -> int:

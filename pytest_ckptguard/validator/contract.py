@@ -83,6 +83,11 @@ class _ContractCheck:
 
     def run(self) -> Iterator[Unchecked]:
         self._require_weights()
+        needed = self._needed_configs()
+        if any("/" in file and file in self._info.configs for file in needed):
+            noted = {each.file for each in self._info.unchecked}
+            for folder in sorted({posixpath.dirname(file) for file in needed} - {"", *self._folders, *noted}):
+                yield Unchecked(folder, "the contract describes this component, and it is absent", is_main=True)
         for sets in self._folders.values():
             yield from self._decide(list(self._results(sets)))
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from .contract_config import ConfigValues, Violation
 from .contract_format import Model, with_names
-from .contract_namings import is_same_to_transformers, moved_beginnings, with_stacked_experts
+from .contract_namings import is_same_to_transformers, moved_beginnings, with_every_adapted_module, with_stacked_experts
 from .contract_tensors import TensorCheck, find_prefix
 from .errors import shortened, shown
 from .gguf import ARCHITECTURE
@@ -99,6 +99,7 @@ def _judge_tensors(values: ConfigValues, weights: Weights) -> Outcome:
     """Compare the tensors with the model as it stands, and if some are then left over, as it may be restated."""
     if weights.format == OTHER:
         return Outcome(doubts=["its tensors cannot be listed, so only the config was checked"])
+    values = ConfigValues(with_every_adapted_module(values.model, weights.tensors), values.config, values.file)
     outcome, unknown = _compare(values, weights)
     if outcome.is_held or not unknown:
         return outcome

@@ -1,18 +1,20 @@
-"""Restate a model of a contract for a checkpoint that keeps the same tensors elsewhere, or stacks its experts."""
+"""Restate a model of a contract for a checkpoint that keeps its tensors elsewhere, stacks experts or adapts more."""
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from .contract_format import PLACEHOLDER, Dimension, Model, Role
 from .formula import parse_formula
+from .info import TensorInfo
 
 # Steps of a name that libraries and wrappers add and drop around a part of a model.
 _WRAPPERS = {"model", "language_model", "vision_model", "text_model", "module", "_orig_mod"}
 _TOWER_STEP = re.compile(r"(?<=\.)(vision|text)_model\.")
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 _EXPERT = re.compile(r"(?P<layer>[^{]*\{i\})(?P<block>[^{]*)\.experts\.\{j\}\.(?P<name>\w+)\.(?P<kind>weight|bias)")
+_LORA_MATRIX = re.compile(r"([^{}]+)\.lora_[AB]\.weight")
 _USUAL_NAMES = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 _UNGATED_NAMES = {"up_proj": "fc1", "down_proj": "fc2"}
 
@@ -31,6 +33,22 @@ def moved_beginnings(model: Model, names: Iterable[str]) -> dict[str, str]:
 def is_same_to_transformers(old: str, new: str) -> bool:
     """Whether two beginnings differ only by the step that transformers strips inside a CLIP or SigLIP tower."""
     return _TOWER_STEP.sub("", old) == _TOWER_STEP.sub("", new)
+
+
+def with_every_adapted_module(model: Model, stored: Mapping[str, TensorInfo]) -> Model:
+    """The model of a LoRA, with roles for the modules that the adapter which it was learned from left alone."""
+    if model.assumes.get("peft_type") != ["LORA"] or "r" not in model.fields:
+        return model
+    rank, always = (parse_formula("r"),), parse_formula("True")
+    known = {PLACEHOLDER.sub("0", pattern) for pattern in model.tensors}
+    tensors = dict(model.tensors)
+    for name, tensor in stored.items():
+        match = _LORA_MATRIX.fullmatch(name)
+        if match and len(tensor.shape) == 2 and _NUMBER.sub("0", name) not in known:
+            first, second = (f"{match[1]}.lora_{half}.weight" for half in "AB")
+            tensors[first] = Role((rank, ()), always, False, {}, needed_with=second)
+            tensors[second] = Role(((), rank), always, False, {}, needed_with=first)
+    return replace(model, tensors=tensors)
 
 
 def with_stacked_experts(model: Model, names: Iterable[str]) -> Model:

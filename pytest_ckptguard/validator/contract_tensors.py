@@ -116,6 +116,13 @@ class TensorCheck:
         for gap in self._gaps:
             if gap.name not in self._tensors and not self._is_needed(gap):
                 continue
+            if gap.name not in self._tensors and self._absent_module_of(gap):
+                if self._has_known_class and _CLASSES in self._model.tensors[gap.pattern].when.names:
+                    module = self._stored_name(self._absent_module_of(gap)).rstrip(".")
+                    self.doubts.append(
+                        f"all of {module} is absent, though the class that {self._values.file} names has it"
+                    )
+                continue
             if self._has_other_names:
                 self._doubt(gap.name, f"the tensors have other names, such as {shortened(next(iter(self.unknown)))}")
             elif gap.name in self._quantised.parts:
@@ -124,6 +131,8 @@ class TensorCheck:
                 yield from self._wrong_shape(gap)
             else:
                 yield from self._missing(gap)
+        if not self._has_layers:
+            self.doubts.append("the contract describes none of its layers")
         for name in self.unknown:
             self._pass_over(name, "the contract does not describe it")
 
@@ -142,17 +151,21 @@ class TensorCheck:
 
     def _add_presumed_head(self) -> None:
         """Where the config names no known class and no task head is stored, look for the head that was learned."""
-        heads = {name: role for name, role in self._model.tensors.items() if _CLASSES in role.when.names}
+        heads = {
+            name: role
+            for name, role in self._model.tensors.items()
+            if _CLASSES in role.when.names and not stacks_of(name)
+        }
         if self._has_known_class or any(self._found[name] for name in heads):
             return
         presumed: dict[str, Any] = {_CLASSES: self._model.architectures[:1]}
         for pattern, role in heads.items():
-            if stacks_of(pattern) or truth(self._values.evaluate(role.when, presumed)) is not True:
+            if truth(self._values.evaluate(role.when, presumed)) is not True:
                 continue
             gap = _Gap(pattern, self._stored_name(pattern), {}, self._sizes(role, {}))
             if not self._values.config.get(_CLASSES):
                 self._gaps.append(gap)
-            elif self._is_needed(gap):
+            elif self._is_needed(gap) and not self._absent_module_of(gap):
                 self._doubt(gap.name, "it is absent, and the contract does not know whether the config's class has it")
 
     @cached_property
@@ -383,12 +396,17 @@ class TensorCheck:
         for other, condition in role.tied_to.items():
             if self._stored_name(other) in self._tensors and truth(self._values.evaluate(condition)):
                 return False
-        return not any(gap.pattern.startswith(module) for module in self._absent_modules)
+        return True
+
+    def _absent_module_of(self, gap: _Gap) -> str:
+        """The optional module that has this tensor and is wholly absent, if there is one."""
+        return next((module for module in self._absent_modules if gap.pattern.startswith(module)), "")
 
     @cached_property
-    def _absent_modules(self) -> list[tuple[str, ...]]:
+    def _absent_modules(self) -> list[str]:
         found = [pattern for pattern, names in self._found.items() if names]
-        return [module for module in self._model.optional if not any(name.startswith(module) for name in found)]
+        groups = [group for group in self._model.optional if not any(name.startswith(group) for name in found)]
+        return [module for group in groups for module in group]
 
     def _missing(self, gap: _Gap) -> Iterator[Violation]:
         other = self._stand_ins.in_place_of(gap.pattern, gap.name, gap.sizes)
@@ -408,7 +426,8 @@ class TensorCheck:
                 break
         else:
             conditions = (role.when, *role.tied_to.values())
-            reasons = [each for each in conditions if each.names and not self._values.unknown_fields([each])]
+            stated = [each for each in conditions if not self._model.fields.keys().isdisjoint(each.names)]
+            reasons = [each for each in stated if not self._values.unknown_fields([each])]
             if reasons:
                 message += f", but {self._counted(reasons[0])}"
         yield Violation("tensors", gap.pattern, "required", message)
@@ -423,10 +442,15 @@ class TensorCheck:
         return Counter(gap.pattern for gap in self._gaps)
 
     @cached_property
+    def _has_layers(self) -> bool:
+        """Whether some layer has the contract's names. In a model without layers, any tensor counts."""
+        layered = [pattern for pattern in self._model.tensors if stacks_of(pattern)]
+        return any(self._found[pattern] for pattern in layered or self._model.tensors)
+
+    @cached_property
     def _has_other_names(self) -> bool:
         """Whether no layer has the contract's names, and enough values are stored for the model under other ones."""
-        layered = [pattern for pattern in self._model.tensors if stacks_of(pattern)]
-        if not self.unknown or any(self._found[pattern] for pattern in layered or self._model.tensors):
+        if not self.unknown or self._has_layers:
             return False
         return 2 * self._stand_ins.capacity >= sum(least_count(gap.sizes) for gap in self._gaps)
 

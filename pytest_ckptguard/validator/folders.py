@@ -109,6 +109,10 @@ class _Walk:
                 for name in components:
                     self.findings.note(name, _ABSENT_COMPONENT, is_main=True)
         self._judge_configs(folder, [each.weights for each in own], found.main)
+        adapter_config = folder.path(names.ADAPTER_CONFIG)
+        has_adapter = any(contents.is_adapter(each.weights) for each in sets.whole) or (own and not folder.config)
+        if adapter_config in folder.files and not has_adapter:
+            self.findings.note(adapter_config, "the adapter that it describes is absent", is_main=not own)
         sets.report(own)
         found.main[:0] = [each.weights for each in own]
         self._read_modules(folder, found)
@@ -176,9 +180,12 @@ class _Walk:
     def _match_config(self, folder: Folder, found: _Found) -> None:
         """Look in the subfolders' weights for the model whose config lies above them."""
         config, known = folder.config, self.findings.info.configs
-        fits = []
+        fits: list[bool | None] = []
         for weights in found.main:
             own = known.get(posixpath.join(posixpath.dirname(weights.file), names.MODEL_CONFIG), {})
+            if contents.states_sizes(config) and contents.have_other_sizes(config, own):
+                fits.append(False)
+                continue
             if weights.format in ("gguf", OTHER) or (own and own.get("model_type") == config.get("model_type")):
                 return
             is_comparable = contents.states_sizes(config) and not contents.is_adapter(weights)
@@ -194,12 +201,16 @@ class _Walk:
         """Read each component. For a broken one, a file in the pipeline's own folder that has them all stands in."""
         own, found = [], _Found()
         for name, component_class in components.items():
-            if name not in folder.folders or not os.listdir(self.root / name):
+            is_weightless = configs.is_weightless(component_class)
+            if (
+                name not in folder.folders
+                or (is_weightless and self._is_unfinished(name))
+                or not os.listdir(self.root / name)
+            ):
                 self.tree.skip(name, _ABSENT_COMPONENT, is_main=True)
                 continue
             try:
-                has_weights = False if configs.is_weightless(component_class) else None
-                found.add(self._read_named(name, names.PIPELINE_INDEX, has_weights))
+                found.add(self._read_named(name, names.PIPELINE_INDEX, has_weights=False if is_weightless else None))
             except MalformedCheckpoint as error:
                 own = [each for each in sets.whole if any(_SINGLE_FILE_PREFIX in key for key in each.weights.tensors)]
                 if not own:
@@ -263,6 +274,9 @@ class _Walk:
             doubts = ["no common loader looks for weights of this name"] if is_misnamed else []
             self.findings.add(WeightSet(weights, doubts=doubts), is_main=True)
         return bool(found.main)
+
+    def _is_unfinished(self, folder: str) -> bool:
+        return all(map(names.UNFINISHED_NAME.fullmatch, os.listdir(self.root / folder)))
 
     def _size(self, name: str) -> int:
         return os.path.getsize(self.root / name) if os.path.isfile(self.root / name) else 0

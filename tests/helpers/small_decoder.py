@@ -99,7 +99,7 @@ class Runtime:
     ignores: tuple = ()  # these fields keep the value that they have in CONFIGS
     dtype: str = "float32"  # each weight and each product is rounded to it
     bits: int = 0  # the matrices are quantised as they are loaded
-    approximates_gelu: bool = False
+    approximates_gelu: str = ""  # as "tanh" or "sigmoid"
 
     def __call__(self, path, token_ids):
         self.config = json.loads((path / "config.json").read_text())
@@ -120,7 +120,7 @@ class Runtime:
         return np.round(values / step) * step
 
     def _linear(self, name, x):
-        is_dropped = self.bug == "no-output-bias" and name.endswith("o_proj")
+        is_dropped = (self.bug, name.rpartition(".")[2]) in {("no-output-bias", "o_proj"), ("no-query-bias", "query")}
         bias = 0 if is_dropped else self.tensors.get(f"{name}.bias", 0)
         return self._rounded(x @ self.tensors[f"{name}.weight"].T + bias)
 
@@ -134,6 +134,8 @@ class Runtime:
 
     def _activation(self, x):
         name = self.config.get("hidden_activation") or self.config["hidden_act"]
+        if name.startswith("gelu") and self.approximates_gelu == "sigmoid":
+            return x / (1 + np.exp(-1.702 * x))
         if name == "gelu_pytorch_tanh" or (name == "gelu" and self.approximates_gelu):
             return x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
         if name == "gelu":

@@ -89,3 +89,10 @@ def test_a_lora_is_held_to_its_rank_and_its_pairs_and_not_to_the_model_that_it_a
     for name in shapes:
         assert f"{name} is missing" in refusal(contract, config, without(shapes, name))
     assert None in unchecked(contract, config | {"r": 8, "rank_pattern": {"q": 16}}, shapes)
+    other = {"h.1.o.lora_A.weight": (16, 768), "h.1.o.lora_B.weight": (768, 16)}
+    config, shapes = lora(rank=16, hidden=768)
+    assert None not in unchecked(contract, config, shapes | other)
+    assert "o.lora_B.weight has the shape" in refusal(
+        contract, config, shapes | other | {"h.1.o.lora_B.weight": (768, 7)}
+    )
+    assert "o.lora_B.weight is missing" in refusal(contract, config, shapes | without(other, "h.1.o.lora_B"))

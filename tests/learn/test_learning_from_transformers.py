@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from contract_samples import decoder, learned_from, refusal, unchecked, without
+from contract_samples import answer, decoder, learned_from, refusal, unchecked, without
 
 from pytest_ckptguard.formats.from_transformers import save_tiny_model
 from pytest_ckptguard.learn.edits import accept
@@ -16,6 +16,10 @@ from pytest_ckptguard.validator.contract import as_contract
 
 pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
+
+CROSS_ATTENTION = {"is_decoder": True, "add_cross_attention": True}
+RESNET = {"hidden_sizes": [16, 32], "depths": [1, 2]}
+WAV2VEC2 = {"conv_dim": [8, 12], "conv_stride": [5, 2], "conv_kernel": [10, 3], "num_conv_pos_embeddings": 16}
 
 
 def saved(model_type, **overrides):
@@ -64,8 +68,37 @@ def test_the_forms_of_older_checkpoints_are_accepted():
     config, shapes = saved("bert")
     old = {name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): s for name, s in shapes.items()}
     bare = {name.removeprefix("bert."): shape for name, shape in without(shapes, "cls.").items()}
-    for form in (old, bare, without(shapes, "cls.")):
+    for form in (old, bare):
         assert unchecked(contract_of("bert"), without(config, "tie_", "add_cross", "is_decoder"), form) == set()
+
+
+@pytest.mark.parametrize(
+    ("model_type", "overrides", "absent", "start"),
+    [
+        ("bert", {}, "cls.", "unchecked: all of cls is absent"),
+        ("bert", {"architectures": ["BertModel"]}, "pooler.", "valid"),
+        ("bert", {"architectures": ["BertModel"], **CROSS_ATTENTION}, "crossattention", "malformed"),
+        ("t5", {}, "decoder.", "unchecked: all of decoder is absent"),
+        ("t5", {"architectures": ["T5EncoderModel"]}, "decoder.", "valid"),
+        ("t5", {"architectures": ["T5ForTokenClassification"]}, ".block.", "unchecked"),
+    ],
+)
+def test_a_whole_part_may_be_absent_only_from_a_class_that_does_without_it(model_type, overrides, absent, start):
+    config, shapes = saved(model_type, **overrides)
+    rest = {name: shape for name, shape in shapes.items() if absent not in name}
+    assert answer(contract_of(model_type), config, rest).startswith(start)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "sample", "other"),
+    [
+        ("resnet", {**RESNET, "embedding_size": 8}, {**RESNET, "embedding_size": 16}),
+        ("wav2vec2", {**WAV2VEC2, "num_hidden_layers": 2}, {**WAV2VEC2, "num_hidden_layers": 3}),
+    ],
+)
+def test_what_holds_by_chance_in_the_sample_is_no_rule(model_type, sample, other):
+    contract = learned_from(saved(model_type, **sample), use_transformers=True).document
+    assert answer(contract, *saved(model_type, **other)) == "valid"
 
 
 @pytest.mark.parametrize(

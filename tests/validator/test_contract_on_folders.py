@@ -120,6 +120,14 @@ def test_a_component_is_judged_when_it_is_given_by_itself(tmp_path):
     assert answer(tmp_path, contract).startswith("unchecked")
 
 
+def test_a_component_of_the_contract_that_is_absent_is_unchecked(tmp_path):
+    models = {name: at(f"{name}/config.json")["models"].popitem()[1] for name in ("unet", "vae")}
+    write(tmp_path, {"vae/config.json": CONFIG, "vae/model.safetensors": SHAPES})
+    assert answer(tmp_path, CONTRACT | {"models": models}).startswith("unchecked: unet")
+    write(tmp_path, {"unet/config.json": CONFIG, "unet/model.safetensors": SHAPES})
+    assert answer(tmp_path, CONTRACT | {"models": models}) == "valid"
+
+
 def test_an_adapter_beside_the_config_of_its_base_model_is_unchecked(tmp_path):
     adapter = {f"base_model.model.{UP.removesuffix('weight')}lora_A.weight": (2, 16)}
     write(tmp_path, {"config.json": CONFIG, "adapter_config.json": {"r": 2}, "adapter_model.safetensors": adapter})

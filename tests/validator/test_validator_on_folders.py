@@ -174,6 +174,7 @@ VALID = {
         {"clip_model.safetensors": WHOLE, "clip_pytorch_model.bin": POINTER},
         ["clip_pytorch_model.bin"],
     ),
+    "a merged model and its adapter's config": ({**SINGLE, "adapter_config.json": {}}, ["adapter_config.json"]),
     "a step of an adapter": ({"adapter_config.json": {}, "0100_adapters.safetensors": WHOLE}, []),
 }
 # By name: the files, and what the reason says.
@@ -203,6 +204,23 @@ UNCHECKED = {
     "a component of which only a note arrived": (
         {**PIPELINE, VAE: None, "vae/config.json": None, "vae/README.md": b"x"},
         "it has no weights",
+    ),
+    "a scheduler that is being downloaded": (
+        {**PIPELINE, "scheduler/scheduler_config.json": None, "scheduler/scheduler_config.json.part": b"{"},
+        "a caller may supply it",
+    ),
+    "a component's shards less their index": (
+        {
+            **PIPELINE,
+            VAE: None,
+            f"vae/diffusion_pytorch_{ONE}": weights("a"),
+            f"vae/diffusion_pytorch_{TWO}": weights("b"),
+        },
+        "diffusers needs one",
+    ),
+    "only a second adapter": (
+        {"adapter_config.json": {}, **{f"second/{name}": content for name, content in ADAPTER.items()}},
+        "the adapter that it describes is absent",
     ),
     "modules less one with weights": ({**MODULES, DENSE: None}, "modules.json names it"),
     "a config above another model": ({"config.json": CONFIG, "codec/model.safetensors": WHOLE}, "were not found"),
@@ -250,6 +268,10 @@ MALFORMED = {
     "no weights": ({"config.json": CONFIG, "training_args.bin": PICKLE, "README.md": b"x"}, "has no file of weights"),
     "a figure and notes": (
         {**SIZED, "a.svg": b"<svg/>", "CITATION.cff": b"x: 1", "b.dat": b"\0\1", "logo": b"\x89PNG" + bytes(999)},
+        "no file of weights",
+    ),
+    "only a smaller model of the same type": (
+        {**SIZED, "draft/config.json": {**CONFIG, "hidden_size": 8}, "draft/model.safetensors": shaped(LAYERS)},
         "no file of weights",
     ),
     "a value head": ({"config.json": CONFIG, "value_head.safetensors": WHOLE}, "no file of weights"),

@@ -14,6 +14,7 @@ Json = dict[str, Any]
 
 LAYER_COUNTS = (table.LAYERS, table.ENCODER_LAYERS, table.DECODER_LAYERS)
 HEAD_COUNTS = (table.HEADS, table.ENCODER_HEADS, table.DECODER_HEADS)
+_SIZES_OF_A_LAYER = (table.HEADS, table.KV_HEADS, table.HEAD_SIZE, table.FEED_FORWARD, table.EXPERTS, table.EXPERT_SIZE)
 # Keys that describe the text, the training or the file, and never the tensors.
 _INCIDENTAL = re.compile(
     r"(^|\.)(architectures|auto_map|id2label|label2id|task_specific_params|\w*quantization\w*|general|tokenizer|split)"
@@ -105,7 +106,7 @@ def per_layer_keys(flat: Mapping[str, Any]) -> dict[str, str | None]:
     for key, value in flat.items():
         scope = scope_of(key, *table.PER_LAYER) if isinstance(value, list | str) else None
         if scope is None and isinstance(value, list):
-            scope = scope_of(key, *table.SIZES)
+            scope = scope_of(key, *_SIZES_OF_A_LAYER)
         if scope is not None and value:
             count = size_key(flat, table.LAYERS, scope)
             if count and flat[count] == len(value):

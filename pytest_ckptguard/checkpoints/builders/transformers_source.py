@@ -60,7 +60,8 @@ class ModelSource:
     def defaults(self) -> dict[str, Any]:
         """The values that some keys get when a config leaves them out."""
         config_class = self._config_class
-        if config_class is None:
+        # Version 4 hands the keys of a model with several parts on to its text model.
+        if config_class is None or self.mentions("sub_configs['text_config'](**kwargs)"):
             return {}
         stated, given = _constants(config_class), _values_given(config_class)
         defaults = {key: stated[key] for key in (*PLAIN_FIELDS, "rope_theta") if key in stated and not given[key]}

@@ -14,7 +14,15 @@ from pytest_ckptguard.checkpoints.engine.comparison import Comparison
 from pytest_ckptguard.checkpoints.engine.judge import SHOWS_NOTHING, Evidence, judge
 from pytest_ckptguard.checkpoints.engine.loads import Loads
 from pytest_ckptguard.checkpoints.engine.outcome import CONTROL, Outcome
-from pytest_ckptguard.checkpoints.engine.outputs import Nudge, as_output, control_output, in_percent, rounding_allowance
+from pytest_ckptguard.checkpoints.engine.outputs import (
+    APPROXIMATION,
+    MOST_ROUNDING,
+    Nudge,
+    as_output,
+    control_output,
+    in_percent,
+    measure_rounding,
+)
 from pytest_ckptguard.checkpoints.engine.runner import JudgedCase
 from pytest_ckptguard.checkpoints.faults.case import Case, MustMatch
 from pytest_ckptguard.checkpoints.faults.tensors import is_quantised
@@ -32,7 +40,6 @@ from pytest_ckptguard.support.scratch import remove_tree
 _MOST_REDRAWN = 64_000_000  # values. A larger model is a trained one, in whose weights a difference shows
 _SAME = 1e-4  # float32 may sum in another order
 _OTHER_PRECISION = 0.15  # a loader may compute in the dtype that a form states
-_BLIND = 0.5  # with more rounding than this, a wrong model could pass
 
 
 @contextmanager
@@ -127,9 +134,11 @@ class FormRunner:
             least = min(least, *outcome.comparison.distances)
             if least <= (_OTHER_PRECISION if is_cast else _SAME):
                 return outcome._replace(comparison=Comparison(True))
-            if math.isfinite(least) and least <= self._rounding:
-                why = "the loader's own rounding is so coarse that it could hide a difference"
-                return outcome._replace(comparison=Comparison(True) if least < _BLIND else Comparison(why_unknown=why))
+            if least <= APPROXIMATION and least <= MOST_ROUNDING * self._rounding:
+                return outcome._replace(comparison=Comparison(True))
+        if math.isfinite(least) and least <= MOST_ROUNDING * self._rounding:
+            why = "the output differs, and the loader's own rounding is so coarse that it may be the cause"
+            return outcome._replace(comparison=Comparison(why_unknown=why))
         said = f"the output is at a distance of {least:.3g} ({in_percent(least)}) from that of the valid checkpoint"
         said = said if math.isfinite(least) else outcome.comparison.difference
         return outcome._replace(comparison=Comparison(False, difference=said))
@@ -160,9 +169,7 @@ class FormRunner:
         found = [self._control(self._main, number, CONTROL)[1] for number in range(len(self._inputs))]
         outputs = [output for output in found if output is not None]
         nudged: Callable[[Nudge], Writer] = partial(_with_weights, self._loads.workspace)
-        return (
-            rounding_allowance(self._loads, nudged, self._inputs, outputs) if len(outputs) == len(found) else math.inf
-        )
+        return measure_rounding(self._loads, nudged, self._inputs, outputs) if len(outputs) == len(found) else math.inf
 
 
 def _compared(expected: Array | None, output: Array | None) -> Comparison:

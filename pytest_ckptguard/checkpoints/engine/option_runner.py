@@ -18,28 +18,31 @@ from pytest_ckptguard.checkpoints.engine.judge import Evidence, Judgement, judge
 from pytest_ckptguard.checkpoints.engine.loads import Loads, WrongOutput
 from pytest_ckptguard.checkpoints.engine.outcome import Outcome
 from pytest_ckptguard.checkpoints.engine.outputs import (
+    APPROXIMATION,
+    MOST_ROUNDING,
+    USUAL_ROUNDING,
     Nudge,
     as_output,
     control_output,
     in_percent,
+    measure_rounding,
     nudged_floats,
-    rounding_allowance,
 )
 from pytest_ckptguard.checkpoints.engine.runner import JudgedCase
 from pytest_ckptguard.checkpoints.faults.case import Case, MustCompute, Plan
-from pytest_ckptguard.checkpoints.model.outputs import compared_columns, distance
+from pytest_ckptguard.checkpoints.model.outputs import compared_columns, distance, distances_by_position
 from pytest_ckptguard.checkpoints.model.siblings import Sibling
 from pytest_ckptguard.checkpoints.workspace import Writer
 from pytest_ckptguard.formats.base import Config
 from pytest_ckptguard.formats.tensor import Array
 from pytest_ckptguard.support.verdicts import Verdict
 
-_APPROXIMATION = 0.03  # GELU as a sigmoid, the coarsest approximation in use, is about half as far off
 _LEAST_TOLERANCE = 0.002
 _SLACK = 1.5  # times that of a sibling, which is measured on all its long inputs together
 _COARSE = 0.1  # a larger error of the loader's own would hide a wrong activation
 _RANDOM = 0.3  # no order of summation takes two runs of one checkpoint so far apart
 _EXACT = 1e-4  # a loader with a smaller error sends no token to another expert, so one input decides
+_FEW = 0.04  # if no larger share of the positions is far off, chance does not hit one of them on every input
 # As multiples of the loader's own error:
 _NEAR, _CLEAR, _FAR = 2, 3, 4
 
@@ -107,10 +110,15 @@ class OptionRunner:
             elif self._shows(sibling) and self._loads.monitor.takes(case.id):
                 judged[sibling.name] = self._judge_option(case, sibling, judged.get(sibling.parent))
                 self._loads.monitor.judged(case, judged[sibling.name].judgement.verdict)
+        unseen = dict.fromkeys(
+            f"`{each.field}`" for each in map(_sibling_of, cases) if each.value and not self._shows(each)
+        )
+        if unseen and self._siblings.is_decoder:
+            self.why_unchecked.append(f"the test returns the hidden state, and only logits show {', '.join(unseen)}")
         return list(judged.values())
 
     def _judge_control(self) -> JudgedCase:
-        case, sibling = self._control, _sibling_of(self._control)
+        case = self._control
         results: list[Array] = []
         outputs: list[Array] = []  # the parts of them that are compared
         for token_ids in self._inputs:
@@ -119,7 +127,9 @@ class OptionRunner:
                 judgement = judge(case, outcome, Evidence())
                 if judgement.verdict is Verdict.DECLINED:
                     model = "a tiny model of the family" if self._siblings.is_shrunk else "the model with other weights"
-                    judgement = Judgement(Verdict.SKIPPED, detail=f"the loader refuses {model} ({outcome.in_words()})")
+                    refused = f"an input of {len(token_ids)} tokens" if outputs else model
+                    why = f"the loader refuses {refused} ({outcome.in_words()})"
+                    judgement = judgement._replace(verdict=Verdict.SKIPPED, detail=why)
                 return JudgedCase(case, outcome, judgement)
             if not outputs:
                 self._form = self._recognise(result) or self._form
@@ -132,36 +142,62 @@ class OptionRunner:
             results.append(cast("Array", result))
             outputs.append(output)
 
-        distances = self._distances(outputs, sibling)
-        self._error = float(np.quantile(distances, 0.75, method="lower"))
-        least = max(min(distances[number] for number in numbers) for numbers in self._by_length)
-        if least > _APPROXIMATION and not self._may_be_rounding(least, results):
-            key = self._key_only_the_loader_follows(results[0]) if math.isfinite(least) else None
-            if key:
-                why = (
-                    f"the output is {in_percent(least)} off, but the loader follows `{key}`, which transformers "
-                    "ignores in this model. Give that key the value which transformers takes, or leave it out"
-                )
-                return JudgedCase(case, outcome, Judgement(Verdict.SKIPPED, detail=why))
-            difference = _difference(least) + self._likeness(outputs, least)
-            return JudgedCase(case, outcome, Judgement(Verdict.CHANGED, difference=difference))
-        if self._error > _COARSE:
-            why = f"the output is {in_percent(self._error)} off, which the loader's own rounding may explain"
-            return JudgedCase(case, outcome, Judgement(Verdict.LOADED_UNCHECKED, detail=why))
-        return JudgedCase(case, outcome, Judgement(Verdict.LOADED))
+        return JudgedCase(case, outcome, self._judge_outputs(outputs, results))
 
-    def _may_be_rounding(self, off: float, results: Sequence[Array]) -> bool:
-        """Tell whether the loader's rounding explains the control's distance. Weights left at random do not."""
-        case, count = self._control, len(self._by_length[0])
+    def _judge_outputs(self, outputs: Sequence[Array], results: Sequence[Array]) -> Judgement:
+        """Judge what the loader computes for the control, and take note of its error."""
+        distances = self._distances(outputs, _sibling_of(self._control))
+        self._error = float(np.quantile(distances, 0.75, method="lower"))
+        # Most inputs must be off, or all of one length, since rounding may send a few to other experts.
+        off = max(float(np.median(distances)), *(min(distances[n] for n in numbers) for numbers in self._by_length))
+        allowed = max(APPROXIMATION, _SLACK * _sibling_of(self._control).slack)
+        rounding = self._rounding(off, results) if off > allowed else 0.0
+        if off > max(allowed, MOST_ROUNDING * rounding):
+            key = self._key_only_the_loader_follows(results[0]) if math.isfinite(off) else None
+            if key is None:
+                return Judgement(Verdict.CHANGED, difference=_difference(off) + self._likeness(outputs, off))
+            why = (
+                f"the output is {in_percent(off)} off, but the loader follows `{key}`, which transformers ignores in "
+                "this model. Give that key the value which transformers takes, or leave it out"
+            )
+            return Judgement(Verdict.SKIPPED, detail=why)
+        if self._error > _COARSE or off > max(allowed, USUAL_ROUNDING * rounding):
+            why = f"the output is {in_percent(self._error)} off, which may be a bug or the loader's own rounding"
+            return self._judge_positions(outputs) or Judgement(Verdict.LOADED_UNCHECKED, detail=why)
+        return self._judge_positions(outputs) or Judgement(Verdict.LOADED)
+
+    def _judge_positions(self, outputs: Sequence[Array]) -> Judgement | None:
+        """Look for a position that is far off for every input. The distance of a whole output passes over a few."""
+        expected = _sibling_of(self._control).outputs
+        for numbers in self._by_length:
+            distances = np.array([distances_by_position(outputs[n], self._form.of(expected, n)) for n in numbers])
+            is_far = ~(distances <= max(APPROXIMATION, _FAR * self._error))
+            is_wrong = is_far.all(axis=0)
+            if is_wrong.any():
+                position = int(is_wrong.argmax())
+                where = f"at position {position + 1} of {len(self._inputs[numbers[0]])}, "
+                said = where + _difference(
+                    float(np.nan_to_num(distances[:, position].min(), nan=math.inf, posinf=math.inf))
+                )
+                if is_far[:, ~is_wrong].sum() > _FEW * is_far.size:
+                    return Judgement(Verdict.LOADED_UNCHECKED, detail=f"{said}, as other experts may explain")
+                return Judgement(Verdict.CHANGED, difference=f"{said}, though most positions agree")
+        return None
+
+    def _rounding(self, off: float, results: Sequence[Array]) -> float:
+        """Measure the loader's rounding. Weights that it leaves at random are none."""
+        case = self._control
         expected = cast("MustCompute", case.expected)
 
         def nudged(nudge: Nudge) -> Writer:
             return partial(expected.write, expected.sibling.with_values(nudged_floats(expected.sibling.tensors, nudge)))
 
-        if math.isinf(off) or off > rounding_allowance(self._loads, nudged, self._inputs[:count], results[:count]):
-            return False
+        if math.isinf(off):
+            return 0.0
         again = control_output(self._loads, case.id, case.write, self._inputs[0])[1] if off > _RANDOM else None
-        return again is None or again.shape != results[0].shape or distance(again, results[0]) < _RANDOM
+        if again is not None and again.shape == results[0].shape and distance(again, results[0]) >= _RANDOM:
+            return 0.0
+        return measure_rounding(self._loads, nudged, self._inputs, results)
 
     def _key_only_the_loader_follows(self, result: Array) -> str | None:
         """Find a key of the config that changes the loader's output, and not that of transformers."""
@@ -170,7 +206,7 @@ class OptionRunner:
         def moves(name: str, config: Config) -> bool:
             write = partial(expected.write, expected.sibling._replace(config=config))
             other = control_output(self._loads, f"{self._control.id}, {name}", write, self._inputs[0])[1]
-            return other is not None and other.shape == result.shape and distance(other, result) > _APPROXIMATION
+            return other is not None and other.shape == result.shape and distance(other, result) > APPROXIMATION
 
         others = enumerate(self._siblings.ignored)
         key = next((key for number, (key, config) in others if moves(f"other config {number}", config)), None)
@@ -220,16 +256,16 @@ class OptionRunner:
                 if not outcome.returned:
                     return JudgedCase(case, outcome, judge(case, outcome, Evidence()))
                 off, effect = outcome.comparison.distances[0], effects[number]
-                tolerance = max(min(effect / 4, _APPROXIMATION), _LEAST_TOLERANCE, _SLACK * sibling.slack)
+                tolerance = max(min(effect / 4, APPROXIMATION), _LEAST_TOLERANCE, _SLACK * sibling.slack)
                 if effect <= _EXACT:  # no option is at work on this input, but the loader may approximate a function
-                    tolerance = _APPROXIMATION
+                    tolerance = APPROXIMATION
                 is_clear = effect >= _CLEAR * error and effect >= 2 * tolerance
                 if off <= max(tolerance, _NEAR * error):
                     is_shown |= is_clear
                     break
                 if off > max(tolerance, _FAR * error) or (is_clear and _is_ignored(outcome, effect, error)):
                     wrong.append((outcome, number))
-                    if error < _EXACT:
+                    if error < _EXACT and not sibling.slack:
                         return self._changed(case, sibling, parent, outcome, number, effect)
             else:
                 if 2 * len(wrong) > len(numbers):

@@ -17,7 +17,9 @@ from pytest_ckptguard.formats.tensor import Array, is_float
 Nudge = Callable[[str, Array], Array]  # gets a tensor's name and values, and returns other values
 
 _NUDGE = 0.01  # of each weight. It takes some weights of 4 bits to their next value, and bends the output little
-_MARGIN = 4  # a loader with 4 bits is about twice as far off as the nudges show, and a finer one less
+# A right loader is about as far off as the nudges show, or less. One with 4 bits is up to twice as far.
+USUAL_ROUNDING, MOST_ROUNDING = 1.25, 4
+APPROXIMATION = 0.03  # GELU as a sigmoid, the coarsest approximation in use, is about half as far off
 
 
 def as_output(result: Any) -> Array | None:
@@ -39,10 +41,10 @@ def control_output(loads: Loads, name: str, write: Writer, token_ids: list[int])
     return loads.control_for(token_ids, name, write, as_output)
 
 
-def rounding_allowance(
+def measure_rounding(
     loads: Loads, nudged: Callable[[Nudge], Writer], inputs: Sequence[list[int]], outputs: Sequence[Array]
 ) -> float:
-    """Return how far rounding may take the loader's output, or infinity if that cannot be measured.
+    """Return how far rounding takes the loader's output, or infinity if that cannot be measured.
 
     This needs no reference, so it also holds for a loader that computes the wrong model. All weights are nudged one
     way and then the other. In exact arithmetic the two changes of the output cancel, and what is left is rounding.
@@ -59,7 +61,7 @@ def rounding_allowance(
             return math.inf
         bent.append(up + down - output)
     # Rounding touches every position, while the nudge sends only some tokens to other experts.
-    return _MARGIN * distance(np.stack(bent), np.stack(outputs[:count]), quantile=0.25)
+    return distance(np.stack(bent), np.stack(outputs[:count]), quantile=0.25)
 
 
 def _nudge(sign: int, name: str, values: Array) -> Array:

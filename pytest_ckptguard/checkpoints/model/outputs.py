@@ -54,11 +54,16 @@ def distance(found: Array, expected: Array, quantile: float = 0.75) -> float:
     """
     if not np.isfinite(found).all():
         return 0.0 if np.array_equal(found, expected, equal_nan=True) else math.inf
+    with np.errstate(all="ignore"):
+        error = float(np.quantile(distances_by_position(found, expected), quantile))
+    return math.inf if math.isnan(error) else error
+
+
+def distances_by_position(found: Array, expected: Array) -> Array:
+    """Return the distance at each position of an output."""
     found, expected = (np.atleast_2d(each).astype(np.float64) for each in (found, expected))
     with np.errstate(all="ignore"):
-        errors = (found - expected).std(axis=-1) / np.maximum(expected.std(axis=-1), 1e-30)
-        error = float(np.quantile(errors, quantile))
-    return math.inf if math.isnan(error) else error
+        return np.asarray((found - expected).std(axis=-1) / np.maximum(expected.std(axis=-1), 1e-30))
 
 
 def compared_columns(width: int) -> slice:

@@ -31,7 +31,7 @@ class Sibling(NamedTuple):
     container: str = ""  # the key of the block that holds the field, such as `rope_parameters`
     noise_gain: float = 1.0  # how much more it suffers from rounding than the control does
     # How far a right loader may be off. Some norms of transformers have a fixed epsilon, which in other runtimes
-    # is that of the config. At a real epsilon nobody could tell.
+    # is that of the config, and at a real epsilon nobody could tell. A GELU may be approximated.
     slack: float = 0.0
     added: tuple[list[str], ...] = ()  # the tensors of each role that the option adds, and that the output depends on
 

@@ -13,6 +13,7 @@ from pytest_ckptguard.formats.tensor import Array, Shape, dtype_named
 
 EMBEDDING_FAN_IN = 4  # an embedding then weighs about as much as what each layer adds to it
 _VECTOR_NAME = re.compile(r"bias|norm[^.]*\.\w+$", re.IGNORECASE)
+_SCORE_BIAS = re.compile(r"(^|[._])(w?[qk]|query|key)(_proj|_lin)?[._]bias$")
 _SMALLEST_HALF = 2.0**-14
 
 
@@ -30,8 +31,9 @@ def shifted_vector(name: str, values: Array) -> Array:
     """Move each value a little, so that a norm stays near 1 and no bias is near 0."""
     generator = generator_for(name)
     shift = generator.choice([-1, 1], values.shape) * generator.uniform(0.1, 0.3, values.shape)
-    # Larger biases would drown the tokens, and with them the effect of attention.
-    return in_16_bits(values + (shift / 2 if "bias" in name else shift))
+    # Larger biases would drown the tokens, but those of queries and keys reach only the scores.
+    gain = 2 if _SCORE_BIAS.search(name) else 0.5 if "bias" in name else 1
+    return in_16_bits(values + gain * shift)
 
 
 def in_16_bits(values: Array) -> Array:

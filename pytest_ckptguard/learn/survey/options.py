@@ -26,6 +26,8 @@ def vary_options(survey: Survey, base: Sample, may_advance: bool) -> None:
             trials += [{key: _ending_with(base.flat[key], word)} for word in survey.words[key]]
     for changes in trials:
         after = step(survey, base, changes)
+        if after is None and may_advance and changes.keys() <= set(flags):
+            after = _flip_with_another(survey, base, changes, flags)
         if after is None or are_equal(after, base):
             continue
         if not may_advance:
@@ -36,6 +38,16 @@ def vary_options(survey: Survey, base: Sample, may_advance: bool) -> None:
         fix(survey, key, survey.words.get(key) or [survey.base.flat[key]])
         if key not in survey.words:
             del survey.types[key]
+
+
+def _flip_with_another(survey: Survey, base: Sample, flip: Config, flags: list[str]) -> Sample | None:
+    """Flip a flag that needs another, as attention to an encoder needs a decoder."""
+    for other in flags:
+        prepared = None if other in flip else build(survey, base, {other: not base.flat.get(other)})
+        after = prepared and step(survey, prepared, flip)
+        if after:
+            return after
+    return None
 
 
 def _try_words(survey: Survey, base: Sample, key: str) -> None:

@@ -1,5 +1,6 @@
 """The last steps of a survey, which change many fields at once."""
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ from pytest_ckptguard.learn.survey.record import DERIVED, LABELS, Survey, build,
 from pytest_ckptguard.validator.contract_config import ABSENT
 
 _LARGEST_COUNT = 16  # a larger number is taken for a width
+_WIDTH = re.compile(r"(hidden|embed|embedding|intermediate|proj|projection)_(sizes?|dims?)$|_channels$")
 _EQUAL_WIDTH = 240
 
 
@@ -31,7 +33,7 @@ def random_samples(
 
 
 def edge_samples(survey: Survey) -> Iterator[Sample]:
-    """The default model, a deep one, and one with the default widths."""
+    """The default model, a deep one, one with the default widths, and one with equal widths."""
     base = survey.base
     widths = [key for key in survey.relevant if survey.types.get(key) in ("number", "numbers")]
     defaults = survey.builder.saved_config({}) or {}
@@ -41,7 +43,8 @@ def edge_samples(survey: Survey) -> Iterator[Sample]:
     if defaults and all(usual.get(key) in values for key, values in survey.fixed.items()):
         yield from filter(None, [survey.builder.build(changed(defaults, variations.shrunk(defaults)))])
     published = {key: usual[key] for key in widths if usual.get(key) is not None and not counts_modules(key)}
-    for changes in (variations.shrunk(base.config, layers=13), published):
+    equal = {key: _with_equal_widths(key, base.flat.get(key)) for key in widths if _WIDTH.search(key)}
+    for changes in (variations.shrunk(base.config, layers=13), published, equal):
         changes = variations.repaired(base.flat, variations.with_lists_resized(base.flat, changes), survey.rng)
         yield from filter(None, [build(survey, base, changes)])
 
@@ -65,7 +68,7 @@ def _random(survey: Survey, base: Sample, share: float, has_equal_widths: bool) 
             values = list(variations.other_values(key, value, base.flat, rng))
             changes[key] = values[0] if share == 1 or len(values) == 1 else values[1]
             if has_equal_widths:
-                changes[key] = _with_equal_widths(changes[key])
+                changes[key] = _with_equal_widths(key, changes[key])
     for keys in lists_of_one_length(survey, base.flat) if share > 0.5 else ():
         length = rng.randint(1, 5)
         values_now = {**base.flat, **changes}
@@ -73,7 +76,8 @@ def _random(survey: Survey, base: Sample, share: float, has_equal_widths: bool) 
     return variations.repaired(base.flat, variations.with_lists_resized(base.flat, changes), rng)
 
 
-def _with_equal_widths(value: Any) -> Any:
+def _with_equal_widths(key: str, value: Any) -> Any:
     if isinstance(value, list):
-        return [_with_equal_widths(entry) for entry in value]
-    return _EQUAL_WIDTH if type(value) is int and value > _LARGEST_COUNT else value
+        return [_with_equal_widths(key, entry) for entry in value]
+    is_width = type(value) is int and (value > _LARGEST_COUNT or (value > 0 and _WIDTH.search(key)))
+    return _EQUAL_WIDTH if is_width else value

@@ -37,7 +37,8 @@ def run_survey(builder: Builder, config: Config) -> Survey:
     _further_rounds(survey)
     for key in survey.keys("number", "numbers"):
         if key not in survey.varied or key in survey.far_reaching:
-            fix(survey, key, [survey.base.flat.get(key)])
+            own, last = survey.start.flat.get(key), survey.base.flat.get(key)
+            fix(survey, key, [last] if own == last else [own, last])
     survey.samples += random_samples(survey, _RANDOM_CONFIGS + _MORE_FOR_A_ROUND * len(survey.bases))
     survey.samples += edge_samples(survey)
     return survey

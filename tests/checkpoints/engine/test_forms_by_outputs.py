@@ -21,6 +21,16 @@ def test_heads_in_the_wrong_order_show_though_the_users_weights_hide_them(tmp_pa
     assert "at a distance of" in judged["kv-heads:ungrouped"].judgement.difference
 
 
+def test_a_difference_that_coarse_rounding_may_hide_is_no_pass(tmp_path):
+    def load(path, token_ids):
+        return Runtime(bits=4)(path, token_ids) * (
+            1.2 if b'"num_key_value_heads": 4' in (path / "config.json").read_bytes() else 1
+        )
+
+    judged = judged_forms(tmp_path, valid_checkpoint("llama"), load, "kv-heads")
+    assert "kv-heads:ungrouped" in named(judged, "loaded-unchecked")
+
+
 def test_an_output_that_no_weight_changes_proves_nothing(tmp_path):
     judged = judged_forms(tmp_path, valid_checkpoint("llama"), lambda path, ids: np.arange(41.0), "dtype")
     assert named(judged, "loaded-unchecked") == judged.keys() != set()

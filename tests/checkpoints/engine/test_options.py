@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from option_runs import by_name, judged_options, loads_of, named, needs_transformers
+from option_runs import by_name, judged_options, loads_of, named, needs_transformers, options_plan
 from safetensors.numpy import load_file
 from small_decoder import CONFIGS, Runtime, valid_checkpoint
 
@@ -12,12 +12,13 @@ from pytest_ckptguard.checkpoints.engine.added_tensors import judge_added_tensor
 from pytest_ckptguard.checkpoints.engine.digest import Digest
 from pytest_ckptguard.checkpoints.engine.keep import keep_case
 from pytest_ckptguard.checkpoints.engine.loads import NotJudged
+from pytest_ckptguard.checkpoints.engine.option_runner import OptionRunner
 from pytest_ckptguard.checkpoints.faults.catalogue import plan
 
 pytestmark = needs_transformers
 
 ROPE_TYPES = {f"rope_type:{name}" for name in ("dynamic", "linear", "llama3", "longrope", "proportional", "yarn")}
-YARN_KEYS = {"attention_factor:1.5", "beta_slow:0.125"}
+ROPE_KEYS = {"attention_factor:1.5", "beta_slow:0.125", "beta_fast:2.0", "low_freq_factor:0.5"}
 UNSUPPORTED = ("rope_type:proportional", "use_bidirectional_attention", "is_decoder", "position_embedding_type")
 
 
@@ -32,7 +33,7 @@ def last_position(runtime):
 
 @pytest.mark.parametrize("family", CONFIGS)
 def test_a_right_runtime_loads_every_option_that_it_does_not_refuse(judge, family):
-    judged = judge(family, Runtime(approximates_gelu=True))
+    judged = judge(family, Runtime(approximates_gelu="tanh"))
     unsupported = {name for name in judged if name.startswith(UNSUPPORTED)}
     assert named(judged, "declined") == unsupported
     assert named(judged, "loaded") == judged.keys() - unsupported
@@ -94,9 +95,9 @@ def test_an_ignored_field_is_found_and_named_and_no_other(judge, family, field, 
     [
         ("llama", "no-output-bias", {"attention_bias:true"}),
         ("llama", "fixed-scale", {"head_dim:24"}),
-        ("llama", "llama3-unblended", {"rope_type:llama3"}),
+        ("llama", "llama3-unblended", {"rope_type:llama3", "low_freq_factor:0.5"}),
         ("llama", "always-long", {"rope_type:longrope"}),
-        ("llama", "yarn-no-gain", {"rope_type:yarn", "beta_slow:0.125"}),
+        ("llama", "yarn-no-gain", {"rope_type:yarn", "beta_slow:0.125", "beta_fast:2.0"}),
         ("gemma2", "wide-window", {"sliding_window:5", "layer_types:full,sliding"}),
     ],
 )
@@ -115,7 +116,7 @@ def test_a_window_is_found_behind_the_switch_that_turns_it_on(judge):
 
 def test_options_that_fail_for_one_reason_share_their_subject(judge):
     judged = judge("gemma2", Runtime(ignores=("rope_parameters",)))
-    assert named(judged, "changed") == {"rope_theta:137.0", *ROPE_TYPES, *YARN_KEYS}
+    assert named(judged, "changed") == {"rope_theta:137.0", *ROPE_TYPES, *ROPE_KEYS}
     assert {judged[name].case.role for name in named(judged, "changed")} == {"rope_parameters"}
 
 
@@ -130,6 +131,37 @@ def test_a_wrong_control_is_the_one_gap(judge, runtime):
     judged = judge("qwen3_moe", runtime)
     assert named(judged, "changed") == {"control"}
     assert named(judged, "skipped") == judged.keys() - {"control"}
+
+
+@pytest.mark.parametrize(("position", "dtype"), [(0, "float32"), (-1, "bfloat16")])
+def test_one_position_that_is_always_wrong_is_a_gap(judge, position, dtype):
+    def load(path, token_ids):
+        logits = Runtime(dtype=dtype)(path, token_ids)
+        logits[position] = 0
+        return logits
+
+    control = judge("qwen3_moe", load)["control"].judgement
+    assert control.verdict == "changed"
+    assert f"at position {position % 24 + 1} of 24" in control.difference
+
+
+def test_a_control_that_is_further_off_than_usual_rounding_takes_it_is_no_pass(judge):
+    judged = judge("llama", lambda path, token_ids: 1.035 * Runtime(dtype="bfloat16")(path, token_ids))
+    assert judged["control"].judgement.verdict == "loaded-unchecked"
+    assert "% off" in judged["control"].judgement.detail
+
+
+def test_a_dropped_bias_of_the_queries_is_a_gap(judge):
+    assert named(judge("bert", Runtime("no-query-bias", dtype="bfloat16")), "changed") == {"control"}
+
+
+def test_a_coarse_gelu_is_no_gap_where_it_sends_tokens_to_other_experts(tmp_path):
+    valid = valid_checkpoint("qwen3_moe", num_hidden_layers=8, norm_topk_prob=True)
+    planned = options_plan(tmp_path, valid)
+    [case] = [case for case in planned.cases if case.id == "options/hidden_act:gelu"]
+    assert case.expected.sibling.slack > 0.02
+    judged = OptionRunner(loads_of(tmp_path, valid, Runtime(approximates_gelu="sigmoid")), planned).run([case])
+    assert judged[0].judgement.verdict == "loaded"
 
 
 def test_a_wrong_control_names_the_model_that_is_computed(tmp_path):

@@ -56,6 +56,38 @@ def test_outputs_are_compared_in_both_modes_and_what_was_not_is_said(project, tm
     assert "where a test takes no `token_ids`" not in said  # another test of llama has compared them
 
 
+RECORDED = """
+import os, pytest, small_decoder
+
+@pytest.fixture
+def valid_checkpoint():
+    return small_decoder.valid_checkpoint("llama")
+
+@pytest.mark.valid_variants(cases=["options/control", "options/hidden_act:gelu"], optimized=False)
+def test_logits(checkpoint, token_ids):
+    if len(token_ids) < int(os.environ.get("FEWEST", 0)):
+        raise ValueError("too short")
+    return small_decoder.Runtime(ignores=("hidden_act",), bits=int(os.environ.get("BITS", 0)))(checkpoint, token_ids)
+"""
+
+
+@needs_transformers
+def test_what_is_no_longer_checked_is_not_taken_for_fixed(project, tmp_path):
+    options_plan(tmp_path, valid_checkpoint("llama"))
+    project.write({"pyproject.toml": "[tool.ckptguard]", "test_it.py": RECORDED})
+    project.run("--ckptguard-update-baseline")
+    recorded = project.read("ckptguard-baseline.json")
+    assert '"changed"' in recorded
+
+    coarse = project.run_with_report("--ckptguard-update-baseline", env={"BITS": "4"})
+    assert set(coarse.verdicts().values()) == {"loaded-unchecked"}
+    assert project.read("ckptguard-baseline.json") == recorded
+
+    refusing = project.run_with_report(env={"FEWEST": "10"})
+    assert (refusing.code, refusing.verdicts()["options/control"]) == (1, "declined")
+    assert "the loader refuses an input of 8 tokens" in " ".join(refusing.output.split())
+
+
 def test_a_fixture_cannot_ask_for_token_ids(pytester):
     pytester.makepyfile(
         """

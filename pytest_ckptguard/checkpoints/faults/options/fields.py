@@ -49,7 +49,7 @@ class ParsedConfig:
                 is_fixed = scope_of(name, *_FIXED_SIZES) == "" or name.endswith("max_position_embeddings")
                 is_other = name in base or name in rope.KEYS or key in self._aliases or isinstance(value, dict)
                 if not (is_fixed or is_other or NO_OPTION.search(name) or _OTHER_SENSE.search(name)):
-                    annotation = str(declared[name].annotation) if name in declared else ""
+                    annotation = _type_of(declared[name], part) if name in declared else ""
                     found[key] = Field(key, value, annotation, self._words(part, name, value, annotation))
         return found
 
@@ -136,6 +136,14 @@ class ParsedConfig:
 def _declared(config_class: type) -> dict[str, inspect.Parameter]:
     parameters = inspect.signature(config_class).parameters
     return {name: parameter for name, parameter in parameters.items() if parameter.kind is not parameter.VAR_KEYWORD}
+
+
+def _type_of(parameter: inspect.Parameter, part: Any) -> str:
+    """Return a field's declared type. transformers 4 states it only in the docstring."""
+    if parameter.annotation is not parameter.empty:
+        return str(parameter.annotation)
+    documented = re.search(rf"\b{parameter.name} \(`([^`]+)`", type(part).__doc__ or "")
+    return documented[1].lower() if documented else "Any"
 
 
 @cache

@@ -20,7 +20,8 @@ _CONTEXT, _ORIGINAL = "max_position_embeddings", "original_max_position_embeddin
 _FACTOR = 4
 _ORIGINAL_LENGTH = 64  # it puts a tiny head's frequencies below, within and above the band that is blended
 _OF_A_SCALING = re.compile(r"type$|(?<!rotary_)factor$|^beta_|mscale|^truncate$")
-_YARN_KEYS = ({"attention_factor": 1.5}, {"beta_slow": 0.125})
+_YARN_KEYS = ({"attention_factor": 1.5}, {"beta_slow": 0.125}, {"beta_fast": 2.0})
+_OTHER_BAND = {"low_freq_factor": 0.5, "high_freq_factor": 16.0}  # every published `llama3` has 1 and 4
 _LATENT_YARN_KEYS = {"mscale_all_dim": 2.0, "mscale": 1.0}  # they also scale the scores of latent attention
 
 
@@ -69,7 +70,9 @@ class Rope:
                 yield Field(name, value)
 
     def refinements(self) -> list[Config]:
-        """Return the optional keys of YaRN that the block does not have. The first of each set names it."""
+        """Return values that few configs have, such as the optional keys of YaRN. The first of each set names it."""
+        if self.type == "llama3":
+            return [_OTHER_BAND]
         optional = [*_YARN_KEYS, *([_LATENT_YARN_KEYS] if "kv_lora_rank" in self.parsed else [])]
         return [keys for keys in optional if self.type == "yarn" and self.block.keys().isdisjoint(keys)]
 

@@ -24,7 +24,7 @@ from pytest_ckptguard.checkpoints.builders.reference_model import (
 from pytest_ckptguard.checkpoints.builders.variations import shrunk
 from pytest_ckptguard.checkpoints.faults.options import rope
 from pytest_ckptguard.checkpoints.faults.options.fields import ParsedConfig
-from pytest_ckptguard.checkpoints.faults.options.values import EPSILON, Sizes, proposals
+from pytest_ckptguard.checkpoints.faults.options.values import ACTIVATION, EPSILON, Sizes, proposals
 from pytest_ckptguard.checkpoints.model import config_fields as table
 from pytest_ckptguard.checkpoints.model.outputs import Inputs
 from pytest_ckptguard.checkpoints.model.siblings import CONTROL, Sibling, Siblings
@@ -126,7 +126,10 @@ class _Search:
 
         outputs = self._control.run.outputs
         description = "the family's own config, with weights in which every option shows"
-        yield Sibling(CONTROL, "", description, self._control.config.stated, self.control_tensors, outputs, outputs)
+        slack = self._slack_of_gelu(self._control, fields)
+        yield Sibling(
+            CONTROL, "", description, self._control.config.stated, self.control_tensors, outputs, outputs, slack=slack
+        )
         yield from map(self._sibling, self._options.values())
 
     def ignored(self) -> Iterator[tuple[str, Config]]:
@@ -256,9 +259,17 @@ class _Search:
             next((each.name for each in base.chain() if each.label), ""),
             option.container,
             max(1.0, option.run.sensitivity / max(self._control.run.sensitivity, NO_EFFECT)),
-            option.run.distance_with_one_epsilon(option.value) if EPSILON.search(option.label) else 0.0,
+            option.run.distance_with_one_epsilon(option.value)
+            if EPSILON.search(option.label)
+            else self._slack_of_gelu(option, option.changes),
             tuple(self._added(option.run, base.run)),
         )
+
+    def _slack_of_gelu(self, trial: _Trial, keys: Iterable[str]) -> float:
+        """Return how far the output moves if the GELU that these keys name is computed as a sigmoid."""
+        gelus = [key for key in keys if ACTIVATION.search(key) and str(trial.config.value_of(key)).startswith("gelu")]
+        coarse = self._try(trial, dict.fromkeys(gelus, "quick_gelu")) if gelus else None
+        return coarse.effect if coarse else 0.0
 
     def _description(self, option: _Trial) -> str:
         context: Config = {}
