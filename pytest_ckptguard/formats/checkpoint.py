@@ -16,9 +16,10 @@ from pytest_ckptguard.errors import CheckpointError
 from pytest_ckptguard.formats.content import Entry, Span, read_all, write_entry
 from pytest_ckptguard.formats.from_transformers import TOKENIZER_FILES, save_tiny_model
 from pytest_ckptguard.formats.json_text import is_count
-from pytest_ckptguard.formats.layout import CONFIG_FILE, Layout, make_folders
+from pytest_ckptguard.formats.layout import Layout, make_folders
 from pytest_ckptguard.formats.safetensors import encode_safetensors
 from pytest_ckptguard.formats.tensor import Array, Tensor, dtype_named, is_float
+from pytest_ckptguard.validator.names import MODEL_CONFIG
 
 WEIGHTS_FILE = "model.safetensors"
 HELD_FILE_LIMIT = 16 << 20  # a smaller side file is kept in memory, so that a draft outlives what it was read from
@@ -141,7 +142,7 @@ class Checkpoint:
                 raise CheckpointError(f"{origin.path.name} has no place for a config; read the folder that it is in")
             text = _config_text(self.config)
             if origin is None or text != _config_text(origin.config):
-                files[(origin and origin.config_file) or CONFIG_FILE] = text
+                files[(origin and origin.config_file) or MODEL_CONFIG] = text
         return files
 
     def _tensor(self, name: str, value: Any) -> Tensor:

@@ -26,7 +26,6 @@ from pytest_ckptguard.validator.names import (
     preference,
 )
 
-CONFIG_FILE = MODEL_CONFIG
 YAML_SUFFIXES = (".yaml", ".yml")
 CONFIG_SUFFIXES = (".json", *YAML_SUFFIXES)
 _CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1f]")
@@ -55,8 +54,8 @@ class Layout:
                 return cls(path, tuple(stored.files), stored, stored.config, None, is_folder=False)
             names, empty = list_folder(path)
             stored = _open_weights(path, names)
-            beside = (stored.folder / CONFIG_FILE).relative_to(path).as_posix()
-            config_file = next((name for name in (beside, CONFIG_FILE) if name in names), None)
+            beside = (stored.folder / MODEL_CONFIG).relative_to(path).as_posix()
+            config_file = next((name for name in (beside, MODEL_CONFIG) if name in names), None)
             if stored.config is not None or config_file is None:
                 config, config_file = stored.config, None
             else:
@@ -170,7 +169,7 @@ def _open_weights(root: Path, names: list[str]) -> Format:
         is_marker = size == 0 and not path.suffix  # such as _SUCCESS
         by_name = preference(path.name)
         return (
-            name == CONFIG_FILE,
+            name == MODEL_CONFIG,
             not lists_shards and (is_side_file(name) or is_marker),
             not found and not describe_unknown(path) and is_text(path),
             name.count("/"),
@@ -185,7 +184,7 @@ def _open_weights(root: Path, names: list[str]) -> Format:
         claimed = next((known for known in order if name.endswith(known.suffixes)), None)
         if claimed and not found and "/" not in name and not name.startswith("."):
             raise CheckpointError(f"{name} {describe_unknown(root / name) or f'is not a valid {claimed.name} file'}")
-    if set(names) <= {CONFIG_FILE}:
+    if set(names) <= {MODEL_CONFIG}:
         raise CheckpointError("it holds no file of weights")
     main = min(names, key=rank)
     accident = describe_unknown(root / main)

@@ -4,7 +4,7 @@ from pytest_ckptguard.reports.advice import Adviser
 from pytest_ckptguard.reports.cases import grouped
 from pytest_ckptguard.reports.causes import Cause
 from pytest_ckptguard.reports.commands import rerun
-from pytest_ckptguard.reports.words import MEANINGS, MODE_NAMES, what_it_is, what_the_loader_said
+from pytest_ckptguard.reports.words import MODE_NAMES, what_it_is, what_the_loader_said
 from pytest_ckptguard.support.results import Run
 from pytest_ckptguard.support.text import counted, printable
 
@@ -24,7 +24,7 @@ def describe_cause(cause: Cause, run: Run) -> str:
         "fix": Adviser(run).fix(cause),
         "rerun": rerun(case, run),
     }
-    head = f"{what_it_is(case)}. Under {MODE_NAMES[case.mode]}, {MEANINGS[case.verdict]}."
+    head = f"{what_it_is(case)}. Under {MODE_NAMES[case.mode]}, {case.verdict.meaning}."
     lines = [head, *(f"  {label + ':':<8}{text}" for label, text in rows.items() if text)]
     if cause.size > 1:
         lines += ["  all cases:", *_subjects(cause)]

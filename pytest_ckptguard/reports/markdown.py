@@ -10,7 +10,7 @@ from pytest_ckptguard.reports.commands import rerun
 from pytest_ckptguard.reports.families import rank_families
 from pytest_ckptguard.reports.harms import HARM_NAMES, harm_sentences
 from pytest_ckptguard.reports.sections import Section, gaps_title, headline, sections, totals
-from pytest_ckptguard.reports.words import MEANINGS, MODE_NAMES, difference_of, example_in_words
+from pytest_ckptguard.reports.words import MODE_NAMES, difference_of, example_in_words
 from pytest_ckptguard.support.results import DEFAULT_FAMILY, Run
 from pytest_ckptguard.support.text import counted, printable, shortened
 
@@ -38,7 +38,7 @@ def render_markdown(run: Run) -> str:
     if advice:
         lines += ["### For all causes", "", *(line for each in advice for line in _advice(each))]
     if run.cases:
-        counts = (_line([f"`{total.verdict}`", *total.counts, MEANINGS[total.verdict]]) for total in totals(run))
+        counts = (_line([f"`{total.verdict}`", *total.counts, total.verdict.meaning]) for total in totals(run))
         lines += ["### Verdicts", "", _line(["verdict", *MODE_NAMES.values(), "meaning"]), "|---|--:|--:|---|"]
         lines += [*counts, "", *_families(run)]
     for section in sections(run):

@@ -15,7 +15,7 @@ from pytest_ckptguard.reports.harms import HARM_NAMES, harm_sentences
 from pytest_ckptguard.reports.one_family import runs_by_family
 from pytest_ckptguard.reports.option_table import option_table
 from pytest_ckptguard.reports.sections import Section, Total, gaps_title, headline, sections, totals
-from pytest_ckptguard.reports.words import MEANINGS, MODE_NAMES, what_it_is
+from pytest_ckptguard.reports.words import MODE_NAMES, what_it_is
 from pytest_ckptguard.support.results import DEFAULT_FAMILY, MODES, CaseResult, Run
 from pytest_ckptguard.support.text import printable, shortened
 from pytest_ckptguard.support.verdicts import Verdict
@@ -70,7 +70,7 @@ def render_page(run: Run) -> str:
         groups=groups_of(run),
         options=option_table(run),
         modes=list(MODE_NAMES.values()),
-        meanings=MEANINGS,
+        meanings={verdict: verdict.meaning for verdict in Verdict},
         harm_names=HARM_NAMES,
         data=_script_data(run, causes),
     )

@@ -17,7 +17,7 @@ from pytest_ckptguard.reports.cases import (
     option_of,
 )
 from pytest_ckptguard.reports.causes import Cause
-from pytest_ckptguard.reports.words import MAX_NAMES, MEANINGS, MODE_NAMES, families, in_one_line, some_of, what_it_is
+from pytest_ckptguard.reports.words import MAX_NAMES, MODE_NAMES, families, in_one_line, some_of, what_it_is
 from pytest_ckptguard.support.results import MODES, CaseResult, Check, Finding, ItemResult, Run
 from pytest_ckptguard.support.text import counted
 from pytest_ckptguard.support.verdicts import BAD_VERDICTS, GOOD_VERDICTS, OPTIONAL_VERDICTS, Verdict
@@ -32,7 +32,7 @@ RULE_MEANINGS = {
 class Total(NamedTuple):
     """How many cases got one verdict."""
 
-    verdict: str
+    verdict: Verdict
     counts: tuple[str, ...]  # one for each of MODES; a dash for a mode that judged no case
     gap: bool
 
@@ -280,7 +280,7 @@ def _reason(item: ItemResult) -> str:
 
 def _cases_by_reason(run: Run, verdict: Verdict, what: str) -> Iterator[Row]:
     cases = (case for case in run.cases if case.verdict == verdict)
-    for reason, members in _largest_first(grouped(cases, lambda case: case.detail or MEANINGS[verdict])):
+    for reason, members in _largest_first(grouped(cases, lambda case: case.detail or verdict.meaning)):
         yield _about((case.family for case in members), f"{counted(distinct(members), 'case')} {what}: {reason}")
 
 

@@ -11,7 +11,7 @@ from pytest_ckptguard.reports.causes import Cause, group_by_cause, things_to_do
 from pytest_ckptguard.reports.commands import rerun
 from pytest_ckptguard.reports.harms import harm_sentences
 from pytest_ckptguard.reports.sections import Section, gaps_title, headline, sections, totals
-from pytest_ckptguard.reports.words import MEANINGS, MODE_NAMES, difference_of, example_in_words
+from pytest_ckptguard.reports.words import MODE_NAMES, difference_of, example_in_words
 from pytest_ckptguard.support.results import Run
 from pytest_ckptguard.support.text import counted, printable, shortened
 from pytest_ckptguard.support.verdicts import Harm
@@ -175,7 +175,7 @@ def _totals(run: Run, width: int) -> list[str]:
     table = [(headline(run), *MODE_NAMES.values()), *((f"  {total.verdict}", *total.counts) for total in verdicts)]
     first = max(len(row[0]) for row in table)
     title, *lines = (f"{label:<{first}} {normal:>7} {optimized:>10}" for label, normal, optimized in table)
-    notes = [MEANINGS[total.verdict] for total in verdicts]
+    notes = [total.verdict.meaning for total in verdicts]
     if len(title) + 2 + max(map(len, notes)) > width:
         # "accepted" alone could pass for good news.
         notes = ["gaps" if total.gap else "" for total in verdicts]

@@ -10,7 +10,6 @@ MAX_NAMES = 3  # a longer list is given as a count
 MAX_DESCRIPTION = 240
 MAX_SAID = 200
 MODE_NAMES = {NORMAL: "python", OPTIMIZED: "python -O"}
-MEANINGS: dict[str, str] = {verdict: verdict.meaning for verdict in Verdict}
 
 
 def some_of(names: Iterable[str], noun: str, plural: str = "") -> str:

@@ -65,15 +65,33 @@ CTRANSLATE2_TYPES = ("bloom", "codegen", "falcon", "gemma", "gemma2")  # its con
 
 FOUR_LAYERS = {"num_hidden_layers": 4}
 LINEAR_ATTENTION = {"head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 4, **FOUR_LAYERS}
+GEMMA4 = {"vocab_size_per_layer_input": 37, "hidden_size_per_layer_input": 8, "num_hidden_layers": 6}
+MROPE = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [2, 1, 1]}
 SIZES = {
     **dict.fromkeys(("afmoe", "olmo3"), FOUR_LAYERS),
-    **{name: {"head_dim": 8} for name in ("helium", "internlm3", "mixtral", "cohere2")},
+    **{name: {"head_dim": 8} for name in ("helium", "internlm3", "mixtral")},
+    "cohere2": {"head_dim": 8, **FOUR_LAYERS},
+    "gpt2": {"n_inner": 128},
+    "gemma3": {"text_config": {"num_hidden_layers": 6}},
+    "gemma4_text": GEMMA4,
+    "gemma4": {"text_config": GEMMA4},
+    "gemma4_unified": {"text_config": {"num_hidden_layers": 6}},
+    "granitemoehybrid": {
+        "mamba_n_heads": 4,
+        "mamba_d_head": 16,
+        "mamba_d_state": 32,
+        "layer_types": ["mamba", "attention"],
+    },
+    "minimax_m2": {"head_dim": 8},
+    "mistral3": {"tie_word_embeddings": False},
+    "phimoe": {"attention_bias": True, "lm_head_bias": True, "num_experts_per_tok": 2},
+    "qwen2_vl": {"vision_config": {"embed_dim": 32, "depth": 1}, "text_config": {"rope_parameters": MROPE}},
+    "qwen2_5_vl": {"text_config": {"rope_parameters": MROPE}},
     "gemma3_text": {"num_hidden_layers": 6},
     "gptj": {"n_inner": 128},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "dots1": {"n_shared_experts": 1, "n_routed_experts": 7, "num_experts_per_tok": 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention", "conv"]},
-    "phimoe": {"attention_bias": True, "lm_head_bias": True},
     "qwen3_next": LINEAR_ATTENTION,
     "qwen3_5": {"text_config": LINEAR_ATTENTION},
     "gpt_neox": {"intermediate_size": 128},
@@ -83,6 +101,13 @@ SIZES = {
 YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 11, "mscale": 1, "mscale_all_dim": 1}
 KEYS = {
     **{name: {"head_dim": 8} for name in ("falcon_h1", "glm4_moe")},
+    "exaone4": {"head_dim": 8, "sliding_window_pattern": "LLLG"},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
+    "exaone_moe": {"head_dim": 8, "is_moe_layer": [False, True, True]},
+    "gemma3": {"vocab_size": 37},
+    "gemma4": {"vocab_size": 37},
+    "minimax_m2": {"shared_intermediate_size": 0, "rotary_dim": 8},
+    "solar_open": {"intermediate_size": 28, "first_k_dense_replace": 0, "partial_rotary_factor": 1.0},
     "apertus": {"mlp_bias": False, "post_norm": False, "qk_norm": True},
     "deepseek_v2": {"rope_parameters": {**YARN, "type": "yarn", "rope_theta": 10000.0}},
     "glm_moe_dsa": {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1},
@@ -99,6 +124,8 @@ KEYS = {
 def tiny_model(model_type, tokenizer):
     checkpoint = Checkpoint.from_transformers(model_type, tokenizer=tokenizer, **SIZES.get(model_type, {}))
     checkpoint.config |= KEYS.get(model_type, {})
+    text = checkpoint.config.get("text_config", checkpoint.config)
+    text.setdefault("tie_word_embeddings", checkpoint.config.get("tie_word_embeddings", False))
     if model_type == "gpt2":  # it is published without the prefix
         checkpoint.tensors = {name.removeprefix("transformer."): array for name, array in checkpoint.tensors.items()}
     return checkpoint

@@ -1,6 +1,5 @@
 """Runs to make reports from."""
 
-from pytest_ckptguard.reports.words import MEANINGS
 from pytest_ckptguard.support.results import (
     MODES,
     OPTIMIZED,
@@ -13,7 +12,7 @@ from pytest_ckptguard.support.results import (
     PartResult,
     Run,
 )
-from pytest_ckptguard.support.verdicts import BAD_VERDICTS
+from pytest_ckptguard.support.verdicts import BAD_VERDICTS, Verdict
 
 AWKWARD = "a\x1b[31m\n\r\0\ud800\u202e<b>|`*_[x](y)</script><!--&amp;模型"
 GROUPS = ("tensor-shape", "tensor-missing", "config", "file", "header", "valid")
@@ -111,7 +110,7 @@ def harmful_run():
 
 def crowded_run(families=12, targets=14, name="model"):
     """Every verdict and every section, with more rows than a screen has."""
-    verdicts = list(MEANINGS)
+    verdicts = list(Verdict)
     cases = []
     for number in range(families):
         for group in GROUPS:

@@ -19,7 +19,6 @@ from sample_runs import (
 
 from pytest_ckptguard.reports.remedies import MISSING
 from pytest_ckptguard.reports.terminal import summary_lines
-from pytest_ckptguard.reports.words import MEANINGS
 from pytest_ckptguard.support.results import OPTIMIZED, Check, Finding, Location, PartResult, Run
 
 
@@ -118,7 +117,7 @@ def test_a_large_run_leaves_pytest_room_for_its_own_lines():
 
 
 def test_a_wide_terminal_explains_the_verdicts():
-    assert f"assert 1 0 {MEANINGS['assert']}" in summary(day_one_run())
+    assert "assert 1 0 only an assert stopped it, and python -O removes asserts" in summary(day_one_run())
 
 
 def test_a_difference_is_told_by_source_line():

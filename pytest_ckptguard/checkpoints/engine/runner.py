@@ -121,7 +121,7 @@ class CaseRunner:
             and self._loads.monitor.takes(f"the use of {key}")
             and self._probes.is_unused(case.view or self._workspace, key[1])
         }
-        cases = [case.needing_evidence(False) if self._demands_target(case) else case for case in cases]
+        cases = [case.with_evidence() if self._demands_target(case) else case for case in cases]
         absent = {case.id: self._absent_message(case, plan) for case in cases}
 
         needs_result = bool(unused) or any(map(is_compared, cases))

@@ -116,12 +116,16 @@ class Case:
         """What a refusal must be like, or None if the checkpoint is valid."""
         return self.expected if isinstance(self.expected, MustRefuse) else None
 
-    def needing_evidence(self, is_needed: bool = True, without_target: Writer | None = None) -> "Case":
+    def needing_evidence(self, without_target: Writer | None = None) -> "Case":
         """Return a malformed case that is a gap only if it changes the result. A valid one is returned as it is."""
         if self.refusal is None:
             return self
         without_target = without_target or self.refusal.without_target
-        return replace(self, expected=replace(self.refusal, needs_evidence=is_needed, without_target=without_target))
+        return replace(self, expected=replace(self.refusal, needs_evidence=True, without_target=without_target))
+
+    def with_evidence(self) -> "Case":
+        """Return the case as it stands once the loader is known to use what it damages."""
+        return replace(self, expected=replace(self.refusal, needs_evidence=False)) if self.refusal else self
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ from dataclasses import replace
 from pytest_ckptguard.checkpoints.model.structure import ModelStructure
 from pytest_ckptguard.checkpoints.parts.part import Kind, Part
 from pytest_ckptguard.formats.gguf import Gguf
-from pytest_ckptguard.formats.layout import CONFIG_FILE, Layout
+from pytest_ckptguard.formats.layout import Layout
+from pytest_ckptguard.validator.names import MODEL_CONFIG
 
 
 def pair_configs(parts: Sequence[Part]) -> list[Part]:
@@ -54,7 +55,7 @@ def _models_near(config: Part, models: Sequence[Part]) -> list[Part]:
 def _fit(config: Part, model: Part, together: Layout) -> tuple[bool, int, bool, int]:
     """How well the config describes the model. Larger is better, and all zeros is not at all."""
     structure = ModelStructure(replace(together, described=together.described and (together.format,)))
-    usual_name = posixpath.join(posixpath.dirname(model.file), CONFIG_FILE)
+    usual_name = posixpath.join(posixpath.dirname(model.file), MODEL_CONFIG)
     return (
         config.is_default and model.is_default,
         sum(setting.is_confirmed for setting in structure.settings),

@@ -5,7 +5,7 @@ import posixpath
 import tempfile
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
 from pytest_ckptguard.checkpoints.snapshots.gguf_record import gguf_file
@@ -16,6 +16,7 @@ from pytest_ckptguard.errors import CannotBuild, CheckpointError
 from pytest_ckptguard.formats.content import read_all
 from pytest_ckptguard.formats.safetensors.container import encode_safetensors
 from pytest_ckptguard.validator import CheckpointInfo, MalformedCheckpoint, ftw, names, safetensors, validate
+from pytest_ckptguard.validator.files import is_inside_folder
 from pytest_ckptguard.validator.json_text import parse_object, read_json_bytes
 from pytest_ckptguard.validator.sharded import METADATA, WEIGHT_MAP
 
@@ -115,8 +116,7 @@ def _decode(document: dict[str, Any], path: Path) -> Snapshot:
     if not snapshot.weights:
         raise ValueError("it lists no weights")
     for name in (*snapshot.files, *snapshot.state_dicts):
-        place = PureWindowsPath(name)  # it knows both kinds of slash
-        if place.anchor or not place.parts or ".." in place.parts or not name.isprintable():
+        if not is_inside_folder(name) or not name.isprintable():
             raise ValueError(f"{name!r} is not the name of a file inside a checkpoint")
     for name, file in snapshot.files.items():
         if file.size > _FILE_SIZE_LIMIT:

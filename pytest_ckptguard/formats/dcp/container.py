@@ -12,7 +12,7 @@ import io
 import math
 import pickle
 from collections.abc import Iterator, Sequence
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
 from pytest_ckptguard.errors import CheckpointError
@@ -20,6 +20,7 @@ from pytest_ckptguard.formats.base import Extent, Unparsed, import_extra
 from pytest_ckptguard.formats.content import Changes, Entry, Piece, Span, read_all
 from pytest_ckptguard.formats.pytorch import tree
 from pytest_ckptguard.formats.pytorch.container import TorchSaved
+from pytest_ckptguard.validator.files import is_inside_folder
 
 _PACKAGE = "torch.distributed.checkpoint"
 _METADATA_MODULES = (f"{_PACKAGE}.metadata", f"{_PACKAGE}.filesystem", f"{_PACKAGE}.planner")
@@ -137,8 +138,8 @@ class DcpContainer(TorchSaved):
     def _item(self, index: Any, place: Any) -> Item:
         if getattr(place, "transform_descriptors", None):
             raise Unparsed(f"its data is encoded with {', '.join(place.transform_descriptors)}")
-        name, path = place.relative_path, PureWindowsPath(place.relative_path)  # which takes both kinds of slash
-        if path.anchor or ".." in path.parts or not (self.folder / name).is_file():
+        name = place.relative_path
+        if not is_inside_folder(name) or not (self.folder / name).is_file():
             raise CheckpointError(f"{index.fqn} is stored in {name}, which is no file in the checkpoint's folder")
         size = (self.folder / name).stat().st_size
         if not 0 <= place.offset <= place.offset + place.length <= size:

@@ -7,7 +7,7 @@ import posixpath
 import re
 from collections.abc import Mapping
 from functools import cached_property
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 from pytest_ckptguard.errors import CheckpointError
 from pytest_ckptguard.formats.base import Config, Extent, Format, Unparsed, cannot_hold, import_extra
@@ -15,6 +15,7 @@ from pytest_ckptguard.formats.content import Changes, Content, Entry, Span, read
 from pytest_ckptguard.formats.onnx import protos
 from pytest_ckptguard.formats.onnx.protos import DATA_TYPES, EXTERNAL, TYPE_NAMES, Model, TensorProto, external_keys
 from pytest_ckptguard.formats.tensor import Tensor, dtype_named
+from pytest_ckptguard.validator.files import is_inside_folder
 
 _HEADER_SIZE = 16  # the format has no header; this much holds the IR version and the start of the next field
 _LOCATION = re.compile(rb"\n\x08location\x12([\x01-\x7f])")  # the key, and the length of its value
@@ -161,8 +162,7 @@ class OnnxContainer(Format):
         return Span(self.folder / name, start, length)
 
     def _is_beside(self, name: str) -> bool:
-        path = PureWindowsPath(name)  # takes both kinds of slash
-        return "\0" not in name and not path.anchor and ".." not in path.parts and (self.folder / name).is_file()
+        return "\0" not in name and is_inside_folder(name) and (self.folder / name).is_file()
 
     def _data_files_named_in(self, data: bytes) -> list[str]:
         """The external data files, found without the onnx package: a model that is given as a file needs them."""

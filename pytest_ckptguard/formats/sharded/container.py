@@ -4,7 +4,7 @@ import posixpath
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 from pytest_ckptguard.errors import CheckpointError
 from pytest_ckptguard.formats.base import Config, Edit, Format, Indexed, Rule, Unparsed, added_formats, read_head
@@ -15,6 +15,7 @@ from pytest_ckptguard.formats.pytorch.container import LegacyPyTorch
 from pytest_ckptguard.formats.safetensors import Safetensors
 from pytest_ckptguard.formats.tensor import Tensor
 from pytest_ckptguard.formats.unknown import describe_unknown
+from pytest_ckptguard.validator.files import is_inside_folder
 from pytest_ckptguard.validator.json_text import parse_object
 from pytest_ckptguard.validator.names import is_globbed
 from pytest_ckptguard.validator.sharded import METADATA, WEIGHT_MAP, parse_index
@@ -118,7 +119,7 @@ class ShardedContainer(Indexed):
 
     def _shard_path(self, name: str) -> Path:
         path = self.folder / name
-        if PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts:
+        if not is_inside_folder(name):
             raise CheckpointError(f"{self.file.name} lists {name!r}, which is outside its folder")
         if not path.is_file():
             raise CheckpointError(f"{self.file.name} lists the shard {name!r}, and there is no such file")
