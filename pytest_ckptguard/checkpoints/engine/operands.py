@@ -1,6 +1,7 @@
 """Find the names and paths that a running line of source hands to a call or a lookup, without running any of it."""
 
 import ast
+import gc
 import inspect
 import re
 from collections.abc import Iterable, Iterator
@@ -33,12 +34,16 @@ class Operand(NamedTuple):
 
 def operands_by_line(code: CodeType) -> dict[int, list[Operand]]:
     """Return the operands of a function, by the line that computes each."""
-    tree = _tree(code.co_filename)
     lines = [line for _, _, line in code.co_lines() if line]
+    return _operands_between(code.co_filename, min(lines), max(lines)) if lines else {}
+
+
+@lru_cache(maxsize=4096)
+def _operands_between(file: str, first: int, last: int) -> dict[int, list[Operand]]:
+    tree = _tree(file)
     found: dict[int, list[Operand]] = {}
-    if tree and lines:
-        for operand in _operands(tree, Use(), min(lines), max(lines)):
-            found.setdefault(operand.node.lineno, []).append(operand)
+    for operand in _operands(tree, Use(), first, last) if tree else ():
+        found.setdefault(operand.node.lineno, []).append(operand)
     return found
 
 
@@ -77,10 +82,15 @@ def _value(node: ast.expr, frame: FrameType) -> object:
 
 @lru_cache(maxsize=16)
 def _tree(file: str) -> ast.AST | None:
+    was_collecting = gc.isenabled()
+    gc.disable()  # a tree has no cycles, and beside a large library most of the time would go to looking for some
     try:
         return read_source(file).tree
     except Unreadable:  # the guard reports it
         return None
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def _operands(node: ast.AST, use: Use, first: int, last: int) -> Iterator[Operand]:
