@@ -201,7 +201,7 @@ def _next_steps(settings: Settings, starter: Path, here: Path) -> Iterator[str]:
             f"If the model takes token_ids, uncomment test_outputs in {display_path(starter, here)}, "
             "which compares what it computes with transformers."
         )
-    yield "Run `pytest`. To record today's gaps, so that only new ones fail: `pytest --ckptguard-update-baseline`."
+    yield "Run `python -m pytest`. To record today's gaps, so that only new ones fail, add --ckptguard-update-baseline."
 
 
 def _narrowing_asserts(findings: Sequence[Finding], root: Path) -> list[Finding]:

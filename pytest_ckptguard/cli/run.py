@@ -53,6 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--error", action="append", default=[], metavar="CLASS", help="counts as a refusal, beside ValueError")
     add("--timeout", type=float, metavar="SECONDS", help="for one case; default: 60, and more for a large checkpoint")
     add("--keep", metavar="DIR", help="keep each bad case's files under DIR")
+    add("--exhaustive", "--ckptguard-exhaustive", action="store_true", help="damage every layer and every shard")
     add("--mode", choices=("both", *MODES), help="run under python, under python -O, or both (default)")
     add("--jobs", type=int, metavar="N", help="workers; default: as many as the cores and the memory allow")
     parser.epilog = "--report, --case, --group and --error may be repeated."
@@ -203,6 +204,7 @@ def _rerun_command(options: argparse.Namespace) -> str:
     ):
         for value in values:
             words += [f"--{flag}", value]
+    words += ["--exhaustive"] if options.exhaustive else []
     program = ["--", *map(hide_passwords, options.program)] if options.program else []
     return " ".join([*map(quote, words), "{options}", *map(quote, program)])
 
@@ -218,6 +220,7 @@ def _pytest(
     flags += [f"--ckptguard-case={pattern}" for pattern in options.case]
     flags += [f"--ckptguard-report={file}" for file in options.report]
     flags += [f"--ckptguard-keep={options.keep}"] if options.keep else []
+    flags += ["--ckptguard-exhaustive"] if options.exhaustive else []
     flags += [f"--ckptguard-mode={options.mode}"] if options.mode and project.loader else []
     if sys.platform != "win32":
         import resource

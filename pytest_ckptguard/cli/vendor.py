@@ -14,10 +14,11 @@ from importlib.metadata import version
 from pathlib import Path
 
 from pytest_ckptguard import validator
+from pytest_ckptguard.guard.paths import VENDOR_MANIFEST
 from pytest_ckptguard.support.files import bytes_if_readable, write_atomically
+from pytest_ckptguard.support.outputs import check_place
 from pytest_ckptguard.support.text import counted, printable
 
-MANIFEST = "VENDORED.txt"
 _MARK = "These files were copied by `ckptguard vendor`"
 _ENTRY = re.compile(r"^([0-9a-f]{16})  (\w+\.py)\s*$", re.MULTILINE)
 
@@ -29,12 +30,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     """Return 1, having changed nothing, if a file that is not of the copy would be overwritten."""
     folder: Path = options.folder
+    check_place(folder / VENDOR_MANIFEST, ())
     sources = {path.name: path.read_bytes() for path in sorted(Path(validator.__file__).parent.glob("*.py"))}
-    old_manifest = bytes_if_readable(folder / MANIFEST).decode(errors="replace")
+    old_manifest = bytes_if_readable(folder / VENDOR_MANIFEST).decode(errors="replace")
     is_copy = _MARK in old_manifest
     copied = {name: checksum for checksum, name in _ENTRY.findall(old_manifest)} if is_copy else {}
     changed = [name for name, code in sources.items() if _checksum(bytes_if_readable(folder / name)) != _checksum(code)]
-    others = [name for name in changed if name not in copied] + ([] if is_copy else [MANIFEST])
+    others = [name for name in changed if name not in copied] + ([] if is_copy else [VENDOR_MANIFEST])
     in_the_way = [name for name in others if os.path.lexists(folder / name)]
     if in_the_way:
         return _fail(
@@ -52,7 +54,7 @@ def run(options: argparse.Namespace) -> int:
             _remove(folder / name, copied.get(name))
         for name in changed:
             write_atomically(folder / name, sources[name])
-        write_atomically(folder / MANIFEST, manifest.encode())
+        write_atomically(folder / VENDOR_MANIFEST, manifest.encode())
     except OSError as error:
         return _fail(f"cannot write to {folder}: {error}")
     print(printable(f"Copied {counted(len(changed), 'file')} of the validator to {folder}. Use it with:"))

@@ -8,6 +8,7 @@ from fnmatch import fnmatch
 from typing import NamedTuple
 
 SUFFIXES = (".py", ".pyw")
+VENDOR_MANIFEST = "VENDORED.txt"  # lies in a copy of the validator
 SOURCE_FOLDERS = ("src", "python", "lib")
 _NEVER_SOURCE = ("__pycache__", "node_modules")
 

@@ -34,6 +34,7 @@ class ProjectCode:
     def __init__(self, root: Path, boundary: Boundary, generated: Path | None = None) -> None:
         """``generated`` is a folder of files that we wrote, as `ckptguard run` does its test."""
         self._not_included = (_OWN_PACKAGE, os.path.join(generated, "")) if generated else (_OWN_PACKAGE,)
+        self.has_generated_test = generated is not None
         self.root = root
         self.boundary = boundary
         self._installed = {name for file in boundary.files if (name := installed_name(str(file)))}

@@ -42,6 +42,7 @@ class Adviser:
             for case in run.cases
             if is_of_program(case) or (case.error == "MalformedCheckpoint" and case.group in TENSOR_GROUPS)
         }
+        self._validating = {case.family for case in run.cases if case.error == "MalformedCheckpoint"}
         self._with_references = {case.family for case in run.cases if case.group == REFERENCES_GROUP}
 
     def fix(self, cause: Cause) -> str:
@@ -100,7 +101,7 @@ class Adviser:
         if has_own_asserts and run.guard_ran and not (run.guard or run.coverage_ran or run.run_command):
             command = with_options(run, "--ckptguard-coverage")
             return Advice("Next, find the asserts that lie outside the boundary:", [command])
-        if not run.run_command and self._needs_contract(causes[:1]):
+        if not run.run_command and self._needs_contract(causes[:1]) and self._validating.isdisjoint(causes[0].families):
             return Advice("Next, write the contracts that the validator needs:", ["ckptguard learn"])
         failed = sorted(item.test for item in run.items if item.outcome == "failed")
         if not look and failed and len(run.items) > 1 and not run.run_command:
@@ -136,6 +137,11 @@ class Adviser:
         if not self._needs_contract(covered):
             return Advice(f"{opening} Begin the loader with:", [import_line, WITHOUT_CONTRACT])
         names = {family for cause in covered for family in cause.families}
+        if names <= self._validating:
+            return Advice(
+                f"{opening} The loader calls it, but no contract refuses a tensor. Pass one from `ckptguard learn`, "
+                "and if that has proposals, review them and run `ckptguard learn --accept`."
+            )
         contract = json.dumps(run.contracts.replace("{family}", min(names)), ensure_ascii=False)
         if len(names) > 1 and "{family}" in run.contracts:
             contract = f'f"{run.contracts}"'

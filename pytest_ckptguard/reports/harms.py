@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from pytest_ckptguard.reports.cases import grouped
+from pytest_ckptguard.reports.cases import case_key, grouped
 from pytest_ckptguard.reports.causes import Cause
 from pytest_ckptguard.reports.remedies import ASSERT, RAISED_ASSERTION
 from pytest_ckptguard.support.text import counted
@@ -39,7 +39,7 @@ _ORDER = [*_CLAUSES.values(), _RAISED]
 
 def harm_sentences(causes: Iterable[Cause]) -> list[str]:
     """Return sentences such as "Accepted: 6 broken checkpoints load.", the gravest first."""
-    gravest: dict[tuple[str, str], _Clause] = {}  # a case that ran in both modes, or in two tests, counts once
+    gravest: dict[object, _Clause] = {}  # a case that ran in both modes counts once
     for cause in causes:
         for key, clause in _clauses(cause):
             gravest[key] = min(clause, gravest.get(key, clause), key=_ORDER.index)
@@ -48,10 +48,10 @@ def harm_sentences(causes: Iterable[Cause]) -> list[str]:
     return [f"{HARM_NAMES[harm]}: {_joined(by_harm[harm], counts)}." for harm in Harm if harm in by_harm]
 
 
-def _clauses(cause: Cause) -> Iterator[tuple[tuple[str, str], _Clause]]:
+def _clauses(cause: Cause) -> Iterator[tuple[object, _Clause]]:
     # What python -O does after an assert is that assert's doing.
     for case in cause.telling_cases if cause.defect in (ASSERT, RAISED_ASSERTION) else cause.cases:
-        yield (case.family, case.case), _RAISED if cause.defect is RAISED_ASSERTION else _CLAUSES[case.verdict]
+        yield case_key(case), _RAISED if cause.defect is RAISED_ASSERTION else _CLAUSES[case.verdict]
 
 
 def _joined(clauses: Iterable[_Clause], counts: Counter[_Clause]) -> str:

@@ -34,7 +34,7 @@ class Total(NamedTuple):
 
     verdict: Verdict
     counts: tuple[str, ...]  # one for each of MODES; a dash for a mode that judged no case
-    gap: bool
+    gaps: str  # "gaps" if all are, "2 are gaps", or empty
 
 
 class Row(NamedTuple):
@@ -70,12 +70,21 @@ def headline(run: Run) -> str:
 def totals(run: Run) -> list[Total]:
     counts = Counter((case.verdict, case.mode) for case in run.cases)
     modes = {mode for _, mode in counts}
-    gaps = {case.verdict for case in run.cases if case.gap}
+    by_verdict = grouped(run.cases, lambda case: case.verdict)
     return [
-        Total(verdict, tuple(f"{counts[verdict, mode]:,}" if mode in modes else "-" for mode in MODES), verdict in gaps)
+        Total(
+            verdict,
+            tuple(f"{counts[verdict, mode]:,}" if mode in modes else "-" for mode in MODES),
+            _gaps_among(by_verdict[verdict]),
+        )
         for verdict in VERDICTS
         if any(counts[verdict, mode] for mode in MODES)
     ]
+
+
+def _gaps_among(cases: Sequence[CaseResult]) -> str:
+    count = distinct(case for case in cases if case.gap)
+    return "" if not count else "gaps" if count == distinct(cases) else f"{counted(count, 'gap')} among them"
 
 
 def gaps_title(run: Run, to_do: Sequence[Cause]) -> str:
@@ -194,10 +203,16 @@ def _declined(
     """Say of each declined form or option what it is, who publishes it, and what the loader raised."""
     declined = (case for case in run.cases if case.verdict == Verdict.DECLINED and not case.gap and is_one(case))
     by_name = grouped(declined, name_of)
+    families_of = {name: {case.family for case in cases} for name, cases in by_name.items()}
+    loaded = (case for case in run.cases if case.verdict == Verdict.LOADED and is_one(case))
+    loading = {name_of(case) for case in loaded if case.family in families_of.get(name_of(case), ())}
     rows = []
-    for name in sorted(by_name, key=lambda name: (-len({case.family for case in by_name[name]}), name)):
+    for name in sorted(by_name, key=lambda name: (-len(families_of[name]), name)):
         example = example_of(by_name[name])
-        row = _about((case.family for case in by_name[name]), f"{name}: {what_it_is(example)}")
+        # Where other variants of a form load, its name alone would say too much.
+        variants = some_of((case.case.partition(":")[2] for case in by_name[name]), "variant")
+        label = f"{name} (only {variants})" if variants and name in loading else name
+        row = _about(families_of[name], f"{label}: {what_it_is(example)}")
         rows.append(row._replace(said=in_one_line(": ".join(filter(None, (example.error, example.message))))))
     return _if_any(f"{counted(len(rows), noun)} declined, which is no gap", rows, terminal_rows=15)
 

@@ -178,7 +178,7 @@ def _totals(run: Run, width: int) -> list[str]:
     notes = [total.verdict.meaning for total in verdicts]
     if len(title) + 2 + max(map(len, notes)) > width:
         # "accepted" alone could pass for good news.
-        notes = ["gaps" if total.gap else "" for total in verdicts]
+        notes = [total.gaps for total in verdicts]
     return [title, *(f"{line}  {note}".rstrip() for line, note in zip(lines, notes, strict=True))]
 
 

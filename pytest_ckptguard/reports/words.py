@@ -49,4 +49,6 @@ def example_in_words(case: CaseResult) -> str:
     outcome = case.error or case.verdict
     if case.verdict in (Verdict.REFUSED, Verdict.DECLINED) and case.message:  # why it refuses is the point
         outcome = in_one_line(f"{outcome}: {case.message}")
+    if case.verdict == Verdict.DECLINED and case.gap and case.detail:
+        outcome += f" ({case.detail})"
     return f"{family}{what_it_is(case)} -> {outcome}"

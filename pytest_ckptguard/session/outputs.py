@@ -6,14 +6,17 @@ from pathlib import Path
 
 from pytest_ckptguard.errors import SettingsError
 from pytest_ckptguard.settings.run_config import RunConfig
-from pytest_ckptguard.support.outputs import check_output_folder
+from pytest_ckptguard.support.outputs import check_output_folder, check_place
 from pytest_ckptguard.support.results import DEFAULT_FAMILY
 
 
 def check_outputs(run: RunConfig) -> None:
-    """Raise SettingsError for a report or a folder to keep cases in that cannot be used, before any test runs."""
+    """Raise SettingsError if the run would write where it must not, before any test runs."""
     if run.keep_folder:
         check_output_folder(run.keep_folder, _inputs(run), "--ckptguard-keep")
+    if run.updates_baseline:
+        baseline = run.settings.baseline_path
+        check_place(baseline, (path for path in _inputs(run) if path != baseline), "`baseline`")
     for file in run.report_files:
         require_unread(file, _inputs(run))
 

@@ -6,6 +6,7 @@ others wait. It makes the loads that it is not handed, so a crash or a hang is r
 """
 
 import itertools
+import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -27,6 +28,7 @@ from pytest_ckptguard.workers.protocol.messages import Task
 _CONTROL_ONLY = CheckpointRequest(only_control=True, is_traced=False)
 _LOADS_TO_OVERLAP = 8  # of other workers, which the controls amid their cases must meet
 _MOST_REPEATS = 30
+_OS_ERROR = re.compile(r"\[(Errno|WinError) \d+\]|\(os error \d+\)|No such file")
 
 
 class _Job(NamedTuple):
@@ -128,7 +130,7 @@ class SideBySide:
     def _fails_alone_too(self, runs: Sequence[TaskRun]) -> bool:
         """Tell whether the loader raises the same error for the control in every worker, and in one alone."""
         controls = [each.loads.get(CONTROL) for each in runs]
-        if not all(control and control.errors and not _may_be_starved(control) for control in controls):
+        if not all(control and control.errors and not _is_out_of_memory(control) for control in controls):
             return False
         again = self._job(self._first_worker, runs[0].item, _CONTROL_ONLY)
         self._work_through([again])
@@ -235,8 +237,8 @@ def _failure_of_control(task_run: TaskRun) -> str:
 
 
 def _sure_outcomes(task_run: TaskRun) -> dict[str, Outcome]:
-    """Return the outcomes that would have been the same alone. Other workers may have taken time or memory."""
-    unsure = {name for name, outcome in task_run.loads.items() if _may_be_starved(outcome)}
+    """Return the outcomes that would have been the same alone. Other workers may have taken time, memory or a file."""
+    unsure = {name for name, outcome in task_run.loads.items() if _may_be_disturbed(outcome)}
     sure = {name: outcome for name, outcome in task_run.loads.items() if name not in unsure}
     if all(name.startswith(f"{_group(task_run.item)}/") for name in unsure):
         return sure
@@ -244,6 +246,10 @@ def _sure_outcomes(task_run: TaskRun) -> dict[str, Outcome]:
     return {name: outcome for name, outcome in sure.items() if not outcome.returned}
 
 
-def _may_be_starved(outcome: Outcome) -> bool:
-    is_out_of_memory = any(each.is_out_of_memory or "out of memory" in each.message.lower() for each in outcome.errors)
-    return is_out_of_memory or outcome.ending not in ("returned", "raised")
+def _is_out_of_memory(outcome: Outcome) -> bool:
+    return any(each.is_out_of_memory or "out of memory" in each.message.lower() for each in outcome.errors)
+
+
+def _may_be_disturbed(outcome: Outcome) -> bool:
+    is_elsewhere = any(_OS_ERROR.search(each.message) and "<case>" not in each.message for each in outcome.errors)
+    return _is_out_of_memory(outcome) or is_elsewhere or outcome.ending not in ("returned", "raised")

@@ -23,7 +23,10 @@ def _main(scratch: str, *arguments: str) -> int:
         os.dup2(nothing.fileno(), 0)
     threading.Thread(target=_end_with_command, args=(tie, scratch), daemon=True).start()
     pytest_internals.take_files_literally()
-    return pytest.main(list(arguments))
+    try:
+        return pytest.main(list(arguments))
+    except BrokenPipeError:  # as under `| head`
+        os._exit(1)
 
 
 if __name__ == "__main__":

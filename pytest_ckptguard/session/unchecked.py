@@ -10,9 +10,7 @@ from pytest_ckptguard.support.text import counted
 
 _MAX_NAMED = 3
 _NO_CASE = "none of the groups that ran has one for it"
-_LAYERS_BETWEEN = (
-    "the layers between the first and the last were not tried; --ckptguard-exhaustive damages every tensor"
-)
+_LAYERS_BETWEEN = "only the first and the last layer or expert were tried; --ckptguard-exhaustive damages every tensor"
 _LIKE_ANOTHER = "another shard stands for it; --ckptguard-exhaustive damages each"
 
 

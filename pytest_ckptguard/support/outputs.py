@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pytest_ckptguard.errors import SettingsError
 from pytest_ckptguard.validator import ftw
-from pytest_ckptguard.validator.names import is_index
+from pytest_ckptguard.validator.names import holds_weights, is_index
 
 # A file of weights with one of these beside it is a part of a model's folder.
 _MODEL_CONFIGS = ("config.json", "adapter_config.json", "params.json")
@@ -20,7 +20,7 @@ def check_output_file(
     ``is_own`` recognises the content of an earlier output, and ``kind`` names one, as in "a report". ``inputs`` are
     the checkpoints and other files that the command reads. ``flag`` begins the message.
     """
-    _check_place(file, inputs, flag)
+    check_place(file, inputs, flag)
     if not os.path.exists(file):
         return
     if not os.path.isfile(file):
@@ -35,12 +35,13 @@ def check_output_file(
 
 def check_output_folder(folder: Path, inputs: Iterable[Path] = (), flag: str = "") -> None:
     """Raise SettingsError unless ``folder`` is a folder or can become one, and lies outside ``inputs``."""
-    _check_place(folder, inputs, flag)
+    check_place(folder, inputs, flag)
     if os.path.lexists(folder) and not os.path.isdir(folder):
         raise _error(flag, folder, "is not a folder")
 
 
-def _check_place(output: Path, inputs: Iterable[Path], flag: str) -> None:
+def check_place(output: Path, inputs: Iterable[Path], flag: str = "") -> None:
+    """Raise SettingsError if ``output`` would lie in one of ``inputs``, or in any checkpoint."""
     target = Path(os.path.realpath(output))
     # Both where the output leads and where it lies, since it may itself be a link out of a checkpoint.
     places = {target, Path(os.path.realpath(output.parent), output.name)} if output.name != ".." else {target}
@@ -49,9 +50,17 @@ def _check_place(output: Path, inputs: Iterable[Path], flag: str) -> None:
     for path in inputs:
         if any(_identity(member) in identities for member in _members(path)):
             raise _error(flag, output, f"would be written over or into {path}, which the run reads")
+    for folder in target.parents:  # a fixture's checkpoint, say, which is not among the inputs
+        if not Path.cwd().is_relative_to(folder) and _holds_model(folder):
+            raise _error(flag, output, f"would be written into the checkpoint {folder}")
     nearest = next((parent for parent in target.parents if os.path.lexists(parent)), None)
     if nearest and not os.path.isdir(nearest):
         raise _error(flag, output, f"cannot be written, as {nearest} is not a folder")
+
+
+def _holds_model(folder: Path) -> bool:
+    has_config = any(os.path.isfile(folder / name) for name in _MODEL_CONFIGS)
+    return has_config and any(holds_weights(file.name) for file in folder.glob("*"))
 
 
 def _members(path: Path) -> Iterator[Path]:

@@ -14,6 +14,8 @@ def _signals(names: str) -> set[int]:
 
 _FAULTS = _signals("ILL TRAP ABRT BUS FPE SEGV SYS")
 _DEADLY = _FAULTS | _signals("HUP INT QUIT KILL USR1 USR2 PIPE ALRM TERM XCPU XFSZ VTALRM PROF")
+# `sys.exit(subprocess.call(...))` turns these into 256 less the signal, which a program may also exit with.
+_PASSED_ON = _signals("ABRT BUS FPE KILL SEGV") if sys.platform != "win32" else set()
 _WINDOWS_EXCEPTIONS = range(0x80000001, 0x80000005), range(0xC0000000, 0xD0000000)
 _WINDOWS_ABORT = 3
 SANITIZER_REPORT = re.compile(
@@ -25,8 +27,9 @@ _LAST_WORDS = re.compile(
     | ^goroutine\ \d+\ .*\[running.*
     | terminate\ called\ (after|without)\ .* | libc\+\+abi:\ terminating.*
     | ^Assertion\ failed:\ .*,\ file\ .*,\ line\ \d+ | requested\ the\ Runtime\ to\ terminate\ it
-    | ^Fatal\ Python\ error:\ .*
-    | Segmentation\ fault | \(core\ dumped\)""",
+    | :\ Assertion\ [`'].*'\ failed\.$
+    | ^Fatal\ Python\ error:\ .* | died\ with\ <Signals\..* | BrokenProcessPool:\ .*
+    | Segmentation\ fault | \(core\ dumped\) | (^|:\ +\d+\ )(Aborted|Killed|Bus\ error|Illegal\ instruction)(\ \ |$)""",
     re.MULTILINE | re.VERBOSE,
 )
 
@@ -47,6 +50,8 @@ def describe_crash(code: int, output: str = "") -> str:
         return describe_exit(code)
     if code - 128 in _DEADLY and sys.platform != "win32":
         return f"{describe_exit(code)}, as a shell does when its program {describe_exit(128 - code)}"
+    if 256 - code in _PASSED_ON and not output:
+        return f"{describe_exit(code)}, as a launcher does when its program {describe_exit(code - 256)}"
     last_words = (_LAST_WORDS.search(output) or SANITIZER_REPORT.search(output)) if code else None
     return f"panicked or aborted ({last_words[0].strip()[:200]}) and {describe_exit(code)}" if last_words else ""
 
@@ -56,9 +61,9 @@ def is_fault(code: int) -> bool:
     return -code in _FAULTS or any(code in codes for codes in _WINDOWS_EXCEPTIONS)
 
 
-def may_be_abort(code: int) -> bool:
-    """Tell whether a return code is one that an abort and an ordinary exit share."""
-    return code == _WINDOWS_ABORT and sys.platform == "win32"
+def may_be_crash(code: int) -> bool:
+    """Tell whether a return code is one that a crash and an ordinary exit share."""
+    return 256 - code in _PASSED_ON or (code == _WINDOWS_ABORT and sys.platform == "win32")
 
 
 def end_with_parent() -> None:

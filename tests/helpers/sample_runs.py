@@ -35,7 +35,9 @@ def case(
         "gap": verdict in BAD_VERDICTS,
         **fields,
     }
-    return CaseResult(node_id(family, group, mode), family, group, f"{group}/{fault}:{target}", mode, verdict, **fields)
+    return CaseResult(
+        node_id(family, group, mode), family, group, f"{group}/{fault}:{target}", mode, Verdict(verdict), **fields
+    )
 
 
 def both(verdict, **fields):

@@ -212,6 +212,55 @@ def test_a_twin_sees_both_an_assert_that_would_fire_and_a_side_effect_that_is_lo
     assert all("would fire" in result.texts[name] for name in result.named("failed") - {"test_side_effect[-O]"})
 
 
+def test_an_assert_that_a_second_run_cannot_judge_is_no_pass_and_no_false_failure(project):
+    project.write({
+        "src/checks.py": """
+            import functools
+
+            NAMES = set()
+
+            def close(a, b):
+                assert abs(a - b) < 0.1
+            @functools.cache
+            def cached(a):
+                assert abs(a) < 2
+            def register(name):
+                assert name not in NAMES
+                NAMES.add(name)
+        """,
+        "tests/test_a.py": """
+            import checks, pytest
+
+            pytestmark = pytest.mark.optimized_mode
+            ONE = 1 if __debug__ else 2
+
+            @pytest.fixture(scope="module")
+            def wrong():
+                checks.close(ONE, 1)
+
+            @pytest.fixture(scope="module")
+            def right():
+                checks.close(1, 1)
+
+            @pytest.fixture
+            def closing():
+                yield
+                checks.close(ONE, 1)
+
+            def test_cached(): checks.cached(ONE)
+            def test_wide(wrong): pass
+            def test_teardown(closing): pass
+            def test_right(right):
+                checks.register("once")
+                checks.close(1, 1)
+        """,
+    })  # fmt: skip
+    result = project.run()
+    twins = {name.removesuffix("[-O]"): outcome for name, outcome in result.outcomes.items() if "[-O]" in name}
+    assert twins == {"test_cached": "skipped", "test_wide": "error", "test_teardown": "error", "test_right": "passed"}
+    assert "checks.py:9: this assert was not checked" in result.texts["test_cached[-O]"]
+
+
 def test_the_settings_decide_a_modules_side(project):
     project.write({
         "model.py": LOADER,

@@ -183,6 +183,20 @@ def test_a_loader_that_accepts_everything_is_told_of_the_groups_for_readers():
     assert "knows no model" in summary(run_of([*cases, *both("rejected", group="config", subject="config/cut")]))
 
 
+def test_a_form_of_which_other_variants_load_names_the_one_that_is_declined():
+    cases = [
+        case(verdict, group="forms", fault="dtype", target=name)
+        for verdict, name in (("loaded", "float16"), ("declined", "float64"))
+    ]
+    assert "llama: dtype (only float64): " in summary(run_of(cases))
+
+
+def test_a_loader_that_validates_is_told_of_proposals_and_not_to_begin_again():
+    run = run_of([case("accepted"), case("rejected", group="file", error="MalformedCheckpoint")])
+    assert "`ckptguard learn --accept`" in " ".join(summary(run).split())
+    assert "ckptguard learn" not in commands(run)
+
+
 def test_a_declined_form_or_option_says_what_it_is_who_publishes_it_and_what_was_raised():
     yarn = option("declined", "rope_type:yarn", error="ValueError", message="no\nyarn", published_by="Qwen")
     run = run_of([declined("bf16", "a"), declined("sharded", "a"), declined("sharded", "b"), yarn])

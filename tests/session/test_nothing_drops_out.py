@@ -104,8 +104,18 @@ def test_no_report_is_written_into_a_checkpoint_that_a_fixture_gives(project):
     fixture = "import pathlib, pytest\n@pytest.fixture\ndef valid_checkpoint(): return pathlib.Path('checkpoints/ant')"
     project.write({"ckptguard.toml": "", "tests/conftest.py": fixture})
     result = project.run(NORMAL_ONLY, "--ckptguard-report=checkpoints/ant/report.json")
+    assert (result.code, "would be written into the checkpoint" in result.output) == (4, True)
+    (project.path / "checkpoints/ant/config.json").unlink()  # now only the run shows that it is a checkpoint
+    project.write({"tests/test_zoo.py": "import pytest\n@pytest.mark.valid_variants\ndef test_it(checkpoint): pass"})
+    result = project.run(NORMAL_ONLY, "--ckptguard-report=checkpoints/ant/report.json", "-k", "valid")
     assert "which the run reads" in result.texts["settings"]
     assert not (project.path / "checkpoints/ant/report.json").exists()
+
+
+def test_no_baseline_is_written_into_a_checkpoint(project):
+    small_zoo.create(project, settings='baseline = "checkpoints/ant/known.json"')
+    assert project.run("--ckptguard-update-baseline").code == pytest.ExitCode.USAGE_ERROR
+    assert not (project.path / "checkpoints/ant/known.json").exists()
 
 
 def test_a_loaders_words_reach_no_terminal_or_ci_log_as_commands(project):

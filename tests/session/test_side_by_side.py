@@ -98,6 +98,13 @@ def test_a_fixed_path_is_noticed_even_where_controls_alone_can_share_it(tmp_path
     assert outline(shared) == outline(alone)
 
 
+def test_a_system_error_outside_the_checkpoint_counts_only_if_it_recurs_alone(tmp_path, alone):
+    once = "shapes['embed.weight'] == (38, 16) and not os.path.exists('met') and not os.mkdir('met')"
+    shared = run(tmp_path, f"if {once}: os.rename('taken', 'other')", "--jobs=2", "--mode=normal")
+    assert (tmp_path / "met").exists()
+    assert outline(shared) == outline(alone)
+
+
 def test_a_control_that_fails_alone_too_is_not_blamed_on_the_workers(tmp_path):
     shared = run(tmp_path, "raise ValueError('another model')", "--jobs=2")
     assert ("another model" in shared.output, "one job" in shared.output, shared.cases) == (True, False, [])

@@ -165,6 +165,9 @@ class _Walk:
             slots = (name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()))
             names = [name for name in (*getattr(value, "__dict__", ()), *slots) if not name.startswith("_")]
             names = [name for name in names if not isinstance(getattr(value, name, None), Iterator)]
+            names += [
+                name for name, held in getattr(value, "__dict__", {}).items() if _backs_property(value, name, held)
+            ]
         if names:
             parts.append(self.visit({name: getattr(value, name, None) for name in names}, depth))
         if parts:
@@ -259,6 +262,13 @@ def _is_array(value: object) -> bool:
     if isinstance(value, Mapping | type) or not (hasattr(type(value), "dtype") or hasattr(type(value), "numpy")):
         return False
     return hasattr(value, "shape")
+
+
+def _backs_property(owner: object, name: str, held: object) -> bool:
+    """Tell whether a private attribute holds the arrays of a public property, as `_weights` does for `weights`."""
+    if not (name.startswith("_") and isinstance(getattr(type(owner), name[1:], None), property)):
+        return False
+    return _is_array(held) or (isinstance(held, dict) and any(map(_is_array, held.values())))
 
 
 def _type_name(value: object) -> str:

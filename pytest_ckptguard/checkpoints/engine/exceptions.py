@@ -16,15 +16,12 @@ from pytest_ckptguard.checkpoints.engine.program import ProgramCrashed, ProgramR
 from pytest_ckptguard.checkpoints.faults.case import Case
 from pytest_ckptguard.guard.project_code import ProjectCode
 from pytest_ckptguard.support.passwords import hide_passwords
-from pytest_ckptguard.support.processes import describe_crash, is_fault, may_be_abort
+from pytest_ckptguard.support.processes import describe_crash, is_fault, may_be_crash
 
 _RAISE = dis.opmap["RAISE_VARARGS"]
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _MAX_STDERR = 700
 _CHILD_ERRORS = (ProgramRefused, subprocess.CalledProcessError)
-_ABORT_OR_REFUSAL = (
-    "the program exited with code 3, which on Windows is also that of an abort; refuse with another code"
-)
 # An assert that failed in a Python child, and one that pydantic has caught in a validator.
 _FAILED_ASSERT = re.compile(r"^AssertionError\b|\[type=assertion_error,", re.MULTILINE)
 
@@ -46,8 +43,10 @@ class ExceptionReader:
             crash = _crash_of_child(link)
             if crash:
                 return Outcome("crashed", site=errors[0].site, detail=_without_chance(crash, folder))
-        if any(isinstance(link, _CHILD_ERRORS) and may_be_abort(link.returncode) for link in links):
-            return Outcome("unbuilt", detail=_ABORT_OR_REFUSAL)
+        for code in (link.returncode for link in links if isinstance(link, _CHILD_ERRORS)):
+            if may_be_crash(code):
+                why = f"the program exited with code {code}, which may be that of a crash; refuse with another code"
+                return Outcome("unbuilt", detail=why)
         raised_at = (_place(step) for link in links for step in _steps(link) if self._is_projects_raise(step))
         return Outcome("raised", errors, raised_at=tuple(raised_at))
 

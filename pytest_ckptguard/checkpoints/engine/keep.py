@@ -24,9 +24,13 @@ def keep_case(case: Case, folder: Path, owner: tuple[str, ...], scratch: Path) -
     written.mkdir()
     try:
         path = case.write(written)  # anew, since the loader may have changed the first
-        remove_tree(target)
+        for earlier in (target / entry.name for entry in written.iterdir()):  # what the user put beside them stays
+            if earlier.is_dir() and not earlier.is_symlink():
+                remove_tree(earlier)
+            else:
+                earlier.unlink(missing_ok=True)
         # A copy: the case's own files are links to those of other cases.
-        shutil.copytree(written, target, symlinks=True)
+        shutil.copytree(written, target, symlinks=True, dirs_exist_ok=True)
         if isinstance(case.expected, MustCompute):
             _write_expected(case.expected, target / EXPECTED_OUTPUT)
         return target / path.relative_to(written)

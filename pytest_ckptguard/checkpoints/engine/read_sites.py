@@ -19,6 +19,7 @@ import threading
 import traceback
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import cache
 from pathlib import Path, PurePosixPath
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -26,10 +27,12 @@ from typing import Any, NamedTuple
 from pytest_ckptguard.checkpoints.engine.libraries import holds_path, library_of
 from pytest_ckptguard.checkpoints.engine.operands import Operand, Use, operands_by_line, text_of
 from pytest_ckptguard.checkpoints.faults.case import Case
+from pytest_ckptguard.guard.paths import VENDOR_MANIFEST
 from pytest_ckptguard.guard.project_code import ProjectCode
 
 MAX_STEPS = 100_000  # lines and operands. Tracing then ends, so that it cannot take a load past its time limit
 _ROOT = "."  # the checkpoint itself, among the names of its files
+_NO_SITES = {"<module>", "__setattr__", "__getattr__", "__getattribute__"}  # the methods among them see every key alike
 
 
 class _Mention(NamedTuple):
@@ -50,8 +53,8 @@ class ReadSites:
 
     def __init__(self, project: ProjectCode) -> None:
         self.project = project
-        self.own = _Reads()
-        self.library = _Reads(is_library=True)
+        self.own = _Reads(has_body=not project.has_generated_test)
+        self.library = _Reads(has_body=False)
         self.handovers: set[str] = set()  # the project's lines that hand the checkpoint to a library
 
     def recording(self, path: Path, tensor_names: Iterable[str], config_keys: Iterable[str]) -> "_Recording":
@@ -80,8 +83,8 @@ class ReadSites:
 class _Reads:
     """What the lines of the project, or of the libraries that it hands the checkpoint to, have named."""
 
-    def __init__(self, is_library: bool = False) -> None:
-        self.is_library = is_library
+    def __init__(self, has_body: bool) -> None:
+        self.has_body = has_body  # the first function is a test, and not the loader
         self.tensors: _Mentions = {}
         self.keys: _Mentions = {}
         self.attributes: _Mentions = {}  # a config's key, read as in `config.hidden_size`
@@ -102,7 +105,7 @@ class _Reads:
     def add(self, mentions: _Mentions, name: str, code: CodeType, use: Use) -> None:
         function = self.functions[code]
         place = f"{function.rpartition(':')[0]}:{use.line}"
-        is_in_body = not self.is_library and code is next(iter(self.functions))
+        is_in_body = self.has_body and code is next(iter(self.functions))
         mentions.setdefault(name, {})[_Mention(place, function, is_in_body, use)] = None
         if mentions is self.tensors:
             self.roles_at.setdefault(place, set()).add(re.sub(r"\d+", "*", name))
@@ -165,8 +168,8 @@ class _Reads:
         if not self.functions:
             return None
         body, *others = self.functions
-        if self.is_library:
-            return self.functions[body]  # the function that the project calls
+        if not self.has_body:
+            return self.functions[body]
         outside = [code for code in others if code.co_filename != body.co_filename]
         return self.functions[(*outside, *others, body)[0]]
 
@@ -203,7 +206,11 @@ class _Recording:
         code, project = frame.f_code, self._sites.project
         if code not in self._reads:
             path = project.path_of(code.co_filename)
-            if code.co_name == "<module>" or not (path or self._is_in_loading_library(frame)):
+            if (
+                code.co_name in _NO_SITES
+                or _is_vendored(code.co_filename)
+                or not (path or self._is_in_loading_library(frame))
+            ):
                 return None
             reads = self._sites.own if path else self._sites.library
             reads.functions[code] = f"{path or project.shown(code.co_filename)}:{code.co_firstlineno}"
@@ -269,6 +276,12 @@ class _Recording:
         for root in self._roots:
             if (text + os.sep).startswith(root):
                 yield Path(text[len(root) :]).as_posix()
+
+
+@cache
+def _is_vendored(file: str) -> bool:
+    """Tell whether a file belongs to a copy of the validator, in which nobody makes a fix."""
+    return os.path.isfile(os.path.join(os.path.dirname(file), VENDOR_MANIFEST))
 
 
 def _spellings(key: str) -> tuple[str, str]:

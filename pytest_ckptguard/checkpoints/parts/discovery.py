@@ -43,7 +43,7 @@ MAX_ROLES = 1500  # in one part
 TryLoad = Callable[[str, Writer], tuple[bool, bool | None]]
 
 _NOT_NAMED = "the setting `parts` does not name it"
-_UNREAD = "the loader does not use it: the result is the same when it is damaged"
+_UNREAD = "the loader does not use it, as far as its result shows: that is the same when it is damaged"
 _UNNOTICED = "the loader takes the checkpoint when it is damaged, and there is no result that could show a difference"
 _NOTHING_INSIDE = "the loader uses none of the state dicts in it"
 INDEX_UNREAD = "the loader finds the shards without reading their index"
@@ -211,7 +211,7 @@ class _Trials:
             if not telling or self._values.get(part.name) is not _Effect.SAME:
                 kept.append(part)
             elif source:
-                self.reasons[part.name] = f"the loader opens it, but takes the weights from {source}"
+                self.reasons[part.name] = f"the loader opens it, but its result shows only {source}, which is like it"
             else:
                 kept.append(replace(part, needs_evidence=True))
         return kept

@@ -35,6 +35,7 @@ _VOCABULARY_KEYS = ("vocab", "merges")
 
 _KNOWN_FORMS = re.compile(
     r"-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(-----END [A-Z ]*PRIVATE KEY-----|\Z)"
+    r"|(?<=hooks\.slack\.com/)[\w/-]+|(?<=/api/webhooks/)[\w/-]+"
     r"|\b((hf_|api_org_|gh[pousr]_)[A-Za-z0-9]{30,}|(sk-|glpat-|github_pat_|xox[abprs]-|AIza)(?=[\w-]*\d)[\w-]{20,}"
     r"|A[KS]IA[A-Z0-9]{16}\b|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*|Bearer (?=\S*\d)[\w.~+/=-]{8,})",
     re.DOTALL,
@@ -42,7 +43,7 @@ _KNOWN_FORMS = re.compile(
 _FLAG = re.compile(r"--[\w-]+")
 _ASSIGNMENT = re.compile(
     r"(?P<line>^[ \t#;-]*(export )?[\"']?)?(?<![\w.-])(?P<key>[\w.-]+)[\"']?\]?[ \t]*[:=](?!=)[ \t]*"
-    r"|(?<!\S)(?P<flag>--[\w-]+)[ \t]+(?!-)",
+    r"|(?<![^\s\"'])(?P<flag>--[\w-]+)([\"'],[ \t]*|[ \t]+)(?![\"']?-)",
     re.MULTILINE,
 )
 _QUOTED = re.compile(r"(\"\"\"|'''|\"|')(?P<value>(\\.|[^\\])*?)\1", re.DOTALL)
@@ -50,17 +51,36 @@ _WORD = re.compile(r"(?P<value>[^\s,;&\"')}]+)")
 _NO_VALUE = re.compile(r"(true|false|yes|no|null|none|~|\[\]|\{\}|[|>]-?|),?(\s+#.*)?", re.IGNORECASE)
 
 
+class _AnyTagLoader(yaml.SafeLoader):
+    """Reads a node with an unknown tag, such as `!!python/tuple`, as plain data."""
+
+    def construct_plain(self, _: str, node: yaml.Node) -> Any:
+        if isinstance(node, yaml.MappingNode):
+            return self.construct_mapping(node, deep=True)
+        return self.construct_sequence(node, deep=True) if isinstance(node, yaml.SequenceNode) else node.value
+
+
+_AnyTagLoader.add_multi_constructor("", _AnyTagLoader.construct_plain)
+
+
 class Scrubber:
     """Returns values and texts without their credentials. ``removed`` names each that it took out."""
 
     def __init__(self) -> None:
         self.removed: list[str] = []
+        self._secrets: list[str] = []  # the values that were dropped
 
     def drops(self, key: str, value: Any, parent: str = "") -> bool:
         """Tell whether a member of a mapping is a credential, and note it if so. ``parent`` is the mapping's key."""
         is_dropped = _is_credential(key, value) or (key.lower() == "key" and _is_credential(f"{parent}_key", value))
+        is_dropped |= (
+            parent.lower() in ("tokens", "keys")
+            and bool(re.fullmatch(_SERVICES, key.lower()))
+            and isinstance(value, str)
+        )
         if is_dropped:
             self.removed.append(key)
+            self._secrets += _strings_in(value)
         return is_dropped
 
     def value(self, value: Any, key: str = "") -> Any:
@@ -92,12 +112,21 @@ class Scrubber:
                     return text
                 return json.dumps(document) if is_value else json.dumps(document, indent=2) + "\n"
         elif name.endswith(YAML_SUFFIXES):
-            with suppress(yaml.YAMLError, ValueError, RecursionError):  # likewise, with tags of its own
-                documents = [self.value(document) for document in yaml.safe_load_all(text)]
-                if len(self.removed) > count:
-                    text = yaml.safe_dump_all(documents, sort_keys=False, allow_unicode=True)
+            with suppress(yaml.YAMLError, ValueError, RecursionError):  # likewise, if it is damaged
+                text = self._yaml(text)
         is_code = name.endswith(".py") or "{%" in text  # a chat template is Jinja
         return self._by_key(self._by_form(text), is_code)
+
+    def _yaml(self, text: str) -> str:
+        count, known = len(self.removed), len(self._secrets)
+        documents = [self.value(document) for document in yaml.load_all(text, _AnyTagLoader)]
+        if len(self.removed) == count:
+            return text
+        if not any(isinstance(token, yaml.TagToken) for token in yaml.scan(text)):
+            return yaml.safe_dump_all(documents, sort_keys=False, allow_unicode=True)
+        for secret in self._secrets[known:]:  # written anew, it would lose its tags
+            text = re.sub(rf"(?<![\w.-]){re.escape(secret)}(?![\w.:-])", "", text)
+        return text
 
     def _item(self, item: Any, before: Any) -> Any:
         is_argument = isinstance(item, str) and not item.startswith("-") and _FLAG.fullmatch(str(before))

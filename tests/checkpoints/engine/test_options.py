@@ -211,6 +211,9 @@ def test_an_output_of_the_wrong_shape_is_a_usage_error_with_both_shapes(judge, r
 def test_a_kept_case_has_the_expected_output(judge, tmp_path):
     case = judge("llama", Runtime(ignores=("hidden_act",)))["hidden_act:gelu"].case
     kept = keep_case(case, tmp_path / "keep", ("test",), tmp_path)
+    (kept.parent / "notes.md").write_text("mine")
+    assert keep_case(case, tmp_path / "keep", ("test",), tmp_path) == kept
+    assert (kept.parent / "notes.md").exists()
     with np.load(kept.parent / "expected-output.npz") as expected:
         np.testing.assert_allclose(Runtime()(kept, expected["token_ids"][0]), expected["logits"][0], atol=1e-4)
 

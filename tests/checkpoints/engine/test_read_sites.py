@@ -1,5 +1,6 @@
 import bdb
 import json
+import re
 import runpy
 import subprocess
 import sys
@@ -110,6 +111,16 @@ def test_the_places_of_a_wrapper_are_the_lines_of_its_library(project, library):
     [case, *_] = plan(project.workspace, "file").cases
     assert project.sites.where(case, "loader.py:6").startswith("site-packages/shelf/core.py:")
     assert project.sites.where(case, "loader.py:7") == "loader.py:7"
+
+
+def test_a_vendored_validator_is_no_place_for_a_fix(project):
+    (project.root / "_validator").mkdir()
+    (project.root / "_validator" / "VENDORED.txt").touch()
+    (project.root / "_validator" / "check.py").write_text(IMPORTS + re.sub("#.*", "", BY_NAME))
+    vendored = runpy.run_path(str(project.root / "_validator" / "check.py"))
+    project.record(BY_NAME, "library['load'](checkpoint); return load(checkpoint)", vendored)
+    assert project.line_of("tensor-shape/grow-first:norm.weight") == "norm"
+    assert project.line_of("config/plus-one:num_hidden_layers") == "layers"
 
 
 def test_an_option_leads_to_the_line_that_reads_its_field(project):

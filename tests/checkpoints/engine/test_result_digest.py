@@ -25,6 +25,15 @@ class Model:
         self.weight = weight
 
 
+class Guarded:
+    def __init__(self, weight):
+        self._weight = weight
+
+    @property
+    def weight(self):
+        raise AssertionError("no property is run")
+
+
 class Module(Model):
     def state_dict(self):
         return {"weight": self.weight}
@@ -39,6 +48,7 @@ class Module(Model):
         lambda a: {"x": a}.values(),
         Weights,
         Model,
+        Guarded,
         Module,
     ],
 )

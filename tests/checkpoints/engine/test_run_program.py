@@ -32,6 +32,9 @@ RUST_PANIC = "thread 'main' (41) panicked at src/main.rs:7:5:"
             "the program",
             marks=pytest.mark.skipif(sys.platform == "win32", reason="an abort may be a plain exit status 3 there"),
         ),
+        ('sys.exit("a.out: a.c:9: main: Assertion `n > 0\' failed.")', "crashed", "n > 0"),
+        ("sys.exit(\"Command 'engine' died with <Signals.SIGSEGV: 11>.\")", "crashed", "SIGSEGV"),
+        ("sys.exit('embed.weight has 38 rows. Aborted')", "rejected", "has 38 rows"),
         ("sys.exit('==1==ERROR: AddressSanitizer: heap-buffer-overflow')", "crashed", "heap-buffer-overflow"),
         ("print('a.c:3:5: runtime error: signed overflow', file=sys.stderr)", "crashed", "signed overflow"),
     ],
@@ -58,7 +61,14 @@ def check_by_hand(command):
 @pytest.mark.skipif(sys.platform == "win32", reason="needs signals and sh")
 @pytest.mark.parametrize("start", [run_program, check_with_run, check_by_hand])
 @pytest.mark.parametrize(
-    "ending", ["sh -c 'kill -KILL $$'; exit $?", "sh -c 'kill -TRAP $$'; exit $?", f'echo "{RUST_PANIC}" >&2; exit 1']
+    "ending",
+    [
+        "sh -c 'kill -KILL $$'; exit $?",
+        "sh -c 'kill -TRAP $$'; exit $?",
+        "sh -c 'kill -KILL $$' || exit 1",
+        "exit 245",
+        f'echo "{RUST_PANIC}" >&2; exit 1',
+    ],
 )
 def test_a_death_behind_a_wrapper_is_a_crash(tmp_path, start, ending):
     script = f'ulimit -c 0; grep -qF "[38,16]" "$0/model.safetensors" || exit 0; {ending}'

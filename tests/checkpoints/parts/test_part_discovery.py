@@ -110,7 +110,7 @@ def test_a_copy_that_is_only_opened_is_not_used(run):
         return load_model(path) if others else None
 
     found = run({**WITH_VARIANT, "critic.safetensors": VAE}, load)
-    assert "takes the weights from model.safetensors" in found.reasons["model.fp16.safetensors"]
+    assert "its result shows only model.safetensors" in found.reasons["model.fp16.safetensors"]
     assert found.parts["critic.safetensors"].needs_evidence
     assert not found.parts["model.safetensors"].needs_evidence
 

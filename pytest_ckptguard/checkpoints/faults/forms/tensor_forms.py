@@ -251,7 +251,7 @@ FORMS = (
         "dtype",
         "the weights are in another float type, which holds their values exactly",
         _other_dtypes,
-        "most models, which are published in 16 bits and often trained in 32",
+        "most models in 16 bits, training runs in 32, and scripts that convert with numpy in 64",
     ),
     Fault("big-endian", "the floats of an `.npz` file are big-endian", _big_endian, "numpy on a big-endian machine"),
     Fault(
