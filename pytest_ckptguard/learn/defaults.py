@@ -111,7 +111,7 @@ class _Search:
         return f"{candidates[0]} if {condition} else unknown" if condition else candidates[0]
 
     def _fitting(self, sample: Sample, blank: Any, candidates: list[str]) -> list[str] | None:
-        """The candidates that give the tensors of the sample with a blank field, or None if that is not built."""
+        """The candidates that give the tensors of the sample with a blank field, or None if that shows nothing."""
         built = build(self._survey, sample, {self._key: blank}) if candidates else None
         if built is None:
             return None
@@ -119,6 +119,8 @@ class _Search:
         known = {name: tensors[name] for name in tensors if split_name(name)[0] in self._model.tensors}
         built = replace(built, weights=replace(built.weights, tensors=known))
         values = {text: self._value(text, sample) for text in candidates}
+        if set(values.values()) == {UNKNOWN}:  # the sample leaves out the fields that the candidates need
+            return None
         doubts = {value: self._doubts(built, value) for value in set(values.values()) - {UNKNOWN}}
         # A value such as 0 may leave the shapes unknown, so that they do not contradict it.
         fewest = min((count for count in doubts.values() if count is not None), default=-1)

@@ -93,6 +93,7 @@ def test_a_whole_part_may_be_absent_only_from_a_class_that_does_without_it(model
     ("model_type", "sample", "other"),
     [
         ("resnet", {**RESNET, "embedding_size": 8}, {**RESNET, "embedding_size": 16}),
+        ("qwen2_moe", {}, {"hidden_size": 48}),
         ("wav2vec2", {**WAV2VEC2, "num_hidden_layers": 2}, {**WAV2VEC2, "num_hidden_layers": 3}),
     ],
 )

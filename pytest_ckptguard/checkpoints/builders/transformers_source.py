@@ -97,7 +97,7 @@ class ModelSource:
 
     @cached_property
     def _config_class(self) -> ast.ClassDef | None:
-        classes = self._classes("configuration")
+        classes = reversed(self._classes("configuration"))  # in version 4, a vision tower's may have the same type
         return next((node for node in classes if _constants(node).get("model_type") == self._model_type), None)
 
     @cached_property

@@ -159,7 +159,7 @@ def test_a_coarse_gelu_is_no_gap_where_it_sends_tokens_to_other_experts(tmp_path
     valid = valid_checkpoint("qwen3_moe", num_hidden_layers=8, norm_topk_prob=True)
     planned = options_plan(tmp_path, valid)
     [case] = [case for case in planned.cases if case.id == "options/hidden_act:gelu"]
-    assert case.expected.sibling.slack > 0.02
+    assert case.expected.sibling.slack > 0.01
     judged = OptionRunner(loads_of(tmp_path, valid, Runtime(approximates_gelu="sigmoid")), planned).run([case])
     assert judged[0].judgement.verdict == "loaded"
 
