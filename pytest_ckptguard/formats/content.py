@@ -1,7 +1,6 @@
 """Describes files without holding their bytes, so that a case never has a whole model in memory."""
 
 import os
-import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -136,14 +135,6 @@ def write_entry(path: str | Path, entry: Entry) -> None:
     elif entry is not None:
         with open(path, "xb") as file:
             file.writelines(chunks(entry))
-
-
-def link_or_copy(source: str | Path, path: str | Path) -> None:
-    """Make ``path`` a hard link to ``source``, or a copy where the file system has no such links."""
-    try:
-        os.link(source, path)
-    except OSError:
-        shutil.copyfile(source, path)
 
 
 def joined(content: Content) -> Iterator[Piece]:

@@ -24,7 +24,7 @@ NAMES = {
     "pytest_ckptguard.formats.base": "Config HEAD_SIZE NOT_FOUND NOT_A_FILE Edit Rule Extent Format cannot_hold "
     "import_extra Unparsed",
     "pytest_ckptguard.formats.content": "CHUNK Span Link DANGLING_LINK Folder Piece Content Entry Changes pieces "
-    "chunks read_all first_bytes sliced spooled zeros patched write_entry link_or_copy",
+    "chunks read_all first_bytes sliced spooled zeros patched write_entry",
     "pytest_ckptguard.formats.tensor": "Array Shape Packing Tensor aligned is_float dtype_named from_torch_name "
     "torch_name",
 }
