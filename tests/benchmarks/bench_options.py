@@ -65,10 +65,10 @@ CTRANSLATE2_TYPES = ("bloom", "codegen", "falcon", "gemma", "gemma2")  # its con
 
 FOUR_LAYERS = {"num_hidden_layers": 4}
 LINEAR_ATTENTION = {"head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 4, **FOUR_LAYERS}
-GEMMA4 = {"vocab_size_per_layer_input": 37, "hidden_size_per_layer_input": 8, "num_hidden_layers": 6}
+GEMMA4 = {"vocab_size": 37, "vocab_size_per_layer_input": 37, "hidden_size_per_layer_input": 8, "num_hidden_layers": 6}
 MROPE = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [2, 1, 1]}
 SIZES = {
-    **dict.fromkeys(("afmoe", "olmo3"), FOUR_LAYERS),
+    **dict.fromkeys(("afmoe", "exaone4", "olmo3"), FOUR_LAYERS),
     **{name: {"head_dim": 8} for name in ("helium", "internlm3", "mixtral")},
     "cohere2": {"head_dim": 8, **FOUR_LAYERS},
     "gpt2": {"n_inner": 128},

@@ -63,6 +63,16 @@ def test_no_sibling_has_a_sliding_layer_without_a_window(tmp_path):
     assert {config["sliding_window"] for config in configs if "sliding_attention" in config["layer_types"]} == {5}
 
 
+def test_a_stated_rotary_dim_agrees_with_the_factor_in_every_sibling(tmp_path):
+    valid = Checkpoint.from_transformers("minimax_m2", num_hidden_layers=1, head_dim=8)
+    valid.config["rotary_dim"] = 8
+    valid.config["rope_parameters"]["partial_rotary_factor"] = 1.0
+    configs = [case.expected.sibling.config for case in options_plan(tmp_path, valid).cases]
+    sizes = {(c["rotary_dim"], c["head_dim"] * c["rope_parameters"]["partial_rotary_factor"]) for c in configs}
+    assert {(8, 8), (4, 4)} <= sizes
+    assert [pair for pair in sizes if pair[0] != pair[1]] == []
+
+
 def test_a_large_model_gets_tiny_siblings_with_its_whole_vocabulary(tmp_path):
     valid = valid_checkpoint("llama", hidden_size=512, intermediate_size=1024, num_hidden_layers=6, vocab_size=1500)
     sibling = Checkpoint.read(written(tmp_path, valid, "control"))
