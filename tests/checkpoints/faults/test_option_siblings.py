@@ -50,6 +50,20 @@ def test_rope_keeps_the_spelling_of_the_users_config(tmp_path, family, key, abse
     assert config[key]["factor"] * config[key]["original_max_position_embeddings"] == config["max_position_embeddings"]
 
 
+def test_proportional_rope_has_its_factor_in_the_block_of_the_older_spelling_too(tmp_path):
+    path = written(tmp_path, valid_checkpoint("llama"), "rope_type:proportional")
+    assert json.loads((path / "config.json").read_text())["rope_scaling"]["partial_rotary_factor"] < 1
+
+
+@pytest.mark.parametrize("model_type", ["llama", "glm4"])
+def test_every_sibling_turns_whole_pairs(tmp_path, model_type):
+    cases = options_plan(tmp_path, Checkpoint.from_transformers(model_type, num_hidden_layers=1, head_dim=12)).cases
+    configs = [case.expected.sibling.config for case in cases]
+    turned = {config["head_dim"] * config["rope_parameters"].get("partial_rotary_factor", 1) for config in configs}
+    assert 6 in turned
+    assert [size for size in turned if size % 2] == []
+
+
 def test_routing_by_groups_is_found_though_it_needs_more_experts_and_a_fixed_epsilon_is_allowed_for(tmp_path):
     cases = options_plan(tmp_path, Checkpoint.from_transformers("deepseek_v3", num_hidden_layers=2)).cases
     siblings = {case.fault: case.expected.sibling for case in cases}

@@ -70,23 +70,19 @@ class ParsedConfig:
             if follows and not is_spelled and new is not ABSENT and new != old:
                 spelled[key] = new
         result = ParsedConfig(self._architecture, changed(self.stated, spelled))
-        # A loader may read `rotary_dim` in place of the factor, so the two must go on agreeing.
-        rotated = {
-            key: size
-            for key, size in result._rotated_sizes().items()
-            if key not in spelled and size != self._rotated_sizes().get(key) == stated(self.stated, key)
+        # A loader may read `rotary_dim` in place of the share, so the two must go on agreeing.
+        follow = {
+            key: new.turned
+            for old, new in zip(self.ropes(), result.ropes(), strict=False)
+            if old.is_main and (key := f"{old.scope}rotary_dim") not in spelled
+            if new.turned and new.turned != old.turned == old.stated.get("rotary_dim", ABSENT)
         }
-        return ParsedConfig(self._architecture, changed(result.stated, rotated)) if rotated else result
+        return ParsedConfig(self._architecture, changed(result.stated, follow)) if follow else result
 
-    def _rotated_sizes(self) -> dict[str, int]:
-        """Return how much of a head RoPE turns, under each `rotary_dim` that the config states."""
-        sizes = {}
-        for key in (key for key, _ in _leaves(self.stated) if key.rpartition(".")[2] == "rotary_dim"):
-            scope = key.removesuffix("rotary_dim")
-            block = next((each.block for each in self.ropes() if each.scope == scope), {})
-            if "partial_rotary_factor" in block and is_size(head := self.value_of(f"{scope}head_dim")):
-                sizes[key] = int(head * block["partial_rotary_factor"])
-        return sizes
+    @property
+    def splits_a_pair(self) -> bool:
+        """Whether RoPE is to turn an odd number of values, which each runtime rounds in its own way."""
+        return any((block.turned or 0) % 2 for block in self.ropes())
 
     @cached_property
     def _parts(self) -> list[tuple[str, Any]]:

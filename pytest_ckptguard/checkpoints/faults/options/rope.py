@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from pytest_ckptguard.checkpoints.builders.configs import Config
+from pytest_ckptguard.checkpoints.builders.configs import Config, flattened, size_key
 from pytest_ckptguard.checkpoints.faults.options.values import Field
+from pytest_ckptguard.checkpoints.model import config_fields as table
 
 NESTED, FLAT, TYPE = "rope_parameters", "rope_scaling", "rope_type"
 _BESIDE = ("rope_theta", "partial_rotary_factor")  # the older spelling has these at the top level
@@ -57,6 +58,15 @@ class Rope:
     def type(self) -> str:
         return str(self.block.get(TYPE, self.block.get("type", "default")))
 
+    @property
+    def turned(self) -> int | None:
+        """How many of a head's values are turned, if the block gives that as a share."""
+        flat = flattened(self.parsed)
+        hidden, heads, size = (size_key(flat, field, "") for field in (table.HIDDEN, table.HEADS, table.HEAD_SIZE))
+        head = flat[size] if size else flat[hidden] // flat[heads] if hidden and heads else None
+        share = self.block.get("partial_rotary_factor")
+        return int(head * share) if head and share else None
+
     def container_of(self, name: str) -> str:
         """Return the key that a loader must read to see this parameter."""
         return NESTED if self.stated.get(NESTED) else name if name in _BESIDE else FLAT
@@ -86,7 +96,7 @@ class Rope:
         if rope_type == "default":
             scaling = {}
         elif rope_type == "proportional":
-            scaling = {"partial_rotary_factor": 0.25}
+            scaling = {"partial_rotary_factor": 0.5 if frequencies % 4 else 0.25}
         elif rope_type == "dynamic":  # it begins past the stated context, which the factor extends
             sizes[_CONTEXT] = length // 2
         elif rope_type != "linear":
@@ -131,8 +141,9 @@ class Rope:
         return {self.scope + key: value for key, value in changes.items()}
 
     def _flat_scaling(self, block: Config) -> Config | None:
-        scaling = {key: value for key, value in block.items() if key not in (*_BESIDE, TYPE, "type")}
         rope_type = block.get(TYPE, block.get("type", "default"))
+        beside = ("rope_theta",) if rope_type == "proportional" else _BESIDE  # there, the factor belongs to the type
+        scaling = {key: value for key, value in block.items() if key not in (*beside, TYPE, "type")}
         if rope_type == "default" and not scaling:
             return None
         keys = [key for key in (TYPE, "type") if key in (self.stated.get(FLAT) or (TYPE, "type"))]

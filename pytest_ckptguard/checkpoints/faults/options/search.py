@@ -206,6 +206,8 @@ class _Search:
             config = base.config.with_changes(changes)
         except ValueError:
             return None
+        if config.splits_a_pair and not base.config.splits_a_pair:
+            return None
         if _lacks_window(config.saved):  # it is no model yet, but a window may be tried on top of it
             return _Trial(config, base.run, base, changes=changes)
         text = json.dumps(config.saved, sort_keys=True)
