@@ -117,11 +117,12 @@ def _confirmed(observations: Observations, role: str, axis: int, formula: str) -
 
 def _needed_in_blocks(module: str) -> str:
     """Where a size is a list, with an entry for each block, it is unknown to a formula, and so nothing is demanded."""
+    of_its_kind = f"{_EXPERTS} {'>' if module.endswith(('_exps', '_inp')) else '=='} 0"
     if _SOMETIMES_ABSENT.search(module):
-        return "as_other_blocks"
+        return f"{of_its_kind} and as_other_blocks" if module.startswith("ffn_gate") else "as_other_blocks"
     if module.startswith("attn_"):
         return f"({_HEADS} > 0 and {_KV_HEADS} > 0) or unknown"
-    return f"({_INNER} > 0 and {_EXPERTS} {'>' if module.endswith(('_exps', '_inp')) else '=='} 0) or unknown"
+    return f"({_INNER} > 0 and {of_its_kind}) or unknown"
 
 
 def _lora(samples: Sequence[Sample]) -> Draft:

@@ -65,7 +65,8 @@ def _fit(survey: Survey, samples: list[Sample], sample: Sample, prefix: str) -> 
 
     @cache  # most axes of a model share their rows with others
     def size(rows: tuple[Row, ...], causes: frozenset[str]) -> str | None:
-        return fit_size(observations, rows, fields, causes)
+        is_seen_again = len({row.sample for row in rows}) > 1 or len(samples) == 1
+        return fit_size(observations, rows, fields, causes) if is_seen_again else None
 
     @cache
     def condition(rows: tuple[Row, ...], causes: frozenset[str], depth: int) -> str | None:

@@ -22,6 +22,7 @@ from typing import Any
 
 from . import contents, names
 from .configs import describes_model
+from .errors import MalformedCheckpoint
 from .files import file_size
 from .info import OTHER, Weights
 from .sets import Broken, FolderSets
@@ -49,6 +50,7 @@ class Choice:
 
     def main(self, is_config_broken: bool = False) -> list[WeightSet]:
         """The main sets, or none if no file is a model. Refuses a model of which no copy is whole."""
+        self._set_aside_ungathered()
         whole = self._without_fragments([found for found in self._sets.whole if not self._is_side(found.weights)])
         broken = [each for each in self._sets.broken if not names.is_side_weights(posixpath.basename(each.file))]
         models = self._by_model(whole, broken)
@@ -58,6 +60,7 @@ class Choice:
             models = self._by_model(whole, [each for each in broken if each.file.endswith(".gguf")])
         elif not named.isdisjoint(models):
             models = {key: copies for key, copies in models.items() if key in named}
+            self._drop_stale_base(models)
         elif any(self._fits(found.weights) for found in whole):
             # The config's model is there under a free name. A broken file beside it may be more of it, or not.
             for key in [key for key, copies in models.items() if not copies.whole]:
@@ -73,6 +76,23 @@ class Choice:
         if not self._sets.findings.has_contract:  # a contract knows which layers there must be
             self._doubt_layers(main)
         return main
+
+    def _set_aside_ungathered(self) -> None:
+        """Count weights without values as broken, so that another copy may stand in for them."""
+        for found in list(self._sets.whole) if len(self._sets.whole) > 1 else ():
+            try:
+                contents.why_ungathered(found.weights)
+            except MalformedCheckpoint as error:
+                self._sets.whole.remove(found)
+                self._sets.broken.append(Broken(found.weights.file, error))
+                self._sets.findings.explained.update(found.weights.files)
+
+    def _drop_stale_base(self, models: dict[str, _Copies]) -> None:
+        """Beside a whole adapter, an index without any of its files may have been copied from the base model."""
+        base, adapter = (models.get(key, _Copies()) for key in (names.MODEL, names.ADAPTER))
+        if adapter.whole and base.broken and not base.whole and all(each.is_stale for each in base.broken):
+            for each in models.pop(names.MODEL).broken:
+                self._tolerate(each, "PEFT reads only the adapter", is_doubt=True)
 
     def _doubt_layers(self, main: list[WeightSet]) -> None:
         """Compare the tensors with the config's count of layers, where the names of the files leave room for doubt."""
@@ -134,9 +154,11 @@ class Choice:
         fits = contents.could_be_model([found.weights for found in free], self._config)
         if fits is False:
             return [found for found in whole if not self._is_free(found.weights)]
-        if fits is None:
+        if fits is None and (contents.states_sizes(self._config) or not self._sets.findings.has_contract):
             for found in free:
-                found.doubts.append(f"it seems to have too few tensors to be the whole model of {names.MODEL_CONFIG}")
+                found.doubts.append(
+                    f"neither its name nor its tensors show that it is the whole model of {names.MODEL_CONFIG}"
+                )
         return whole
 
     def _best(self, copies: _Copies, others: list[WeightSet]) -> list[WeightSet]:

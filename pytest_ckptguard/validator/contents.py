@@ -13,6 +13,7 @@ from .tensor_table import outlines_of
 
 _LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_layers")
 _WIDTHS = ("hidden_size", "n_embd", "d_model")
+_TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
 _FEWEST_TENSORS = 10  # of a model of several layers, even if they share or stack their weights
 _GGUF_SIDE_TYPES = ("mmproj", "imatrix")
 _GGUF_SIDE_ARCHITECTURES = ("clip", "controlvector")
@@ -28,6 +29,8 @@ def is_side(weights: Weights) -> bool:
     if weights.format != "gguf":
         is_optimizer = bool(weights.tensors) and all(map(_MOMENT.search, weights.tensors))
         return is_optimizer or names.is_side_weights(posixpath.basename(weights.file))
+    if names.is_side_weights(posixpath.basename(weights.file)) and not any("blk.0." in key for key in weights.tensors):
+        return True
     metadata = weights.metadata
     return metadata.get("general.type") in _GGUF_SIDE_TYPES or metadata.get(ARCHITECTURE) in _GGUF_SIDE_ARCHITECTURES
 
@@ -52,7 +55,12 @@ def have_other_sizes(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
 def is_adapter(weights: Weights) -> bool:
     """Whether it has the name of an adapter's file, or only the tensors of a LoRA."""
     is_lora = bool(weights.tensors) and all("lora" in name for name in weights.tensors)
-    return is_lora or names.model_key(posixpath.basename(weights.file)) == names.ADAPTER
+    return is_lora or is_named_adapter(weights)
+
+
+def is_named_adapter(weights: Weights) -> bool:
+    """Whether it has the name under which PEFT or mlx-lm looks for an adapter."""
+    return weights.format != "gguf" and names.model_key(posixpath.basename(weights.file)) == names.ADAPTER
 
 
 def is_adapter_extra(weights: Weights) -> bool:
@@ -63,11 +71,11 @@ def is_adapter_extra(weights: Weights) -> bool:
 
 
 def could_be_model(sets: list[Weights], config: Mapping[str, Any]) -> bool | None:
-    """Whether the tensors have the config's embedding and every layer. None if they lack one, and False if very few."""
+    """Whether the tensors have the config's embedding and every layer. None if unclear, and False if very few."""
     shapes = [tensor.shape for weights in sets for tensor in outlines_of(weights.tensors).values()]
     layers, vocabulary = _size(config, _LAYER_COUNTS), _size(config, ("vocab_size",))
     if layers <= 0:
-        return len(shapes) >= _FEWEST_TENSORS or None
+        return None
     has_embedding = any(max(shape, default=0) >= vocabulary for shape in shapes)
     if len(shapes) < min(3 * layers + 2, _FEWEST_TENSORS):
         return None if vocabulary and has_embedding else False
@@ -97,7 +105,7 @@ def least_bytes(config: Mapping[str, Any]) -> int:
 
 
 def _size(config: Mapping[str, Any], keys: tuple[str, ...]) -> int:
-    sections = [section for section in (config, config.get("text_config")) if isinstance(section, dict)]
+    sections = [section for section in (config, *map(config.get, _TEXT_SECTIONS)) if isinstance(section, dict)]
     return next((section[key] for section in sections for key in keys if type(section.get(key)) is int), 0)
 
 

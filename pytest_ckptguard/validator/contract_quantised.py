@@ -25,6 +25,8 @@ _COMPANIONS = frozenset(
     | {f"weight.{part}" for part in ("absmax", "quant_map", "nested_absmax", "nested_quant_map", "quant_state")}
     | {"input_zero_point", "input_global_scale"}
 )
+_CACHE_SCALES = frozenset({"k_scale", "v_scale", "q_scale", "prob_scale"})  # some writers put them in a projection
+_UNIFORM = ("input_scale", "weight_zero_point", "weight_shape")  # where one weight has these, all usually do
 _PARTS = _COMPANIONS | set(_VALUES)
 _BNB_PART = re.compile(r"(.*)\.(weight\.\w+)(?:\.bitsandbytes__\w+)?", re.DOTALL)
 _BYTES = {"uint8": 1, "int8": 1, "float16": 2, "bfloat16": 2, "float32": 4}
@@ -106,6 +108,12 @@ class QuantisedWeights:
         if self._settings or not PLAIN_TYPES.issuperset({tensor.dtype for tensor in tensors.values()}):
             self._find_parts()
 
+    @property
+    def is_only_stated(self) -> bool:
+        """Whether the config names a method whose loaders need stored scales, and no weight has any."""
+        method = str(self._settings.get("quant_method")).lower()
+        return bool(self._tensors) and not self.parts and method in ("gptq", "awq", "fp8")
+
     def folded(self) -> Mapping[str, TensorInfo]:
         """The tensors, with one entry under the plain name in place of the parts of each quantised weight."""
         if not self.parts:
@@ -130,7 +138,7 @@ class QuantisedWeights:
         modules: dict[str, Parts] = defaultdict(dict)
         for name, tensor in self._tensors.items():
             module, part = _split(name)
-            if part in _PARTS and module:
+            if (part in _PARTS and module) or (part in _CACHE_SCALES and module.endswith("_proj")):
                 modules[f"{module}.weight"][part] = tensor
             else:
                 self._others[name] = tensor
@@ -142,11 +150,22 @@ class QuantisedWeights:
                 self.parts[name] = parts
 
     @cached_property
-    def _packing(self) -> _Packing:
-        groups = self._settings.get("config_groups")  # of compressed-tensors
+    def _schemes(self) -> list[Mapping[str, Any]]:
+        """The settings, and those of each group of compressed-tensors."""
+        groups = self._settings.get("config_groups")
         schemes = groups.values() if isinstance(groups, dict) else ()
         weights = [scheme.get("weights") for scheme in schemes if isinstance(scheme, dict)]
-        return _stated_packing(self._settings, *(each for each in weights if isinstance(each, dict)))
+        return [self._settings, *(each for each in weights if isinstance(each, dict))]
+
+    @cached_property
+    def _packing(self) -> _Packing:
+        return _stated_packing(*self._schemes)
+
+    @cached_property
+    def _blocks(self) -> list[list[int]]:
+        """The height and the width of each kind of block that has one scale."""
+        stated = [scheme.get("weight_block_size") or scheme.get("block_structure") for scheme in self._schemes]
+        return [block for block in stated if isinstance(block, list) and list(map(type, block)) == [int, int]]
 
     @cached_property
     def _stored_parts(self) -> set[str]:
@@ -170,6 +189,7 @@ class QuantisedWeights:
         lost = [part for part in absent if part in self._stored_parts]
         if lost:
             return Finding("missing", lost[0], "")
+        absent += [part for part in _UNIFORM if part in self._stored_parts and part not in parts]
         if absent:
             return Finding("doubt", values, f"it is quantised, and has no {absent[0]}")
         if not self._settings or (not stated.bits and parts[values].dtype in ("int32", "uint32")):
@@ -192,7 +212,7 @@ class QuantisedWeights:
                 return self._scaled
             return _unpacked if dtype in PLAIN_TYPES and method != "mlx" else None
         if values == "weight_packed":
-            return _compressed if method == "compressed-tensors" and dtype in ("int32", "uint8") else None
+            return self._compressed if method == "compressed-tensors" and dtype in ("int32", "uint8") else None
         variant = str(
             settings.get("checkpoint_format" if method == "gptq" else "version") or settings.get("format")
         ).lower()
@@ -204,13 +224,19 @@ class QuantisedWeights:
         """FP8 and INT8: the weight has its true shape, and a scale for all of it, for each row or for each block."""
         *outer, rows, columns = sizes
         shapes: list[Sizes] = [(), ((1,),), ((1,), (1,)), (*outer, rows), (*outer, rows, (1,))]
-        block = self._settings.get("weight_block_size")
-        if isinstance(block, list) and len(block) == 2 and all(type(size) is int for size in block):
-            high, wide = (_Packing((), (size,)) for size in block)
-            shapes = [(*outer, high.grouped(rows), wide.grouped(columns))]
+        grids = [[_Packing((), (size,)) for size in block] for block in self._blocks]
+        blocked: list[Sizes] = [(*outer, high.grouped(rows), wide.grouped(columns)) for high, wide in grids]
+        shapes = blocked if blocked and len(self._schemes) <= 2 else blocked + shapes
         scales = ("weight_scale_inv", "weight_scale")
         scale = next((part for among in (parts, self._stored_parts) for part in scales if part in among), scales[1])
         return _Layout({"weight": [sizes], scale: shapes if packing.is_stated else []}, {})
+
+    def _compressed(self, parts: Parts, sizes: Sizes, packing: _Packing) -> _Layout:
+        """compressed-tensors packs the last axis into words or bytes, with a scale for each group, row or all."""
+        *rows, columns = sizes
+        words = packing.words(columns, 8 if parts["weight_packed"].dtype == "uint8" else 32)
+        scales: list[Sizes] = [(*rows, packing.grouped(columns)), (*rows, (1,)), ((1,),), ()]
+        return _Layout({"weight_packed": [(*rows, words)], "weight_scale": [] if self._blocks else scales}, {})
 
     def _gptq(self, parts: Parts, sizes: Sizes, packing: _Packing) -> _Layout:
         """GPTQ transposes the weight, and packs the inputs. With ``desc_act``, ``g_idx`` gives their groups."""
@@ -250,13 +276,6 @@ def _mlx(parts: Parts, sizes: Sizes, packing: _Packing) -> _Layout:
     return _Layout(needed, {})
 
 
-def _compressed(parts: Parts, sizes: Sizes, packing: _Packing) -> _Layout:
-    """compressed-tensors packs the last axis into words or bytes."""
-    *rows, columns = sizes
-    words = packing.words(columns, 8 if parts["weight_packed"].dtype == "uint8" else 32)
-    return _Layout({"weight_packed": [(*rows, words)], "weight_scale": []}, {})
-
-
 def _bnb_4_bits(parts: Parts, sizes: Sizes, packing: _Packing) -> _Layout:
     """bitsandbytes stores two values in a byte, all in one column, so that only their number can be judged."""
     counts = None if None in sizes else tuple(map(math.prod, itertools.product(*filter(None, sizes))))
@@ -266,7 +285,7 @@ def _bnb_4_bits(parts: Parts, sizes: Sizes, packing: _Packing) -> _Layout:
     if not packing.is_stated and words and math.prod(parts["weight"].shape) in words:
         needed["weight"] = []
     needed |= {"weight.quant_map": [], "weight.quant_state": []}
-    if any("nested" in part for part in parts):
+    if any("nested" in part or (part == "weight.absmax" and parts[part].dtype == "uint8") for part in parts):
         needed |= {"weight.nested_absmax": [], "weight.nested_quant_map": []}
     return _Layout(needed, {})
 

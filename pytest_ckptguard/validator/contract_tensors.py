@@ -27,6 +27,7 @@ _LONGEST_GAP = 32  # after so many absent members in a row, a list is taken to h
 _USUAL_COUNT = 1024
 _LARGEST_SIZE = 1 << 2048  # Python refuses to print a much larger number
 _CLASSES = "architectures"
+_PRETRAINING = ("MaskedLM", "PreTraining")
 _NOT_LANGUAGE = re.compile(r"vis(ion|ual)|image|audio|projector|connector|(^|[._])(mtp|vit)[._]")
 
 
@@ -112,12 +113,17 @@ class TensorCheck:
         yield from self._surplus_members()
         # Whatever the condition is, it is the same for all layers, so one layer shows whether the others need it.
         self._gaps += [gap for gap in self._undecided if self._found[gap.pattern]]
+        if self._weights.format == "gguf":  # llama.cpp demands most of what the learned model has in every block
+            for name in {gap.pattern: gap.name for gap in self._undecided if not self._found[gap.pattern]}.values():
+                self._doubt(name, "no block has such a tensor, and the contract's own model has")
+        if self._quantised.is_only_stated:
+            self.doubts.append(f"{self._values.file} says that it is quantised, and no weight is")
         self._add_presumed_head()
         for gap in self._gaps:
             if gap.name not in self._tensors and not self._is_needed(gap):
                 continue
             if gap.name not in self._tensors and self._absent_module_of(gap):
-                if self._has_known_class and _CLASSES in self._model.tensors[gap.pattern].when.names:
+                if self._needs_head and _CLASSES in self._model.tensors[gap.pattern].when.names:
                     module = self._stored_name(self._absent_module_of(gap)).rstrip(".")
                     self.doubts.append(
                         f"all of {module} is absent, though the class that {self._values.file} names has it"
@@ -141,7 +147,8 @@ class TensorCheck:
         if not self.found:
             example = f", such as {shortened(next(iter(self._tensors)))}" if self._tensors else ""
             self.doubts.insert(0, f"the contract describes none of its tensors{example}")
-        elif self._prefix not in ("", declared, declared * 2):  # transformers adds or strips its own prefix, once
+        # transformers adds or strips its own prefix, once. In a pickle, the second may be the key of a nested dict.
+        elif self._prefix not in ("", declared, declared if self._weights.format == "pytorch" else declared * 2):
             extra = self._prefix.removesuffix(declared) if self._prefix.endswith(f".{declared}") else self._prefix
             self.doubts.insert(
                 0,
@@ -172,6 +179,12 @@ class TensorCheck:
     def _has_known_class(self) -> bool:
         classes = self._values.config.get(_CLASSES)
         return isinstance(classes, list) and bool(classes) and classes[0] in self._model.architectures
+
+    @property
+    def _needs_head(self) -> bool:
+        """Whether the config's class is known, and is no pretraining class, which bare encoders go on naming."""
+        is_bare = self._outer is None
+        return self._has_known_class and not (is_bare and self._values.config[_CLASSES][0].endswith(_PRETRAINING))
 
     def _stored_name(self, pattern: str) -> str:
         declared = self._model.prefix
@@ -386,12 +399,10 @@ class TensorCheck:
         return f"{wanted}, which leaves {' and '.join(defaulted)} to the default" if defaulted else wanted
 
     def _is_needed(self, gap: _Gap) -> bool:
-        model, role = self._model, self._model.tensors[gap.pattern]
-        # A body that was saved by itself has no task head, whatever class the config names.
-        is_head_of_bare_body = not gap.pattern.startswith(model.prefix) and self._outer is None
+        role = self._model.tensors[gap.pattern]
         if role.needed_with and _filled(self._stored_name(role.needed_with), gap.indices) in self._tensors:
             return True
-        if not role.required or is_head_of_bare_body:
+        if not role.required:
             return False
         for other, condition in role.tied_to.items():
             if self._stored_name(other) in self._tensors and truth(self._values.evaluate(condition)):
@@ -400,6 +411,9 @@ class TensorCheck:
 
     def _absent_module_of(self, gap: _Gap) -> str:
         """The optional module that has this tensor and is wholly absent, if there is one."""
+        is_head = not gap.pattern.startswith(self._model.prefix)
+        if is_head and self._outer is None and not self._model.tensors[gap.pattern].needed_with:
+            return module_of(gap.pattern)  # a body that was saved by itself has no task head
         return next((module for module in self._absent_modules if gap.pattern.startswith(module)), "")
 
     @cached_property
@@ -434,7 +448,7 @@ class TensorCheck:
 
     def _may_be_dropped(self, pattern: str) -> bool:
         """Whether a role is absent as a converter would leave it: from several layers and all, or with its tower."""
-        is_regular = self._gap_counts[pattern] > 1 or _NOT_LANGUAGE.search(pattern)
+        is_regular = (self._has_layers and self._gap_counts[pattern] > 1) or _NOT_LANGUAGE.search(pattern)
         return not self._found[pattern] and bool(is_regular)
 
     @cached_property

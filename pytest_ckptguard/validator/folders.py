@@ -113,6 +113,8 @@ class _Walk:
         has_adapter = any(contents.is_adapter(each.weights) for each in sets.whole) or (own and not folder.config)
         if adapter_config in folder.files and not has_adapter:
             self.findings.note(adapter_config, "the adapter that it describes is absent", is_main=not own)
+        if adapter_config not in folder.files and own and all(contents.is_named_adapter(each.weights) for each in own):
+            own[0].doubts.append(f"it is named as an adapter, and {names.ADAPTER_CONFIG} is absent")
         sets.report(own)
         found.main[:0] = [each.weights for each in own]
         self._read_modules(folder, found)
@@ -125,7 +127,7 @@ class _Walk:
         try:
             own = choice.main(is_config_broken=folder.path(names.MODEL_CONFIG) in folder.faults)
         except MalformedCheckpoint as error:
-            exports = [name for name in others if posixpath.basename(name).lower() in names.EXPORT_FOLDERS]
+            exports = [name for name in others if names.holds_copy(posixpath.basename(name))]
             with suppress(MalformedCheckpoint):
                 found = self._read_subfolders(exports, config)
                 if found.main:
@@ -209,6 +211,8 @@ class _Walk:
             ):
                 self.tree.skip(name, _ABSENT_COMPONENT, is_main=True)
                 continue
+            if "Scheduler" in component_class and not os.path.lexists(self.root / name / names.SCHEDULER_CONFIG):
+                self.findings.note(name, f"it has no {names.SCHEDULER_CONFIG}; a caller may supply one", is_main=True)
             try:
                 found.add(self._read_named(name, names.PIPELINE_INDEX, has_weights=False if is_weightless else None))
             except MalformedCheckpoint as error:
@@ -231,6 +235,8 @@ class _Walk:
         needs_weights = configs.describes_model(config) if has_weights is None else has_weights
         if needs_weights and not self._has_weights(found, config):
             raise _no_weights(name, listed_in)
+        if "_class_name" in config and found.main and not any(names.DIFFUSERS_STEM in each.file for each in found.main):
+            self.findings.note(found.main[0].file, f"diffusers looks only for {names.DIFFUSERS_STEM}.*", is_main=True)
         other_configs = names.CONFIGS.difference(names.MODEL_CONFIGS).intersection(
             map(posixpath.basename, folder.files)
         )

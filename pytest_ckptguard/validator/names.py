@@ -10,6 +10,8 @@ MODEL_CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"  # of PEFT
 PIPELINE_INDEX = "model_index.json"  # of diffusers
 MODULE_LIST = "modules.json"  # of sentence-transformers
+SCHEDULER_CONFIG = "scheduler_config.json"  # of diffusers
+DIFFUSERS_STEM = "diffusion_pytorch_model"
 DCP_METADATA = ".metadata"  # of torch.distributed.checkpoint
 # The configs from which a loader builds a model.
 MODEL_CONFIGS = (MODEL_CONFIG, ADAPTER_CONFIG, "params.json")
@@ -24,7 +26,7 @@ CONFIGS = {
     "processor_config.json",
     "quantization_config.json",
     "quantize_config.json",
-    "scheduler_config.json",
+    SCHEDULER_CONFIG,
     "sentence_bert_config.json",
     "special_tokens_map.json",
     "tokenizer_config.json",
@@ -36,12 +38,12 @@ TOOL_FOLDERS = {"__pycache__", "__MACOSX", "@eaDir", "lost+found"}
 # Folders of a training run that hold no model: its logs, and a step that is still being saved.
 RUN_FOLDER = re.compile(r"(.*[-_])?(logs?|wandb|tensorboard)|tmp[-_].*|.*[-_.]tmp")
 # Folders in which publishers keep the same model in another format.
-EXPORT_FOLDERS = {"onnx", "openvino", "original", "gguf", "coreml"}
+_EXPORT_FOLDERS = {"onnx", "openvino", "original", "gguf", "coreml"}
 # What `model_key` gives for the names that libraries give to a whole model, and to an adapter.
 MODEL, ADAPTER = "model", "adapter"
 
 SHARD_NAME = re.compile(
-    r"(?P<stem>.*)[-_](?P<number>[0-9]{1,9})-of-(?P<count>[0-9]{1,9})(?P<suffix>\.[^/]*)", re.DOTALL
+    r"(?P<stem>.*)[-_](?P<number>[0-9]{1,9})[-_]of[-_](?P<count>[0-9]{1,9})(?P<suffix>\.[^/]*)", re.DOTALL
 )
 # Meta's and the first MLX converters' parts count from 0, and do not say how many they are.
 NUMBERED_NAME = re.compile(r"(?P<stem>(.*/)?(weights|consolidated))\.(?P<number>[0-9]{2})(?P<suffix>\.\w+)", re.DOTALL)
@@ -194,6 +196,11 @@ def without_number(name: str) -> str:
 def without_variant(name: str) -> str:
     """The name in lower case, less words such as fp16 and Q4_K_M."""
     return _VARIANT.sub("", name.lower())
+
+
+def holds_copy(folder: str) -> bool:
+    """Whether a subfolder is named for another format or precision of the model, as onnx and Q8_0 are."""
+    return folder.lower() in _EXPORT_FOLDERS or not without_variant(folder)
 
 
 def model_key(name: str) -> str:

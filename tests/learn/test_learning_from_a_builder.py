@@ -7,7 +7,7 @@ import types
 
 import numpy as np
 import pytest
-from contract_samples import learned_from, refusal, unchecked, without, write
+from contract_samples import answer, learned_from, refusal, unchecked, without, write
 
 from pytest_ckptguard.checkpoints.builders.project_builder import ProjectBuilder
 from pytest_ckptguard.cli import main
@@ -95,6 +95,23 @@ def test_a_rule_of_usual_names_is_proved_only_if_the_builder_insists_on_it(is_st
     config = {"hidden_size": 8, "num_heads": 2}
     contract = learned_from((config, build(config)), builder=ProjectBuilder("own", build)).document
     assert contract["models"]["model"].get("rules", []) == ["hidden_size % num_heads == 0"] * is_strict
+
+
+@pytest.mark.parametrize(
+    ("more", "larger"),
+    [
+        (lambda c: {"padded": (-(-c["num_tokens"] // 512) * 512,)}, {"num_tokens": 50257}),
+        (lambda c: {"capped": (min(c["width"], 512),)}, {"width": 768}),
+        (lambda c: {f"blocks.{n}.sixth": (c["width"],) for n in range(5, c["depth"], 6)}, {"depth": 6}),
+        (lambda c: {f"blocks.{n}.early": (c["width"],) for n in range(min(12, c["depth"]))}, {"depth": 24}),
+    ],
+)
+def test_what_shows_only_in_a_large_model_is_not_refused(more, larger):
+    def build(config):
+        return shapes_for(config) | more(config)
+
+    contract = learned_from((SAMPLE, build(SAMPLE)), builder=ProjectBuilder("own", build)).document
+    assert not answer(contract, SAMPLE | larger, build(SAMPLE | larger)).startswith("malformed")
 
 
 def test_a_key_that_only_the_models_config_shows_is_found():

@@ -63,6 +63,14 @@ def test_gguf_holds_the_standard_names_to_the_standard_shapes(gguf_file, contrac
         validate(gguf_file(metadata, shapes, tokens=5), contract)
 
 
+@pytest.mark.parametrize("module", ["attn_norm", "ffn_gate"])
+def test_gguf_is_unchecked_where_every_block_lacks_a_tensor(gguf_file, contract, module):
+    metadata, shapes = llama()
+    with pytest.warns(UserWarning, match="no block has such a tensor"):
+        validate(gguf_file(metadata, {name: shapes[name] for name in shapes if module not in name}), contract)
+    assert validate(gguf_file(*llama(experts=3)), contract).status == "valid"
+
+
 @pytest.mark.filterwarnings("ignore::pytest_ckptguard.validator.UncheckedWarning")
 def test_gguf_refuses_nothing_that_its_conventions_leave_open(gguf_file, contract):
     metadata, shapes = llama()

@@ -64,6 +64,22 @@ def test_another_config_is_accepted_and_each_damage_to_it_is_refused(model_type,
     assert layers in refusal(contract, {**config, layers: config[layers] + 1}, shapes)
 
 
+def test_a_decoders_body_is_unchecked_without_the_untied_head_of_its_class():
+    config, shapes = saved("gpt2")
+    bare = {name.removeprefix("transformer."): shape for name, shape in without(shapes, "lm_head").items()}
+    assert answer(contract_of("gpt2"), config | {"tie_word_embeddings": True}, bare) == "valid"
+    assert "all of lm_head is absent" in answer(contract_of("gpt2"), config | {"tie_word_embeddings": False}, bare)
+
+
+def test_a_model_that_is_nested_under_the_name_of_its_prefix_is_unchecked(tmp_path):
+    torch = pytest.importorskip("torch")
+    config, shapes = saved("gpt2")
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    torch.save({"transformer": {name: torch.zeros(shapes[name]) for name in shapes}}, tmp_path / "pytorch_model.bin")
+    with pytest.warns(UserWarning, match="its names begin with"):
+        assert validate(tmp_path, contract_of("gpt2")).status == "unchecked"
+
+
 def test_the_forms_of_older_checkpoints_are_accepted():
     config, shapes = saved("bert")
     old = {name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): s for name, s in shapes.items()}

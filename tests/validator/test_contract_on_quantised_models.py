@@ -9,6 +9,7 @@ CONTRACT = decoder_contract()
 CONFIG, SHAPES = decoder(hidden=256, inner=384, head_size=64)
 UP = "model.layers.1.mlp.up_proj"
 BNB_STATE = {"weight.quant_map": ("float32", 16), "weight.quant_state.bitsandbytes__nf4": ("uint8", 80)}
+BNB_NESTED = BNB_STATE | {"weight.nested_absmax": ("float32", 4), "weight.nested_quant_map": ("float32", 256)}
 
 # For each method: its settings, and the parts of a weight of these rows and columns, each as (dtype, *shape).
 METHODS = {
@@ -51,7 +52,15 @@ METHODS = {
     ),
     "bnb-4-in-floats": (
         {"quant_method": "bitsandbytes", "load_in_4bit": True},
-        lambda r, c: {"weight": ("bfloat16", r * c // 4, 1), "weight.absmax": ("uint8", r * c // 64), **BNB_STATE},
+        lambda r, c: {"weight": ("bfloat16", r * c // 4, 1), "weight.absmax": ("float32", r * c // 64), **BNB_STATE},
+    ),
+    "bnb-4-twice": (
+        {"quant_method": "bitsandbytes", "load_in_4bit": True},
+        lambda r, c: {"weight": ("uint8", r * c // 2, 1), "weight.absmax": ("uint8", r * c // 64), **BNB_NESTED},
+    ),
+    "compressed-blocks": (
+        {"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": {"block_structure": [128, 128]}}}},
+        lambda r, c: {"weight": ("float8_e4m3fn", r, c), "weight_scale": ("float32", r // 128, c // 128)},
     ),
     "bnb-8": ({"load_in_8bit": True}, lambda r, c: {"weight": ("int8", r, c), "SCB": ("float32", r)}),
     "mlx": (
@@ -120,6 +129,44 @@ def test_a_wrong_packed_shape_is_told_with_the_plain_one():
         f"malformed: model.safetensors: {UP}.weight has the shape (385, 32), "
         "but (intermediate_size, hidden_size) is (384, 256) in config.json, which is stored as (384, 32)"
     )
+
+
+def test_the_scales_of_compressed_tensors_are_judged():
+    config, tensors = quantised("compressed-tensors")
+    assert "weight_scale has the shape (3, 1)" in answer_for(
+        config, tensors | {f"{UP}.weight_scale": ("float16", 3, 1)}
+    )
+
+
+def test_both_parts_of_a_second_quantisation_are_needed():
+    config, tensors = quantised("bnb-4-twice")
+    assert "nested_absmax is missing" in answer_for(config, without(tensors, f"{UP}.weight.nested"))
+
+
+@pytest.mark.parametrize("part", ["input_scale", "weight_zero_point"])
+def test_a_part_that_only_one_weight_lacks_is_unchecked(part):
+    config, tensors = quantised("fp8-rows")
+    tensors |= {name.replace("weight_scale", part): ("float32", 1) for name in tensors if "weight_scale" in name}
+    assert answer_for(config, tensors) == "valid"
+    assert answer_for(config, without(tensors, f"{UP}.{part}")).endswith(f"has no {part}")
+
+
+def test_the_scales_of_a_cache_stand_in_for_no_weight():
+    config, tensors = quantised("fp8")
+    keys = "model.layers.1.self_attn.k_proj"
+    tensors[f"{keys}.k_scale"] = ("float32",)
+    assert answer_for(config, tensors) == "valid"
+    del tensors[f"{keys}.weight"]
+    assert f"{keys}.weight is missing" in answer_for(config, tensors)
+
+
+@pytest.mark.parametrize("method", ["fp8", "gptq", "awq"])
+def test_plain_weights_under_a_quantised_config_are_unchecked(method):
+    assert answer(CONTRACT, quantised(method)[0], SHAPES).endswith("says that it is quantised, and no weight is")
+
+
+def test_a_file_of_mlx_without_any_layer_is_refused():
+    assert "is missing" in answer(CONTRACT, CONFIG, without(SHAPES, "model.layers"), metadata={"format": "mlx"})
 
 
 def test_a_layer_with_bits_of_its_own_is_valid_only_if_the_config_says_so():

@@ -179,6 +179,19 @@ VALID = {
 }
 # By name: the files, and what the reason says.
 UNCHECKED = {
+    "only a subfolder was pulled": ({"m-Q2_K.gguf": POINTER, "Q8_0/m-Q8_0.gguf": GGUF}, "git lfs pull"),
+    "an adapter beside its base's stale index": ({**SHARDED, **ADAPTER, ONE: None, TWO: None}, "only the adapter"),
+    "an adapter without its config": ({"adapter_model.safetensors": WHOLE}, "adapter_config.json is absent"),
+    "only the variant was gathered": (
+        {"model.safetensors": shaped({"a.weight": (0,), "b.weight": (0,)}), "model.fp16.safetensors": WHOLE},
+        "ZeRO-3",
+    ),
+    "a free name for a config with no sizes": ({"config.json": CONFIG, "vae.safetensors": shaped(LAYERS)}, "its name"),
+    "a component under another name": ({**PIPELINE, VAE: None, "vae/model.safetensors": WHOLE}, "diffusers looks"),
+    "a scheduler without its config": (
+        {**PIPELINE, "scheduler/scheduler_config.json": None, "scheduler/notes.txt": b"x"},
+        "no scheduler_config.json",
+    ),
     "only the variant was pulled": ({"model.safetensors": POINTER, "model.fp16.safetensors": WHOLE}, "git lfs pull"),
     "only Mistral's own file was pulled": ({**SHARDED, TWO: None, "consolidated.safetensors": WHOLE}, TWO),
     "only a free name was pulled": ({**SIZED, "model.safetensors": CUT, "x.safetensors": shaped(LAYERS)}, "cut short"),
@@ -235,7 +248,7 @@ UNCHECKED = {
             "model-1.safetensors": shaped({"embed.weight": (37, 2), **{f"layers.0.{n}": (2,) for n in "abcde"}}),
             "model-3.safetensors": shaped({f"layers.9.{n}": (2,) for n in "abcde"}),
         },
-        "too few",
+        "nor its tensors show",
     ),
     "a series from 0 less its first part and its index": (
         {**SIZED, ONE: weights("layers.1.a"), TWO: weights("layers.1.b")},
@@ -245,12 +258,18 @@ UNCHECKED = {
         {"config.json": {"n_layer": 24}, "voices/first.safetensors": WHOLE},
         "lack some of the layers",
     ),
-    "no embedding": ({**SIZED, "tower.safetensors": shaped({**LAYERS, "embed.weight": (2, 2)})}, "too few"),
+    "no embedding": (
+        {**SIZED, "tower.safetensors": shaped({**LAYERS, "embed.weight": (2, 2)})},
+        "nor its tensors show",
+    ),
     "no last layer": (
         {**SIZED, "weights.00.safetensors": shaped({f"layers.0.{n}": (37,) for n in range(9)})},
-        "too few",
+        "nor its tensors show",
     ),
-    "a few tensors for a config with no sizes": ({"config.json": CONFIG, "stats.safetensors": WHOLE}, "too few"),
+    "a few tensors for a config with no sizes": (
+        {"config.json": CONFIG, "stats.safetensors": WHOLE},
+        "nor its tensors show",
+    ),
     "a broken file beside the model": (
         {**SIZED, "x.safetensors": shaped(LAYERS), "y.pt": POINTER},
         "may not be a part",
@@ -264,6 +283,8 @@ UNCHECKED = {
 }
 # By name: the files, and what the message says.
 MALFORMED = {
+    "half a series with underscores": ({"model_00001_of_00002.safetensors": WHOLE}, "model_00002_of_00002"),
+    "a prediction layer in GGUF": ({"mtp-m-Q8_0.gguf": gguf("blk.3.nextn.weight")}, "has no file of weights"),
     "nothing": ({}, "has no file of weights"),
     "no weights": ({"config.json": CONFIG, "training_args.bin": PICKLE, "README.md": b"x"}, "has no file of weights"),
     "a figure and notes": (

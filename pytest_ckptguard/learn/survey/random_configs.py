@@ -6,14 +6,16 @@ from typing import Any
 
 from pytest_ckptguard.checkpoints.builders import variations
 from pytest_ckptguard.checkpoints.builders.builder import Builder
-from pytest_ckptguard.checkpoints.builders.configs import Config, changed, counts_modules, flattened
+from pytest_ckptguard.checkpoints.builders.configs import Config, changed, counts_modules, flattened, is_size
 from pytest_ckptguard.checkpoints.builders.samples import Sample
-from pytest_ckptguard.learn.survey.record import DERIVED, LABELS, Survey, build, lists_of_one_length
+from pytest_ckptguard.learn.survey.record import DERIVED, LABELS, Survey, build, lists_of_one_length, step
 from pytest_ckptguard.validator.contract_config import ABSENT
 
 _LARGEST_COUNT = 16  # a larger number is taken for a width
 _WIDTH = re.compile(r"(hidden|embed|embedding|intermediate|proj|projection)_(sizes?|dims?)$|_channels$")
 _EQUAL_WIDTH = 240
+_MANY_LAYERS = 37
+_LARGE_WIDTH = 1100  # a builder may allocate its tensors
 
 
 def random_samples(
@@ -47,6 +49,17 @@ def edge_samples(survey: Survey) -> Iterator[Sample]:
     for changes in (variations.shrunk(base.config, layers=13), published, equal):
         changes = variations.repaired(base.flat, variations.with_lists_resized(base.flat, changes), survey.rng)
         yield from filter(None, [build(survey, base, changes)])
+
+
+def try_large_models(survey: Survey) -> None:
+    """Build a deep model, and give each width a value as published models have. That shows caps and padding."""
+    base = survey.base
+    numbers = {key: base.flat.get(key, 0) for key in survey.keys("number") if key not in survey.fixed}
+    widths = {key: size for key, size in numbers.items() if is_size(size) and size > 8 and not counts_modules(key)}
+    for key, size in widths.items():
+        step(survey, base, {key: size * (_LARGE_WIDTH // size + 1)})  # a multiple keeps the divisors
+    doubled = {key: 2 * size for key, size in widths.items() if key in survey.relevant}
+    survey.samples += filter(None, [build(survey, base, variations.shrunk(base.config, _MANY_LAYERS) | doubled)])
 
 
 def _random(survey: Survey, base: Sample, share: float, has_equal_widths: bool) -> Config:

@@ -8,10 +8,11 @@ from typing import Any
 
 from pytest_ckptguard.checkpoints.builders.builder import Builder
 from pytest_ckptguard.checkpoints.builders.configs import Config
+from pytest_ckptguard.checkpoints.builders.project_builder import ProjectBuilder
 from pytest_ckptguard.checkpoints.builders.samples import Sample
 from pytest_ckptguard.learn.survey.numbers import try_limits, vary_numbers
 from pytest_ckptguard.learn.survey.options import vary_options
-from pytest_ckptguard.learn.survey.random_configs import edge_samples, random_samples
+from pytest_ckptguard.learn.survey.random_configs import edge_samples, random_samples, try_large_models
 from pytest_ckptguard.learn.survey.record import Survey, fix
 from pytest_ckptguard.learn.survey.start import (
     add_undeclared_keys,
@@ -39,6 +40,8 @@ def run_survey(builder: Builder, config: Config) -> Survey:
         if key not in survey.varied or key in survey.far_reaching:
             own, last = survey.start.flat.get(key), survey.base.flat.get(key)
             fix(survey, key, [last] if own == last else [own, last])
+    if isinstance(builder, ProjectBuilder):  # a library has published sizes as its defaults
+        try_large_models(survey)
     survey.samples += random_samples(survey, _RANDOM_CONFIGS + _MORE_FOR_A_ROUND * len(survey.bases))
     survey.samples += edge_samples(survey)
     return survey
