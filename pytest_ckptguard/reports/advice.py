@@ -1,6 +1,7 @@
 """What to do: each cause's remedy, the advice that follows the causes, and the one next command."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -173,7 +174,8 @@ class Adviser:
         run = self._run
         model_cases = (case for case in run.cases if case.group in (*TENSOR_GROUPS, "config") and has_role(case))
         by_loader = grouped(model_cases, lambda case: (case.test.partition("[")[0], case.family))
-        readers = [family for (_, family), cases in by_loader.items() if _accepts_everything(cases)]
+        tried = {item.family for item in run.items if item.group == "config"}
+        readers = [name for (_, name), cases in by_loader.items() if name in tried and _accepts_everything(cases)]
         if not readers:
             return None
         names = families(readers)
@@ -183,7 +185,8 @@ class Adviser:
         )
         if run.run_command:
             flags = " ".join(f"--group {name}" for name in (*_READER_GROUPS, "contents"))
-            return Advice(text, [with_options(run, flags)])
+            without_groups = re.sub(r" --group \S+(?=.*\{options\})", "", run.run_command)
+            return Advice(text, [with_options(run._replace(run_command=without_groups), flags)])
         markers = [
             f"@pytest.mark.malformed_checkpoints(groups={json.dumps(_READER_GROUPS)})",
             '@pytest.mark.valid_variants(groups=["valid", "contents"])',

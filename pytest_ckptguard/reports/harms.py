@@ -51,7 +51,9 @@ def harm_sentences(causes: Iterable[Cause]) -> list[str]:
 def _clauses(cause: Cause) -> Iterator[tuple[object, _Clause]]:
     # What python -O does after an assert is that assert's doing.
     for case in cause.telling_cases if cause.defect in (ASSERT, RAISED_ASSERTION) else cause.cases:
-        yield case_key(case), _RAISED if cause.defect is RAISED_ASSERTION else _CLAUSES[case.verdict]
+        # A tensor is one, though each group that damages it finds that it is unused.
+        key = (case.family, case.case.partition(":")[2]) if case.verdict == Verdict.UNUSED else case_key(case)
+        yield key, _RAISED if cause.defect is RAISED_ASSERTION else _CLAUSES[case.verdict]
 
 
 def _joined(clauses: Iterable[_Clause], counts: Counter[_Clause]) -> str:

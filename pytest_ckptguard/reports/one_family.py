@@ -27,13 +27,15 @@ def runs_by_family(run: Run) -> Iterator[tuple[str, Run]]:
         return in_path | reached.get(path, set()) or names
 
     for name in sorted(names):
+        guard = [found for found in run.guard if name in owners(found.path, found.line, found.function or "")]
         yield (
             name,
             run._replace(
                 items=items.get(name, []),
                 cases=cases.get(name, []),
                 parts=[part for part in run.parts if part.family == name],
-                guard=[found for found in run.guard if name in owners(found.path, found.line, found.function or "")],
+                guard=guard,
+                other_findings=len(run.guard) - len(guard),
                 checks=[check for check in run.checks if name in owners(check.path, check.line)],
                 undeclared=[place for place in run.undeclared if name in owners(*place)],
                 unchecked=[sentence for sentence in run.unchecked if name in _subjects(sentence, names)],

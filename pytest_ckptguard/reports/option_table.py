@@ -11,6 +11,7 @@ from pytest_ckptguard.support.verdicts import Harm, Verdict
 
 _GRAVEST_FIRST = list(Verdict)
 _SUPPORTED = Tile("clean", "ok", "supported")
+_READ = Tile("partial", "read", "read and not compared")  # by a test without token ids
 _TILES = {
     Harm.WRONG_MODEL: Tile("heat4", "wrong", "wrong"),
     Harm.CRASH: Tile("heat3", "crash", "crashed or hung"),
@@ -58,9 +59,10 @@ def _row(family: str, cases: Sequence[CaseResult], options: Sequence[str]) -> Op
     cells = {}
     for option, results in grouped(cases, option_of).items():  # one for each mode and test
         verdict = min((case.verdict for case in results), key=_GRAVEST_FIRST.index)
-        cells[option] = OptionCell(results[0].case, verdict, _tile(verdict) or _SUPPORTED)
+        is_only_read = verdict == Verdict.LOADED and all(case.detail for case in results)
+        cells[option] = OptionCell(results[0].case, verdict, _READ if is_only_read else _tile(verdict) or _SUPPORTED)
     counts = Counter(cell.tile for cell in cells.values())
-    tally = ", ".join(f"{counts[tile]} {tile.words}" for tile in (_SUPPORTED, *_TILES.values()) if counts[tile])
+    tally = ", ".join(f"{counts[tile]} {tile.words}" for tile in (_SUPPORTED, _READ, *_TILES.values()) if counts[tile])
     return OptionRow(family, tally, [cells.get(option) for option in options])
 
 

@@ -148,7 +148,10 @@ def _problems(run: Run) -> Iterator[Row]:
 def _guard(run: Run) -> Iterator[Section]:
     if not run.guard:
         if not run.run_command:
-            yield Section("Source guard: no findings" if run.guard_ran else "Source guard: not part of this run")
+            elsewhere = f" in this family's files, and {run.other_findings:,} in others" if run.other_findings else ""
+            yield Section(
+                f"Source guard: no findings{elsewhere}" if run.guard_ran else "Source guard: not part of this run"
+            )
         return
     rules = Counter(finding.rule for finding in run.guard)
     files = counted(len({finding.path for finding in run.guard}), "file")
@@ -213,7 +216,8 @@ def _declined(
         variants = some_of((case.case.partition(":")[2] for case in by_name[name]), "variant")
         label = f"{name} (only {variants})" if variants and name in loading else name
         row = _about(families_of[name], f"{label}: {what_it_is(example)}")
-        rows.append(row._replace(said=in_one_line(": ".join(filter(None, (example.error, example.message))))))
+        whose = example.family if len({case.error for case in by_name[name]}) > 1 else None
+        rows.append(row._replace(said=in_one_line(": ".join(filter(None, (whose, example.error, example.message))))))
     return _if_any(f"{counted(len(rows), noun)} declined, which is no gap", rows, terminal_rows=15)
 
 

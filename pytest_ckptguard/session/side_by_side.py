@@ -8,6 +8,7 @@ others wait. It makes the loads that it is not handed, so a crash or a hang is r
 import itertools
 import re
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
@@ -21,6 +22,7 @@ from pytest_ckptguard.checkpoints.items.item_spec import mode_of, spec_of
 from pytest_ckptguard.session.progress import RunProgress
 from pytest_ckptguard.session.task_run import TaskRun
 from pytest_ckptguard.settings.run_config import RunConfig
+from pytest_ckptguard.support.text import printable
 from pytest_ckptguard.workers.parent.controller import WorkerController
 from pytest_ckptguard.workers.protocol.addresses import Address
 from pytest_ckptguard.workers.protocol.messages import Task
@@ -125,7 +127,11 @@ class SideBySide:
                 raise
             self.is_on, self._is_counted = False, True  # the items will say why
             return
-        self._run_all(self._for_all(group, _CONTROL_ONLY, with_claims=True))
+        runs = self._run_all(self._for_all(group, _CONTROL_ONLY, with_claims=True))
+        written = Counter(path for each in runs if each.findings for path in each.findings.written)
+        shared = [path for path, workers in written.items() if workers > 1 and not path.endswith(".lock")]
+        if shared:
+            raise Interference(f"every load writes {printable(shared[0])}")
 
     def _fails_alone_too(self, runs: Sequence[TaskRun]) -> bool:
         """Tell whether the loader raises the same error for the control in every worker, and in one alone."""

@@ -99,6 +99,7 @@ class Run(NamedTuple):
     undeclared: Sequence[Location] = ()
     problems: Sequence[str] = ()  # failures that have no source line or case: an empty glob, a stale ignore
     guard_ran: bool = False
+    other_findings: int = 0  # of the guard, where the run is narrowed to one family
     coverage_ran: bool = False
     command: str = "pytest -p ckptguard"  # with the flags that a rerun needs
     settings_folder: str = "."  # from the folder where pytest was started; "." too if it lies above that

@@ -17,7 +17,7 @@ def test_llama_cpp_loads_every_valid_variant_and_refuses_the_damaged_files(tmp_p
 def test_mlx_lm_ignores_the_options_that_the_readme_shows(tmp_path):
     if not find_spec("mlx_lm"):  # importing it here would take seconds
         pytest.skip("could not import 'mlx_lm'")
-    run = run_pytest(copy_of("mlx_lm", tmp_path), tmp_path, "-k", "llama-options")
+    run = run_pytest(copy_of("mlx_lm", tmp_path), tmp_path, "-k", "llama")
     assert run.verdicts(case="options/hidden_act:gelu") == run.verdicts(case="options/rope_type:yarn") == {"changed"}
     assert run.verdicts(case="options/control") == run.verdicts(case="options/mlp_bias:true") == {"loaded"}
     shown = (ROOT / "README.md").read_text("utf-8").partition("```text")[2].partition("```")[0]

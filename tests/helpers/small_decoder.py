@@ -209,6 +209,8 @@ class Runtime:
         shares = shares * (ranks < self.config["num_experts_per_tok"])
         if self.config["norm_topk_prob"]:
             shares = shares / shares.sum(-1, keepdims=True)
+        if self.bug == "drops-weak-expert":  # for the few tokens that give it a small share
+            shares[:, -1] *= ranks[:, -1] == 0
         return sum(shares[:, [n]] * self._mlp(f"{at}.experts.{n}", x) for n in range(shares.shape[1]))
 
     def _rotated(self, x):

@@ -299,6 +299,19 @@ def test_the_table_of_options_shows_what_each_family_supports_and_leads_to_the_c
     assert len(page.texts("#options tbody tr:not([hidden])")) == 2
 
 
+def test_an_arrow_key_brings_its_cell_wholly_into_a_narrow_window(page):
+    page.open(run_of([option("loaded", f"field_number_{number}:1") for number in range(12)]))
+    page.resize(360, 700)
+    page.find("#options button").send_keys(Keys.ARROW_RIGHT)
+    for _ in range(10):
+        page.press(Keys.ARROW_RIGHT)
+        cell = page.browser.execute_script("return document.activeElement.getBoundingClientRect().right")
+        frame = page.browser.execute_script(
+            "return arguments[0].getBoundingClientRect().right", page.find("#options-frame")
+        )
+        assert cell <= frame + 1
+
+
 def test_the_keyboard_reaches_a_cell_and_then_its_cases(page):
     page.open(day_one_run())
     page.find("#show").send_keys(Keys.TAB)

@@ -17,6 +17,8 @@ from sample_runs import (
     run_of,
 )
 
+from pytest_ckptguard.reports.one_family import runs_by_family
+from pytest_ckptguard.reports.option_table import option_table
 from pytest_ckptguard.reports.remedies import MISSING
 from pytest_ckptguard.reports.terminal import summary_lines
 from pytest_ckptguard.support.results import OPTIMIZED, Check, Finding, Location, PartResult, Run
@@ -177,10 +179,39 @@ def test_the_validator_is_not_offered_to_a_loader_that_has_it_or_to_a_program(er
 
 def test_a_loader_that_accepts_everything_is_told_of_the_groups_for_readers():
     cases = [*both("accepted"), *both("accepted", group="tensor-missing")]
-    assert 'groups=["file", "header", "index"]' in summary(run_of(cases))
+    without_config = [item(group="config", outcome="skipped")]
+    assert 'groups=["file", "header", "index"]' in summary(run_of(cases, without_config))
+    narrowed = run_of(cases, without_config, run_command="ckptguard run m --group config {options} -- cat --group x")
+    assert "ckptguard run m --group file --group header --group index --group contents -- cat --group x" in summary(
+        narrowed
+    )
+    assert "knows no model" not in summary(run_of(cases))
     assert "knows no model" not in summary(run_of(both("accepted")))
     assert "knows no model" not in summary(run_of([*cases, *both("rejected", group="config", target="n")]))
     assert "knows no model" in summary(run_of([*cases, *both("rejected", group="config", subject="config/cut")]))
+
+
+def test_a_tensor_that_two_groups_find_unused_counts_once():
+    run = run_of([case("unused"), case("unused", group="tensor-missing", fault="tensor")])
+    assert summary(run).startswith("Wrong model: 1 stored tensor is never used.")
+
+
+def test_an_error_is_given_to_the_family_that_raised_it():
+    run = run_of([declined("sharded", "a"), declined("sharded", "b")._replace(error="OSError")])
+    assert "\na: KeyError: a has no sharded" in summary(run)
+
+
+def test_a_familys_view_does_not_hide_that_other_files_have_findings():
+    run = run_of(
+        [case("accepted", family="a"), case("accepted", family="b")],
+        guard=[day_one_run().guard[0]._replace(path="zoo/a.py")],
+    )
+    assert "no findings in this family's files, and 1 in others" in summary(dict(runs_by_family(run))["b"])
+
+
+def test_an_option_whose_output_was_not_compared_is_not_called_supported():
+    [row] = option_table(run_of([option("loaded", "mlp_bias:true", detail="the added tensors are read")])).rows
+    assert row.tally == "1 read and not compared"
 
 
 def test_a_form_of_which_other_variants_load_names_the_one_that_is_declined():

@@ -98,6 +98,18 @@ def test_a_fixed_path_is_noticed_even_where_controls_alone_can_share_it(tmp_path
     assert outline(shared) == outline(alone)
 
 
+def test_a_file_that_every_load_writes_is_noticed_before_any_case(tmp_path, alone):
+    shared = run(tmp_path, "pathlib.Path('staged').write_text('x')", "--jobs=2", "--mode=normal")
+    assert "staged, so the run goes on with one job" in " ".join(shared.output.split())
+    assert outline(shared) == outline(alone)
+
+
+def test_a_crash_that_leaves_the_loader_broken_is_named(tmp_path):
+    reaction = "os.mkdir('lock'); shapes['embed.weight'] == (38, 16) and os._exit(9); os.rmdir('lock')"
+    output = " ".join(run(tmp_path, reaction, "--jobs=1", "--mode=normal").output.split())
+    assert f"does not load since the load of {GROW}, in which the process exited" in output
+
+
 def test_a_system_error_outside_the_checkpoint_counts_only_if_it_recurs_alone(tmp_path, alone):
     once = "shapes['embed.weight'] == (38, 16) and not os.path.exists('met') and not os.mkdir('met')"
     shared = run(tmp_path, f"if {once}: os.rename('taken', 'other')", "--jobs=2", "--mode=normal")

@@ -205,8 +205,8 @@ class Run:
                 if model.get_output_embeddings() is None:
                     model.base_model(input_ids=torch.tensor(sequences))
                 else:
-                    logits = model(input_ids=torch.tensor(sequences), use_cache=False, return_dict=True).logits
-                    found = {"logits": logits, **found}
+                    output = model(input_ids=torch.tensor(sequences), use_cache=False, return_dict=True)
+                    found = {"logits": output.get("logits", output[0]), **found}  # or "prediction_logits"
         finally:
             hook.remove()
         found = {kind: output for kind, output in found.items() if output.shape[:-1] == np.shape(sequences)}

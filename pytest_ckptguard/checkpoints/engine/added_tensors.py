@@ -42,7 +42,7 @@ def _on_use(loads: Loads, case: Case, result: Digest) -> Judgement:
 
     idle = [names for names in expected.sibling.added if has_no_effect(names)]
     if not idle:
-        return Judgement(Verdict.LOADED)
+        return Judgement(Verdict.LOADED, detail="the added tensors are read, and no output was compared")
     added = {name for names in expected.sibling.added for name in names}
     # A result may leave out a whole part of the model, and then says nothing of what is added there.
     unused = [names[0] for names in idle if not has_no_effect(_neighbours(names[0], tensors, added))]

@@ -48,7 +48,7 @@ def judge(case: Case, outcome: Outcome, evidence: Evidence) -> Judgement:
         return Judgement(Verdict.SKIPPED, detail=why)
     if isinstance(expected, MustLoad) and (why := _why_incomplete(expected, outcome)):
         return Judgement(Verdict.SKIPPED, detail=why)
-    if outcome.ending in ("crashed", "over-memory", "hung"):
+    if outcome.is_fatal:
         return Judgement(Verdict.HUNG if outcome.ending == "hung" else Verdict.CRASHED, detail=outcome.detail)
     if isinstance(expected, MustRefuse):
         return _on_malformed(case, expected, outcome, evidence)
@@ -100,7 +100,7 @@ def _on_result(expected: MustMatch, outcome: Outcome, evidence: Evidence) -> Jud
 
 def _on_malformed(case: Case, refusal: MustRefuse, outcome: Outcome, evidence: Evidence) -> Judgement:
     if outcome.errors:
-        judgements = (Judgement(_of_error(error, case, refusal, evidence), error) for error in outcome.errors)
+        judgements = (_on_error(error, case, refusal, evidence) for error in outcome.errors)
         return min(judgements, key=lambda each: _GRAVEST_FIRST.index(each.verdict))
     is_same = outcome.comparison.is_same
     why_unchecked = evidence.why_incomparable or outcome.comparison.why_unknown
@@ -111,6 +111,14 @@ def _on_malformed(case: Case, refusal: MustRefuse, outcome: Outcome, evidence: E
     if refusal.needs_evidence and is_same is not False:
         return Judgement(Verdict.SKIPPED, detail="the loader opens the damaged part, but its result does not show it")
     return Judgement(Verdict.UNUSED if evidence.is_unused else Verdict.ACCEPTED)
+
+
+def _on_error(error: RaisedError, case: Case, refusal: MustRefuse, evidence: Evidence) -> Judgement:
+    verdict = _of_error(error, case, refusal, evidence)
+    if_declared = _of_error(error._replace(is_declared=True), case, refusal, evidence)
+    if verdict is Verdict.WRONG_ERROR and if_declared is Verdict.INCIDENTAL:
+        error = error._replace(refusal_class=None)  # listing it under `errors` would close no gap
+    return Judgement(verdict, error)
 
 
 def _of_error(error: RaisedError, case: Case, refusal: MustRefuse, evidence: Evidence) -> Verdict:

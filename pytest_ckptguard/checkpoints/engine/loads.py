@@ -103,7 +103,7 @@ class Loads:
     ) -> tuple[Outcome, _Read | None]:
         """Load as ``control`` does, with these token ids. Return what ``read`` makes of the result, if there is one."""
         earlier = self.monitor.earlier_loads.get(name)
-        if earlier and earlier.ending in ("crashed", "over-memory", "hung"):
+        if earlier and earlier.is_fatal:
             return earlier, None
         layout = self.workspace.layout
         size = sum((layout.root / file).stat().st_size for file in layout.names)

@@ -20,6 +20,7 @@ class Member(NamedTuple):
     shown: str  # the value, or an array's dtype and shape
     sample: Any = None  # evenly spaced values of an array
     is_text: bool = False  # it is a text or a hash, of which no summary is made
+    is_partial: bool = False  # the sample leaves out some values
 
     @classmethod
     def of_array(cls, digest: bytes, dtype: str, array: Any) -> "Member":
@@ -27,7 +28,7 @@ class Member(NamedTuple):
         flat = array.reshape(-1)
         sample = flat[:: len(flat) // _SAMPLE_SIZE + 1]
         kept = sample.clone() if hasattr(sample, "clone") else sample.copy()
-        return cls(digest, f"{dtype} of shape {tuple(array.shape)}", kept)
+        return cls(digest, f"{dtype} of shape {tuple(array.shape)}", kept, is_partial=len(kept) < len(flat))
 
 
 def difference(expected: Mapping[str, Member], found: Mapping[str, Member], suspects: Sequence[str] = ()) -> str:
@@ -79,7 +80,8 @@ def _in_words(name: str, expected: Member | None, found: Member | None) -> str:
         if not gaps.any():
             return f"{name} has other values in a few places"
         worst = int(gaps.argmax())
-        return f"{name} is off by up to {gaps[worst]:.3g}: it has {second[worst]:.6g} in place of {first[worst]:.6g}"
+        bound = "at least" if found.is_partial else "up to"
+        return f"{name} is off by {bound} {gaps[worst]:.3g}: it has {second[worst]:.6g} in place of {first[worst]:.6g}"
 
 
 def _as_numbers(sample: Any) -> Any:

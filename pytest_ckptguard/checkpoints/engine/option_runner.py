@@ -13,6 +13,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
+from pytest_ckptguard.checkpoints.builders.configs import changed
 from pytest_ckptguard.checkpoints.engine.comparison import Comparison
 from pytest_ckptguard.checkpoints.engine.judge import Evidence, Judgement, judge
 from pytest_ckptguard.checkpoints.engine.loads import Loads, WrongOutput
@@ -36,6 +37,7 @@ from pytest_ckptguard.checkpoints.workspace import Writer
 from pytest_ckptguard.formats.base import Config
 from pytest_ckptguard.formats.tensor import Array
 from pytest_ckptguard.support.verdicts import Verdict
+from pytest_ckptguard.validator.contract_config import stated
 
 _LEAST_TOLERANCE = 0.002
 _SLACK = 1.5  # times that of a sibling, which is measured on all its long inputs together
@@ -77,7 +79,8 @@ class OptionRunner:
     """Runs the options of one family through a test that takes token ids."""
 
     def __init__(self, loads: Loads, plan: Plan) -> None:
-        self.why_unchecked: list[str] = []
+        self.why_not_compared = ""
+        self.left_out: list[str] = []  # a sentence for each kind of option that has no case
         self._loads = loads
         self._control = plan.cases[0]
         expected = cast("MustCompute", self._control.expected)
@@ -97,9 +100,11 @@ class OptionRunner:
         if verdict not in (Verdict.LOADED, Verdict.LOADED_UNCHECKED):
             why = control.judgement.detail if verdict is Verdict.SKIPPED else ""
             why = why or f"no option is judged while {self._control.id} is `{verdict}`"
-            self.why_unchecked.append(why)
+            self.why_not_compared = why
             skipped = Outcome("unbuilt", detail=why), Judgement(Verdict.SKIPPED, detail=why)
-            return [control if case is self._control else JudgedCase(case, *skipped) for case in cases]
+            options = [JudgedCase(case, *skipped) for case in cases if case is not self._control]
+            # A control that is wrong is the gap of every option, also where only an option was asked for.
+            return [control, *options] if len(options) < len(cases) or verdict is not Verdict.SKIPPED else options
 
         judged: dict[str, JudgedCase] = {}  # by the sibling's name
         for done, case in enumerate(cases):
@@ -114,7 +119,10 @@ class OptionRunner:
             f"`{each.field}`" for each in map(_sibling_of, cases) if each.value and not self._shows(each)
         )
         if unseen and self._siblings.is_decoder:
-            self.why_unchecked.append(f"the test returns the hidden state, and only logits show {', '.join(unseen)}")
+            self.left_out.append(f"no case for {', '.join(unseen)}: only logits show it, not the hidden state")
+        if self._siblings.faint:
+            names = ", ".join(f"`{name}`" for name in self._siblings.faint)
+            self.left_out.append(f"no case for {names}: it moves this model's output too little to be judged")
         return list(judged.values())
 
     def _judge_control(self) -> JudgedCase:
@@ -142,7 +150,19 @@ class OptionRunner:
             results.append(cast("Array", result))
             outputs.append(output)
 
-        return JudgedCase(case, outcome, self._judge_outputs(outputs, results))
+        judgement = self._judge_outputs(outputs, results)
+        is_finite = all(np.isfinite(output).all() for output in outputs)
+        if (
+            judgement.verdict is Verdict.CHANGED
+            and is_finite
+            and (key := self._key_only_the_loader_follows(results[0]))
+        ):
+            why = (
+                f"{judgement.difference}, but the loader follows `{key}`, which transformers ignores in this model. "
+                "Give that key the value which transformers takes, or leave it out"
+            )
+            judgement = Judgement(Verdict.SKIPPED, detail=why)
+        return JudgedCase(case, outcome, judgement)
 
     def _judge_outputs(self, outputs: Sequence[Array], results: Sequence[Array]) -> Judgement:
         """Judge what the loader computes for the control, and take note of its error."""
@@ -151,26 +171,24 @@ class OptionRunner:
         # Most inputs must be off, or all of one length, since rounding may send a few to other experts.
         off = max(float(np.median(distances)), *(min(distances[n] for n in numbers) for numbers in self._by_length))
         allowed = max(APPROXIMATION, _SLACK * _sibling_of(self._control).slack)
-        rounding = self._rounding(off, results) if off > allowed else 0.0
+        expected = _sibling_of(self._control).outputs
+        by_position = [distances_by_position(output, self._form.of(expected, n)) for n, output in enumerate(outputs)]
+        is_exact = any((each < _EXACT).any() for each in by_position)  # rounding would touch every position
+        rounding = self._rounding(off, results) if off > allowed and not is_exact else 0.0
         if off > max(allowed, MOST_ROUNDING * rounding):
-            key = self._key_only_the_loader_follows(results[0]) if math.isfinite(off) else None
-            if key is None:
-                return Judgement(Verdict.CHANGED, difference=_difference(off) + self._likeness(outputs, off))
-            why = (
-                f"the output is {in_percent(off)} off, but the loader follows `{key}`, which transformers ignores in "
-                "this model. Give that key the value which transformers takes, or leave it out"
-            )
-            return Judgement(Verdict.SKIPPED, detail=why)
+            return Judgement(Verdict.CHANGED, difference=_difference(off) + self._likeness(outputs, off))
+        by_positions = self._judge_positions(by_position)
+        if not (by_positions and by_positions.verdict is Verdict.CHANGED):
+            by_positions = _judge_exact(by_position, allowed) or by_positions
         if self._error > _COARSE or off > max(allowed, USUAL_ROUNDING * rounding):
             why = f"the output is {in_percent(self._error)} off, which may be a bug or the loader's own rounding"
-            return self._judge_positions(outputs) or Judgement(Verdict.LOADED_UNCHECKED, detail=why)
-        return self._judge_positions(outputs) or Judgement(Verdict.LOADED)
+            return by_positions or Judgement(Verdict.LOADED_UNCHECKED, detail=why)
+        return by_positions or Judgement(Verdict.LOADED)
 
-    def _judge_positions(self, outputs: Sequence[Array]) -> Judgement | None:
+    def _judge_positions(self, by_position: Sequence[Array]) -> Judgement | None:
         """Look for a position that is far off for every input. The distance of a whole output passes over a few."""
-        expected = _sibling_of(self._control).outputs
         for numbers in self._by_length:
-            distances = np.array([distances_by_position(outputs[n], self._form.of(expected, n)) for n in numbers])
+            distances = np.array([by_position[number] for number in numbers])
             is_far = ~(distances <= max(APPROXIMATION, _FAR * self._error))
             is_wrong = is_far.all(axis=0)
             if is_wrong.any():
@@ -203,14 +221,25 @@ class OptionRunner:
         """Find a key of the config that changes the loader's output, and not that of transformers."""
         expected = cast("MustCompute", self._control.expected)
 
-        def moves(name: str, config: Config) -> bool:
+        own = expected.sibling.config
+
+        def moved(name: str, config: Config) -> float:
+            """Return how far the farthest position moves, or NaN if the loader refuses the config."""
             write = partial(expected.write, expected.sibling._replace(config=config))
             other = control_output(self._loads, f"{self._control.id}, {name}", write, self._inputs[0])[1]
-            return other is not None and other.shape == result.shape and distance(other, result) > APPROXIMATION
+            return (
+                distance(other, result, quantile=1) if other is not None and other.shape == result.shape else math.nan
+            )
 
-        others = enumerate(self._siblings.ignored)
-        key = next((key for number, (key, config) in others if moves(f"other config {number}", config)), None)
-        return None if key is None or moves("again", expected.sibling.config) else key
+        def is_idle(key: str) -> bool:
+            """A window that is longer than the input explains nothing."""
+            value = stated(own, key)
+            return type(value) is int and moved(f"twice {key}", changed(own, {key: 2 * value or 1})) <= _EXACT
+
+        for number, (key, config) in enumerate(self._siblings.ignored):
+            if moved(f"other config {number}", config) > APPROXIMATION and not is_idle(key):
+                return None if moved("again", own) > APPROXIMATION else key
+        return None
 
     def _recognise(self, result: Array | str | None) -> _Form | None:
         """Find out which output the test returns, from its shape or else from its values."""
@@ -309,6 +338,18 @@ class OptionRunner:
             subject = parent.case.role or subject
         difference = f"with `{sibling.field}` {sibling.value}, on {len(self._inputs[number])} tokens {said}"
         return JudgedCase(replace(case, role=subject), outcome, Judgement(Verdict.CHANGED, difference=difference))
+
+
+def _judge_exact(by_position: Sequence[Array], allowed: float) -> Judgement | None:
+    """Look for tokens that are far off in a loader that is exact for others, and so sends none to other experts."""
+    # At the first position, an approximate RoPE is exact too.
+    is_exact = any((each[1:] < _EXACT).any() if len(each) > 1 else each[0] < _EXACT for each in by_position)
+    far = [each[each > allowed] for each in by_position if (each > allowed).any()]
+    if not is_exact or len(far) < 2:
+        return None
+    worst = np.concatenate(far)
+    said = f"at {len(worst)} of {sum(map(len, by_position))} positions, {_difference(float(np.median(worst)))}"
+    return Judgement(Verdict.CHANGED, difference=f"{said}, though others agree exactly")
 
 
 def _sibling_of(case: Case) -> Sibling:

@@ -37,6 +37,11 @@ class Outcome(NamedTuple):
     def returned(self) -> bool:
         return self.ending == "returned"
 
+    @property
+    def is_fatal(self) -> bool:
+        """Whether the load ended its process."""
+        return self.ending in ("crashed", "over-memory", "hung")
+
     def in_words(self) -> str:
         """Say what a load that did not return did."""
         if not self.errors:

@@ -30,7 +30,7 @@ from pytest_ckptguard.checkpoints.parts.discovery import INDEX_UNREAD, Discovery
 from pytest_ckptguard.checkpoints.parts.part import Kind
 from pytest_ckptguard.checkpoints.workspace import CaseWorkspace, Writer
 from pytest_ckptguard.errors import CannotBuild
-from pytest_ckptguard.support.text import printable_block
+from pytest_ckptguard.support.text import printable, printable_block
 from pytest_ckptguard.support.verdicts import Verdict
 
 RESHARDED = "resharded"  # the fault of the case that stands for a group whose form loads as another model
@@ -176,6 +176,13 @@ class CaseRunner:
             self._facts.controls.clear()
         when = " after the cases" if is_last else ""
         why = "an earlier case has left the loader broken" if is_last else "a refusal would prove nothing"
+        fatal = [(name, each) for name, each in self._loads.monitor.earlier_loads.items() if each.is_fatal]
+        if fatal and fatal[-1][0] != CONTROL:
+            name, last = fatal[-1]
+            when, why = (
+                f" since the load of {name}, in which {printable(last.in_words())}",
+                "that has left the loader broken",
+            )
         said = printable_block(outcome.in_words()).lstrip()
         raise NotJudged(f"the control, which is {CONTROL}, does not load{when}, so {why}: {said}")
 

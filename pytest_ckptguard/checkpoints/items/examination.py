@@ -17,6 +17,7 @@ from pytest_ckptguard.checkpoints.engine.option_runner import OptionRunner
 from pytest_ckptguard.checkpoints.engine.outcome import MAX_MESSAGE
 from pytest_ckptguard.checkpoints.engine.runner import CaseRunner, FormNotTaken, JudgedCase, LoaderFacts
 from pytest_ckptguard.checkpoints.engine.selection import CaseSelection
+from pytest_ckptguard.checkpoints.engine.written_files import written_files
 from pytest_ckptguard.checkpoints.faults.case import Case, MustCompute, MustMatch, Plan
 from pytest_ckptguard.checkpoints.faults.groups import GROUPS, Compared, Group
 from pytest_ckptguard.checkpoints.items.findings import CheckpointRequest, Findings
@@ -68,9 +69,12 @@ class Examination:
             if request.claims:
                 self._facts.result = None  # it is loaded anew, to see whether other workers' cases disturb it
             trace = self._start_trace() if request.is_traced else None
-            result = self._runner.control_result()
+            with written_files() if request.claims else nullcontext(set[str]()) as written:
+                result = self._runner.control_result()
             suspects = trace.asserts_with_effects(self._item.path) if trace else ()
-            return Findings(control_digest=result.value, why_no_digest=result.why_unread, suspects=suspects)
+            return Findings(
+                control_digest=result.value, why_no_digest=result.why_unread, suspects=suspects, written=sorted(written)
+            )
         if not self._compares_forms_by_outputs:
             return self._examine(request)
         self._runner.control_result()  # the user's own checkpoint must load, and the modes are compared by it
@@ -119,8 +123,10 @@ class Examination:
                 return judge_added_tensors(self._loads, cases, control)
             options = OptionRunner(self._loads, plan)
             judged = options.run(cases)
-            self._unchecked += [f"{_NOT_COMPARED}: {why}" for why in options.why_unchecked]
-            return judged
+            self._unchecked += [f"{_NOT_COMPARED}: {options.why_not_compared}"] if options.why_not_compared else []
+            self._unchecked += options.left_out
+            ignored = self._run.settings.ignore_for(self._spec.family)
+            return [each for each in judged if not each.case.is_named_by(ignored)]
         forms = FormRunner(self._loads) if self._compares_forms_by_outputs else None
         if not (forms and forms.has_output):
             return self._runner.run(plan, cases)

@@ -43,6 +43,7 @@ class Findings(NamedTuple):
     tensors_unused: int = 0
     control_digest: bytes | None = None
     why_no_digest: str = ""
+    written: Sequence[str] = ()  # the files that a load of the control wrote, beside other workers
     suspects: Sequence[Location] = ()  # asserts that may have a side effect
     fired: Sequence[Location] = ()  # this and the rest are for --ckptguard-coverage
     undeclared: Sequence[Location] = ()

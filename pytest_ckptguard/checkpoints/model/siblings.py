@@ -56,6 +56,7 @@ class Siblings(NamedTuple):
     is_shrunk: bool = False
     # The stated keys that transformers ignores, each with the control's config in which it has another value.
     ignored: tuple[tuple[str, Config], ...] = ()
+    faint: tuple[str, ...] = ()  # the fields and RoPE types whose effect is too small for an option
 
     def write(self, file: IO[bytes]) -> None:
         """Write an ``.npz`` file that holds each distinct array once, and all else as JSON."""

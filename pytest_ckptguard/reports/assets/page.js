@@ -362,6 +362,7 @@ function moveInGrid(event) {
   if (next) {
     makeTabStop(grid, next);
     next.focus();
+    next.scrollIntoView({ block: "nearest", inline: "nearest" }); // focus() is content with one visible pixel
   }
 }
 

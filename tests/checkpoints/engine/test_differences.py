@@ -25,6 +25,7 @@ ONES = np.ones((2, 3), np.float32)
         ({"a": 1, "theta": 5.0}, {"a": 1, "theta": 1.0}, "result['theta'] is 1.0, and should be 5.0"),
         ([0, Model(0.5)], [0, Model(0.25)], "result[1]['eps'] is 0.25, and should be 0.5"),
         ({"w": ONES}, {"w": ONES * 3}, "result['w'] is off by up to 2: it has 3 in place of 1"),
+        (np.zeros(9000), np.ones(9000), "result is off by at least 1: it has 1 in place of 0"),
         (ONES, ONES.T, "result is float32 of shape (3, 2), and should be float32 of shape (2, 3)"),
         ({"w": 1, "b": 2}, {"w": 1}, "result['b'] is absent, and should be 2"),
         ([("w", 1), ("b", 2)], [("b", 3), ("w", 4)], "result['w'] is 4, and should be 1, and 1 more member differs"),

@@ -4,6 +4,7 @@ import struct
 import zipfile
 
 import pytest
+from engine_runs import GROW, verdicts
 
 from pytest_ckptguard.checkpoints.engine.exceptions import ExceptionReader
 from pytest_ckptguard.guard.boundary import Boundary
@@ -78,3 +79,15 @@ def test_a_class_that_is_written_in_rust_gets_its_public_name(tmp_path):
     name = read(lambda: safetensors.safe_open(__file__, "np"), tmp_path).refusal_class
     assert name == "safetensors.SafetensorError"
     assert pkgutil.resolve_name(name) is safetensors.SafetensorError
+
+
+@pytest.mark.parametrize(("message", "name"), [("embed.weight is wrong", "RuntimeError"), ("something is wrong", None)])
+def test_an_error_is_named_for_the_settings_only_if_that_closes_its_gap(tmp_path, message, name):
+    load_file = pytest.importorskip("safetensors.numpy").load_file
+    (tmp_path / "shelf.py").write_text(f"def refuse():\n    raise RuntimeError({message!r})")
+    refuse = runpy.run_path(str(tmp_path / "shelf.py"))["refuse"]
+
+    def load(path):
+        return load_file(path / "model.safetensors")["embed.weight"].shape == (37, 16) or refuse()
+
+    assert verdicts(tmp_path, load, "tensor-shape", [GROW])[GROW].error.refusal_class == name

@@ -145,6 +145,47 @@ def test_one_position_that_is_always_wrong_is_a_gap(judge, position, dtype):
     assert f"at position {position % 24 + 1} of 24" in control.difference
 
 
+def test_a_few_wrong_tokens_are_a_gap_in_a_loader_that_is_exact_for_the_rest(judge):
+    def load(path, token_ids):
+        logits = Runtime()(path, token_ids)
+        logits[np.array(token_ids) % 9 == 0] *= 1.3
+        return logits
+
+    control = judge("qwen3_moe", load)["control"].judgement
+    assert control.verdict == "changed"
+    assert "though others agree exactly" in control.difference
+
+
+def test_a_dropped_expert_is_not_taken_for_rounding(tmp_path):
+    valid = valid_checkpoint("qwen3_moe", num_hidden_layers=6)
+    assert named(judged_options(tmp_path, valid, Runtime("drops-weak-expert")), "changed") == {"control"}
+
+
+def test_the_models_own_scaling_is_tried_at_a_length_where_it_shows(tmp_path):
+    scaling = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    scaling["original_max_position_embeddings"] = 8192
+    valid = valid_checkpoint("llama", rope_scaling=scaling, max_position_embeddings=131072)
+    assert not named(judged_options(tmp_path, valid, Runtime()), "changed")
+    assert "rope_type:llama3" in named(judged_options(tmp_path, valid, Runtime("llama3-unblended")), "changed")
+
+
+def test_a_window_that_is_longer_than_the_input_excuses_nothing(tmp_path):
+    def load(path, token_ids):
+        window = json.loads((path / "config.json").read_bytes())["sliding_window"]
+        return Runtime("paired-rope")(path, token_ids) * (1 if window > len(token_ids) else 2)
+
+    assert named(judged_options(tmp_path, valid_checkpoint("llama", sliding_window=4096), load), "changed") == {
+        "control"
+    }
+
+
+def test_a_wrong_control_is_a_gap_where_only_an_option_is_asked_for(tmp_path):
+    valid = valid_checkpoint("llama")
+    planned = options_plan(tmp_path, valid)
+    judged = by_name(OptionRunner(loads_of(tmp_path, valid, Runtime("paired-rope")), planned).run(planned.cases[1:2]))
+    assert named(judged, "changed") == {"control"}
+
+
 def test_a_control_that_is_further_off_than_usual_rounding_takes_it_is_no_pass(judge):
     judged = judge("llama", lambda path, token_ids: 1.035 * Runtime(dtype="bfloat16")(path, token_ids))
     assert judged["control"].judgement.verdict == "loaded-unchecked"

@@ -87,6 +87,29 @@ def test_a_stated_rotary_dim_agrees_with_the_factor_in_every_sibling(tmp_path):
     assert [pair for pair in sizes if pair[0] != pair[1]] == []
 
 
+def test_a_head_that_turns_one_value_gets_its_rope_options_on_a_larger_one(tmp_path):
+    valid = Checkpoint.from_transformers("gpt_neox", num_hidden_layers=1, hidden_size=16, num_attention_heads=4)
+    siblings = options_plan(tmp_path, valid).cases[0].expected.siblings
+    configs = [each.config for each in siblings.members if each.field == "rope_type"]
+    shares = [(c["rope_parameters"]["partial_rotary_factor"], c["num_attention_heads"]) for c in configs]
+    assert {16 // heads * share % 2 for share, heads in shares} == {0}
+    assert "rope_type:llama3" in {*siblings.faint, *(each.name for each in siblings.members)}
+
+
+def test_a_field_is_varied_under_its_other_name_and_a_switch_agrees_with_every_layer(tmp_path):
+    configs = {
+        case.fault: case.expected.sibling.config
+        for case in options_plan(tmp_path, valid_checkpoint("qwen3_moe", max_window_layers=48)).cases
+    }
+    assert "num_experts" in configs
+    assert configs["sliding_window"]["max_window_layers"] == 0
+
+
+def test_an_encoder_with_the_heads_of_its_pretraining_has_siblings(tmp_path):
+    valid = Checkpoint.from_transformers("bert", architectures=["BertForPreTraining"], num_hidden_layers=1)
+    assert "hidden_act" in {case.fault for case in options_plan(tmp_path, valid).cases}
+
+
 def test_a_large_model_gets_tiny_siblings_with_its_whole_vocabulary(tmp_path):
     valid = valid_checkpoint("llama", hidden_size=512, intermediate_size=1024, num_hidden_layers=6, vocab_size=1500)
     sibling = Checkpoint.read(written(tmp_path, valid, "control"))

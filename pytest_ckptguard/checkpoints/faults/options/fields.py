@@ -44,10 +44,12 @@ class ParsedConfig:
             declared = _declared(type(part))
             root = next(each for each in type(part).__mro__ if each.__name__.lower() == "pretrainedconfig")
             base = _declared(root).keys() - {"tie_word_embeddings"}
-            for name in {**declared, **_part_of(self.stated, scope)}:
+            names = {**declared, **_part_of(self.stated, scope)}
+            for name in names:
                 key, value = scope + name, self.value_of(scope + name)
                 is_fixed = scope_of(name, *_FIXED_SIZES) == "" or name.endswith("max_position_embeddings")
-                is_other = name in base or name in rope.KEYS or key in self._aliases or isinstance(value, dict)
+                is_alias = self._aliases.get(key, "").removeprefix(scope) in names
+                is_other = name in base or name in rope.KEYS or is_alias or isinstance(value, dict)
                 if not (is_fixed or is_other or NO_OPTION.search(name) or _OTHER_SENSE.search(name)):
                     annotation = _type_of(declared[name], part) if name in declared else ""
                     found[key] = Field(key, value, annotation, self._words(part, name, value, annotation))

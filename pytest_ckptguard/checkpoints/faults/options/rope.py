@@ -18,8 +18,10 @@ _BESIDE = ("rope_theta", "partial_rotary_factor")  # the older spelling has thes
 KEYS = (NESTED, FLAT, *_BESIDE)
 _OLDER_NAMES = {"rope_theta": ("rotary_emb_base",), "partial_rotary_factor": ("rotary_pct", "rope_pct")}
 _CONTEXT, _ORIGINAL = "max_position_embeddings", "original_max_position_embeddings"
-_FACTOR = 4
-_ORIGINAL_LENGTH = 64  # it puts a tiny head's frequencies below, within and above the band that is blended
+_FACTOR = 6  # no usual one, which a loader may have as a constant
+# The first puts a tiny head's frequencies below, within and above the band that is blended. A head with few
+# frequencies needs the second.
+ORIGINAL_LENGTHS = (64, 16)
 _OF_A_SCALING = re.compile(r"type$|(?<!rotary_)factor$|^beta_|mscale|^truncate$")
 _YARN_KEYS = ({"attention_factor": 1.5}, {"beta_slow": 0.125}, {"beta_fast": 2.0})
 _OTHER_BAND = {"low_freq_factor": 0.5, "high_freq_factor": 16.0}  # every published `llama3` has 1 and 4
@@ -89,7 +91,10 @@ class Rope:
     def with_values(self, values: Config) -> Config:
         return self._spelled(self.block | values)
 
-    def with_type(self, rope_type: str, length: int, frequencies: int) -> Config:
+    def without_scaling(self) -> Config:
+        return self.with_type("default", 0, 0, 0)
+
+    def with_type(self, rope_type: str, length: int, frequencies: int, original: int) -> Config:
         """Change the type. The context is the factor times the original one, whichever of them a loader reads."""
         scaling: Config = {"factor": float(_FACTOR)}
         sizes: Config = {}
@@ -100,7 +105,6 @@ class Rope:
         elif rope_type == "dynamic":  # it begins past the stated context, which the factor extends
             sizes[_CONTEXT] = length // 2
         elif rope_type != "linear":
-            original = _ORIGINAL_LENGTH
             if rope_type == "longrope":  # it switches between the short input and the long one
                 original = length // 2
                 scaling["short_factor"] = [1.0 + (n + 1) / 2 for n in range(frequencies)]

@@ -7,7 +7,7 @@ needs `use_sliding_window`, so the second round tries it on top of the fields wh
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
 
@@ -72,6 +72,7 @@ def find_siblings(config: Config, stored: Mapping[str, Shape], inputs: Inputs) -
                 has_other_head=model.base_model is not model and "logits" not in reference.control.outputs,
                 is_shrunk=is_large,
                 ignored=tuple(search.ignored()),
+                faint=tuple(search.faint()),
             )
     return Siblings(why_none=why)
 
@@ -108,6 +109,7 @@ class _Search:
         self._by_key: dict[str, _Trial] = {}  # the first option of each field
         self._dormant: dict[str, _Trial] = {}  # the last change of each field that had no effect
         self._tried: dict[str, list[_Trial]] = {}  # all changes of each field to the control
+        self._faint: dict[str, None] = {}
         self._runs: dict[str, Run | None] = {}  # by config
         self._arrays: dict[int, tuple[Any, Array]] = {}
         self.control_tensors = self._tensors(reference.control)
@@ -140,6 +142,11 @@ class _Search:
             if stated.get(key) is not None and key not in needed and not any(trial.effect for trial in trials):
                 yield from ((key, trial.config.stated) for trial in trials)
 
+    def faint(self) -> Iterator[str]:
+        """Give the fields and the RoPE types that move the output, and too little to be an option."""
+        judged = {name for option in self._options.values() for name in (option.label, option.name)}
+        return (name for name in self._faint if name not in judged)
+
     def _vary(self, key: str, base: _Trial) -> bool:
         """Try other values of a field on top of ``base``, and tell whether one of them is an option."""
         found = base.config.fields.get(key)
@@ -155,16 +162,31 @@ class _Search:
         for found in block.fields():
             for values in proposals(found, self._sizes):
                 self._choose_in(block, base, found.name, [(v, block.with_values({found.name: v})) for v in values])
+        if base.config.splits_a_pair:  # the rest is tried on an option that turns whole pairs
+            even = next((each for each in self._options.values() if not each.config.splits_a_pair), None)
+            return even is not None and self._vary_rope(number, even)
         self._refine(block, base)
+        for rope_type in self._reference.architecture.rope_types if block.is_main else ():
+            # The model's own scaling may act only on far longer inputs, so it too is made anew, from none.
+            start = self._without_scaling(block, base) if rope_type == block.type else base
+            option = self._with_rope_type(number, start, rope_type) if start else None
+            if option:
+                self._refine(option.config.ropes()[number], option)
+        return len(self._options) > known
+
+    def _with_rope_type(self, number: int, base: _Trial, rope_type: str) -> _Trial | None:
+        block = base.config.ropes()[number]
         tables = [(name, table) for name, table in base.run.model.named_buffers() if name.endswith("inv_freq")]
         own = [table for name, table in tables if block.kind in name] or [table for _, table in tables] or [()]
-        for rope_type in self._reference.architecture.rope_types if block.is_main else ():
-            if rope_type != block.type:
-                changes = block.with_type(rope_type, self._sizes.length, frequencies=len(own[-1]))
-                option = self._choose_in(block, base, rope.TYPE, [(rope_type, changes)])
-                if option:
-                    self._refine(option.config.ropes()[number], option)
-        return len(self._options) > known
+        for original in rope.ORIGINAL_LENGTHS:
+            changes = block.with_type(rope_type, self._sizes.length, len(own[-1]), original)
+            if option := self._choose_in(block, base, rope.TYPE, [(rope_type, changes)]):
+                return option
+        return None
+
+    def _without_scaling(self, block: rope.Rope, base: _Trial) -> _Trial | None:
+        trial = self._try(base, block.without_scaling()) if block.type != "default" else None
+        return trial and replace(trial, changes={})
 
     def _refine(self, block: rope.Rope, base: _Trial) -> None:
         for keys in block.refinements():
@@ -192,6 +214,9 @@ class _Search:
             self._tried.setdefault(key, []).extend(trials)
         best = max(trials, key=lambda trial: trial.effect, default=None)
         if best is None or best.effect <= _LEAST_EFFECT:
+            is_scaling = best and key.endswith(rope.TYPE) and best.value != "default"
+            if best and (is_scaling or best.effect > NO_EFFECT):
+                self._faint[best.name if is_scaling else best.label] = None
             is_switch = best and best.effect <= NO_EFFECT and not isinstance(trials[0].value, float | None)
             if is_switch and base is self._control:
                 self._dormant.setdefault(key, trials[0])
@@ -206,7 +231,8 @@ class _Search:
             config = base.config.with_changes(changes)
         except ValueError:
             return None
-        if config.splits_a_pair and not base.config.splits_a_pair:
+        is_of_rope = any(key.rpartition(".")[2] in rope.KEYS for key in changes)
+        if config.splits_a_pair and (is_of_rope or not base.config.splits_a_pair):
             return None
         if _lacks_window(config.saved):  # it is no model yet, but a window may be tried on top of it
             return _Trial(config, base.run, base, changes=changes)

@@ -85,6 +85,8 @@ def _for_number(field: Field, sizes: Sizes, is_float: bool) -> list[list[Any]]:
         return [[value / 2, value * 4] if value and math.isfinite(value) else [0.5]]
     if _KV_HEAD_COUNT.search(name):
         return [[sizes.heads], [1], [sizes.heads // 2] if sizes.heads > 2 else []]
+    if name.endswith("window_layers"):  # with 0 all layers slide, also for a runtime that does not read it
+        return [[0, 1, 2]]
     if _COUNTS_LAYERS.search(name):
         return [[2, 1, 0]]
     if not value or value < 0:
