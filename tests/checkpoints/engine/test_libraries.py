@@ -84,8 +84,10 @@ def test_a_class_that_is_written_in_rust_gets_its_public_name(tmp_path):
 @pytest.mark.parametrize(("message", "name"), [("embed.weight is wrong", "RuntimeError"), ("something is wrong", None)])
 def test_an_error_is_named_for_the_settings_only_if_that_closes_its_gap(tmp_path, message, name):
     load_file = pytest.importorskip("safetensors.numpy").load_file
-    (tmp_path / "shelf.py").write_text(f"def refuse():\n    raise RuntimeError({message!r})")
-    refuse = runpy.run_path(str(tmp_path / "shelf.py"))["refuse"]
+    library = tmp_path / "site-packages" / "shelf.py"
+    library.parent.mkdir()
+    library.write_text(f"def refuse():\n    raise RuntimeError({message!r})")
+    refuse = runpy.run_path(str(library))["refuse"]
 
     def load(path):
         return load_file(path / "model.safetensors")["embed.weight"].shape == (37, 16) or refuse()
