@@ -179,10 +179,8 @@ class CaseRunner:
         fatal = [(name, each) for name, each in self._loads.monitor.earlier_loads.items() if each.is_fatal]
         if fatal and fatal[-1][0] != CONTROL:
             name, last = fatal[-1]
-            when, why = (
-                f" since the load of {name}, in which {printable(last.in_words())}",
-                "that has left the loader broken",
-            )
+            when = f" since the load of {name}, in which {printable(last.in_words())}"
+            why = "that has left the loader broken"
         said = printable_block(outcome.in_words()).lstrip()
         raise NotJudged(f"the control, which is {CONTROL}, does not load{when}, so {why}: {said}")
 

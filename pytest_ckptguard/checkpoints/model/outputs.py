@@ -45,6 +45,11 @@ class Inputs(NamedTuple):
     def all(self) -> list[list[int]]:
         return self.long + self.short
 
+    @property
+    def by_length(self) -> tuple[range, range]:
+        """The places of the long ones in ``all``, and those of the short ones."""
+        return range(len(self.long)), range(len(self.long), len(self.all))
+
 
 def distance(found: Array, expected: Array, quantile: float = 0.75) -> float:
     """Return how far one output is from another of the same shape, as a share of the size of ``expected``.
