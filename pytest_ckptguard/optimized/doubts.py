@@ -43,8 +43,8 @@ class AssertWatch:
         if self.is_loading:
             return False
         if self.is_second_run:
-            if _callers_place() in self.left_out:
-                self.left_out[_callers_place()] = True
+            if (place := _callers_place()) in self.left_out:
+                self.left_out[place] = True
             return may_have_effect  # the others have held, and may fire now only because of the first run
         is_fixtures_helper = may_be_helper and not self.is_in_test
         if not may_have_effect or is_fixtures_helper or self.evaluates_all or os.getpid() != self._pid:

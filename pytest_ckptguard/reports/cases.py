@@ -40,6 +40,11 @@ def fault_of(case: CaseResult) -> str:
     return case.case.removeprefix(f"{case.group}/").partition(":")[0]
 
 
+def target_of(case: CaseResult) -> str:
+    """Return the end of the id ``group/fault:target``."""
+    return case.case.partition(":")[2]
+
+
 def has_role(case: CaseResult) -> bool:
     """Tell whether the case damages one tensor or config field, and not a file."""
     return not case.subject.startswith(f"{case.group}/")

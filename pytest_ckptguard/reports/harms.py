@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from pytest_ckptguard.reports.cases import case_key, grouped
+from pytest_ckptguard.reports.cases import case_key, grouped, target_of
 from pytest_ckptguard.reports.causes import Cause
 from pytest_ckptguard.reports.remedies import ASSERT, RAISED_ASSERTION
 from pytest_ckptguard.support.text import counted
@@ -52,7 +52,7 @@ def _clauses(cause: Cause) -> Iterator[tuple[object, _Clause]]:
     # What python -O does after an assert is that assert's doing.
     for case in cause.telling_cases if cause.defect in (ASSERT, RAISED_ASSERTION) else cause.cases:
         # A tensor is one, though each group that damages it finds that it is unused.
-        key = (case.family, case.case.partition(":")[2]) if case.verdict == Verdict.UNUSED else case_key(case)
+        key = (case.family, target_of(case)) if case.verdict == Verdict.UNUSED else case_key(case)
         yield key, _RAISED if cause.defect is RAISED_ASSERTION else _CLAUSES[case.verdict]
 
 

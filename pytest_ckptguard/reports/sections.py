@@ -15,6 +15,7 @@ from pytest_ckptguard.reports.cases import (
     mode_differences,
     new_gaps,
     option_of,
+    target_of,
 )
 from pytest_ckptguard.reports.causes import Cause
 from pytest_ckptguard.reports.words import MAX_NAMES, MODE_NAMES, families, in_one_line, some_of, what_it_is
@@ -213,7 +214,7 @@ def _declined(
     for name in sorted(by_name, key=lambda name: (-len(families_of[name]), name)):
         example = example_of(by_name[name])
         # Where other variants of a form load, its name alone would say too much.
-        variants = some_of((case.case.partition(":")[2] for case in by_name[name]), "variant")
+        variants = some_of(map(target_of, by_name[name]), "variant")
         label = f"{name} (only {variants})" if variants and name in loading else name
         row = _about(families_of[name], f"{label}: {what_it_is(example)}")
         whose = example.family if len({case.error for case in by_name[name]}) > 1 else None

@@ -72,10 +72,10 @@ def is_adapter_extra(weights: Weights) -> bool:
 
 def could_be_model(sets: list[Weights], config: Mapping[str, Any]) -> bool | None:
     """Whether the tensors have the config's embedding and every layer. None if unclear, and False if very few."""
-    shapes = [tensor.shape for weights in sets for tensor in outlines_of(weights.tensors).values()]
     layers, vocabulary = _size(config, _LAYER_COUNTS), _size(config, ("vocab_size",))
     if layers <= 0:
         return None
+    shapes = [tensor.shape for weights in sets for tensor in outlines_of(weights.tensors).values()]
     has_embedding = any(max(shape, default=0) >= vocabulary for shape in shapes)
     if len(shapes) < min(3 * layers + 2, _FEWEST_TENSORS):
         return None if vocabulary and has_embedding else False

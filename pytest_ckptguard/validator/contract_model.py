@@ -99,7 +99,8 @@ def _judge_tensors(values: ConfigValues, weights: Weights) -> Outcome:
     """Compare the tensors with the model as it stands, and if some are then left over, as it may be restated."""
     if weights.format == OTHER:
         return Outcome(doubts=["its tensors cannot be listed, so only the config was checked"])
-    values = ConfigValues(with_every_adapted_module(values.model, weights.tensors), values.config, values.file)
+    if (adapted := with_every_adapted_module(values.model, weights.tensors)) is not values.model:
+        values = ConfigValues(adapted, values.config, values.file)
     outcome, unknown = _compare(values, weights)
     if outcome.is_held or not unknown:
         return outcome

@@ -102,6 +102,7 @@ class QuantisedWeights:
 
     def __init__(self, tensors: Mapping[str, TensorInfo], config: Mapping[str, Any]) -> None:
         self._tensors, self._settings = tensors, quantisation_of(config)
+        self._method = str(self._settings.get("quant_method")).lower()
         self._findings: dict[tuple[Any, ...], Finding | None] = {}
         self.parts: dict[str, Parts] = {}  # by the name that the weight has in a plain model
         self._others: dict[str, TensorInfo] = {}
@@ -111,8 +112,7 @@ class QuantisedWeights:
     @property
     def is_only_stated(self) -> bool:
         """Whether the config names a method whose loaders need stored scales, and no weight has any."""
-        method = str(self._settings.get("quant_method")).lower()
-        return bool(self._tensors) and not self.parts and method in ("gptq", "awq", "fp8")
+        return bool(self._tensors) and not self.parts and self._method in ("gptq", "awq", "fp8")
 
     def folded(self) -> Mapping[str, TensorInfo]:
         """The tensors, with one entry under the plain name in place of the parts of each quantised weight."""
@@ -199,8 +199,7 @@ class QuantisedWeights:
 
     def _layout_of(self, parts: Parts, values: str) -> Callable[[Parts, Sizes, _Packing], _Layout] | None:
         """The function that gives the layout of a weight, if its method is known."""
-        settings, dtype = self._settings, parts[values].dtype
-        method = str(settings.get("quant_method")).lower()
+        settings, method, dtype = self._settings, self._method, parts[values].dtype
         if any(part.startswith("weight.") for part in parts) or (dtype == "uint8" and settings.get("load_in_4bit")):
             return _bnb_4_bits if values == "weight" and dtype in _BYTES else None
         if values == "weight":

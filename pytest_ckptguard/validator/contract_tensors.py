@@ -120,27 +120,28 @@ class TensorCheck:
             self.doubts.append(f"{self._values.file} says that it is quantised, and no weight is")
         self._add_presumed_head()
         for gap in self._gaps:
-            if gap.name not in self._tensors and not self._is_needed(gap):
-                continue
-            if gap.name not in self._tensors and self._absent_module_of(gap):
-                if self._needs_head and _CLASSES in self._model.tensors[gap.pattern].when.names:
-                    module = self._stored_name(self._absent_module_of(gap)).rstrip(".")
-                    self.doubts.append(
-                        f"all of {module} is absent, though the class that {self._values.file} names has it"
-                    )
-                continue
-            if self._has_other_names:
-                self._doubt(gap.name, f"the tensors have other names, such as {shortened(next(iter(self.unknown)))}")
-            elif gap.name in self._quantised.parts:
-                yield from self._wrong_parts(gap)
-            elif gap.name in self._tensors:
-                yield from self._wrong_shape(gap)
-            else:
-                yield from self._missing(gap)
+            yield from self._judge(gap)
         if not self._has_layers:
             self.doubts.append("the contract describes none of its layers")
         for name in self.unknown:
             self._pass_over(name, "the contract does not describe it")
+
+    def _judge(self, gap: _Gap) -> Iterator[Violation]:
+        is_stored = gap.name in self._tensors
+        if not is_stored and not self._is_needed(gap):
+            return
+        if not is_stored and (module := self._absent_module_of(gap)):
+            if self._needs_head and _CLASSES in self._model.tensors[gap.pattern].when.names:
+                name = self._stored_name(module).rstrip(".")
+                self.doubts.append(f"all of {name} is absent, though the class that {self._values.file} names has it")
+        elif self._has_other_names:
+            self._doubt(gap.name, f"the tensors have other names, such as {shortened(next(iter(self.unknown)))}")
+        elif gap.name in self._quantised.parts:
+            yield from self._wrong_parts(gap)
+        elif is_stored:
+            yield from self._wrong_shape(gap)
+        else:
+            yield from self._missing(gap)
 
     def _doubt_names(self) -> None:
         declared = self._model.prefix

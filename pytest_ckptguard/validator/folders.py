@@ -109,17 +109,22 @@ class _Walk:
                 for name in components:
                     self.findings.note(name, _ABSENT_COMPONENT, is_main=True)
         self._judge_configs(folder, [each.weights for each in own], found.main)
-        adapter_config = folder.path(names.ADAPTER_CONFIG)
-        has_adapter = any(contents.is_adapter(each.weights) for each in sets.whole) or (own and not folder.config)
-        if adapter_config in folder.files and not has_adapter:
-            self.findings.note(adapter_config, "the adapter that it describes is absent", is_main=not own)
-        if adapter_config not in folder.files and own and all(contents.is_named_adapter(each.weights) for each in own):
-            own[0].doubts.append(f"it is named as an adapter, and {names.ADAPTER_CONFIG} is absent")
+        self._match_adapter(folder, sets, own)
         sets.report(own)
         found.main[:0] = [each.weights for each in own]
         self._read_modules(folder, found)
         self._spares += [name for name in folder.folders if name not in self.tree.main_folders]
         return found
+
+    def _match_adapter(self, folder: Folder, sets: FolderSets, own: list[WeightSet]) -> None:
+        """Note an adapter's config without its weights, and its weights without the config."""
+        config = folder.path(names.ADAPTER_CONFIG)
+        if config in folder.files:
+            has_adapter = any(contents.is_adapter(each.weights) for each in sets.whole) or (own and not folder.config)
+            if not has_adapter:
+                self.findings.note(config, "the adapter that it describes is absent", is_main=not own)
+        elif own and all(contents.is_named_adapter(each.weights) for each in own):
+            own[0].doubts.append(f"it is named as an adapter, and {names.ADAPTER_CONFIG} is absent")
 
     def _read_model(self, folder: Folder, choice: Choice, config: dict[str, Any]) -> tuple[list[WeightSet], _Found]:
         """The folder's own main weights, or else what its subfolders hold."""

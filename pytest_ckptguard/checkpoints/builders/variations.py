@@ -24,7 +24,7 @@ from pytest_ckptguard.checkpoints.builders.configs import (
 from pytest_ckptguard.checkpoints.model import config_fields as table
 
 USUAL_LAYERS = 4
-_SMALL = 8  # a value up to this may count modules, each of which takes time to build
+SMALL = 8  # a value up to this may count modules, each of which takes time to build
 _RATIOS = (0.25, 0.37, 0.5, 0.75, 1.0, 1.3, 2.0, 2.7, 4.0)
 _LAYER_NUMBERS = re.compile(r"layers?$|layer_(ids|idxs?|indices|indexes)$|_indices$|_indexes$")
 
@@ -38,8 +38,8 @@ def shrunk(config: Config, layers: int = USUAL_LAYERS) -> Config:
             changes[key] = layers
         elif is_size(value) and counts_inner_modules(key):
             changes[key] = 1
-        elif is_size(value) and value > _SMALL and counts_modules(key):
-            changes[key] = _SMALL
+        elif is_size(value) and value > SMALL and counts_modules(key):
+            changes[key] = SMALL
         elif is_number_list(value) and counts_modules(key) and not lists_layers(key, value):
             changes[key] = [min(entry, 2) for entry in value]
     return with_lists_resized(flat, changes)
@@ -124,10 +124,10 @@ def _any_number(key: str, value: Any, rng: random.Random) -> Any:
         choices = range(1, 5)
     elif counts_modules(key):
         choices = range(2 if is_key_of(key, *LAYER_COUNTS) else 1, 6)
-    elif is_key_of(key, *HEAD_COUNTS, table.KV_HEADS) or (type(value) is int and 0 <= value <= _SMALL):
-        choices = range(1, _SMALL + 1)
+    elif is_key_of(key, *HEAD_COUNTS, table.KV_HEADS) or (type(value) is int and 0 <= value <= SMALL):
+        choices = range(1, SMALL + 1)
     else:
-        choices = range(_SMALL + 1, 400)
+        choices = range(SMALL + 1, 400)
     return rng.choice([choice for choice in choices if choice != value])
 
 

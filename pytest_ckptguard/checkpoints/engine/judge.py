@@ -115,9 +115,10 @@ def _on_malformed(case: Case, refusal: MustRefuse, outcome: Outcome, evidence: E
 
 def _on_error(error: RaisedError, case: Case, refusal: MustRefuse, evidence: Evidence) -> Judgement:
     verdict = _of_error(error, case, refusal, evidence)
-    if_declared = _of_error(error._replace(is_declared=True), case, refusal, evidence)
-    if verdict is Verdict.WRONG_ERROR and if_declared is Verdict.INCIDENTAL:
-        error = error._replace(refusal_class=None)  # listing it under `errors` would close no gap
+    if verdict is Verdict.WRONG_ERROR and error.refusal_class:
+        if_declared = _of_error(error._replace(is_declared=True), case, refusal, evidence)
+        if if_declared is Verdict.INCIDENTAL:
+            error = error._replace(refusal_class=None)  # listing it under `errors` would close no gap
     return Judgement(verdict, error)
 
 

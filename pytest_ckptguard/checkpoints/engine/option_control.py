@@ -131,13 +131,13 @@ class ControlCheck:
         rounding = self._rounding(off, results) if off > allowed and not is_exact else 0.0
         if off > max(allowed, MOST_ROUNDING * rounding):
             return Judgement(Verdict.CHANGED, difference=distance_in_words(off) + self._likeness(outputs, off))
-        by_positions = self._judge_positions(by_position)
-        if not (by_positions and by_positions.verdict is Verdict.CHANGED):
-            by_positions = _judge_exact(by_position, allowed) or by_positions
+        judgement = self._judge_positions(by_position)
+        if not (judgement and judgement.verdict is Verdict.CHANGED):
+            judgement = _judge_exact(by_position, allowed) or judgement
         if self.error > _COARSE or off > max(allowed, USUAL_ROUNDING * rounding):
             why = f"the output is {in_percent(self.error)} off, which may be a bug or the loader's own rounding"
-            return by_positions or Judgement(Verdict.LOADED_UNCHECKED, detail=why)
-        return by_positions or Judgement(Verdict.LOADED)
+            return judgement or Judgement(Verdict.LOADED_UNCHECKED, detail=why)
+        return judgement or Judgement(Verdict.LOADED)
 
     def _judge_positions(self, by_position: Sequence[Array]) -> Judgement | None:
         """Look for a position that is far off for every input. The distance of a whole output passes over a few."""

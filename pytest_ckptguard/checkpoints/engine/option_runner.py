@@ -64,17 +64,17 @@ class OptionRunner:
             return [control, *options] if len(options) < len(cases) or verdict is not Verdict.SKIPPED else options
 
         judged: dict[str, JudgedCase] = {}  # by the sibling's name
+        unseen: dict[str, None] = {}  # the fields that this kind of output does not show
         for done, case in enumerate(cases):
             sibling = sibling_of(case)
             self._loads.progress = f"case {done + 1} of {len(cases)}"
             if case is self._control:
                 judged[sibling.name] = control
-            elif self._shows(sibling) and self._loads.monitor.takes(case.id):
+            elif not self._shows(sibling):
+                unseen[f"`{sibling.field}`"] = None
+            elif self._loads.monitor.takes(case.id):
                 judged[sibling.name] = self._judge_option(case, sibling, judged.get(sibling.parent))
                 self._loads.monitor.judged(case, judged[sibling.name].judgement.verdict)
-        unseen = dict.fromkeys(
-            f"`{each.field}`" for each in map(sibling_of, cases) if each.value and not self._shows(each)
-        )
         if unseen and self._siblings.is_decoder:
             self.left_out.append(f"no case for {', '.join(unseen)}: only logits show it, not the hidden state")
         if self._siblings.faint:

@@ -55,7 +55,8 @@ def try_large_models(survey: Survey) -> None:
     """Build a deep model, and give each width a value as published models have. That shows caps and padding."""
     base = survey.base
     numbers = {key: base.flat.get(key, 0) for key in survey.keys("number") if key not in survey.fixed}
-    widths = {key: size for key, size in numbers.items() if is_size(size) and size > 8 and not counts_modules(key)}
+    sizes = {key: size for key, size in numbers.items() if is_size(size) and not counts_modules(key)}
+    widths = {key: size for key, size in sizes.items() if size > variations.SMALL}
     for key, size in widths.items():
         step(survey, base, {key: size * (_LARGE_WIDTH // size + 1)})  # a multiple keeps the divisors
     doubled = {key: 2 * size for key, size in widths.items() if key in survey.relevant}
